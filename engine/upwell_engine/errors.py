@@ -1,0 +1,25 @@
+"""Errors that a user can act on. `code` is the name of the matching Triton or gRPC status."""
+
+
+class EngineError(Exception):
+    code = "INTERNAL"
+
+
+class InvalidArgument(EngineError, ValueError):
+    """One request, or one setting, is wrong."""
+
+    code = "INVALID_ARG"
+
+
+class Unavailable(EngineError):
+    """The request is fine, but there is no room for it now."""
+
+    code = "UNAVAILABLE"
+
+
+class DeadlineExceeded(EngineError):
+    code = "DEADLINE_EXCEEDED"
+
+
+class LoadError(EngineError):
+    """The model cannot be served: it is missing, damaged, unsupported or too large."""

@@ -1,0 +1,155 @@
+"""The operations that the decoder is written in. Each device implements them its own way.
+
+Batch invariance is a contract here: an implementation that promises it computes each row from that row's
+inputs in a fixed order, whatever else is in the batch and however the row's context was chunked.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Packed = Any
+"""Weights in whatever form the kernels that packed them read fastest."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, flat, as int32 tensors. T tokens belong to S sequences, and R of them need logits.
+
+    ids            a0 a1 a2 | b7 | c4 c5
+    query_offsets  0          3    4      6
+    context_lengths       3    8       6
+    """
+
+    ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    slots: Tensor  # [T] page * page_size + offset where the token's K and V go; -1 for padding
+    query_offsets: Tensor  # [S + 1]
+    context_lengths: Tensor  # [S] including this step's tokens
+    page_table: Tensor  # [S, widest]; entries past a sequence's pages are 0
+    logit_rows: Tensor  # [R] ascending; may be empty
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    tokens: int
+    sequences: int
+    pages_per_sequence: int
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm if there is a bias. Both tensors are float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention: its shape, what happens to Q and K first, and its KV pages."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None
+    """A query at position p sees the keys at p - window + 1 to p."""
+    rope: Tensor | None
+    """float32 [positions, head_dim], cosines then sines. Element i turns with element i + head_dim / 2."""
+    query_norm: Norm | None
+    key_norm: Norm | None
+    """Both apply to each head, before the rope."""
+    cache: Tensor
+    """[pages, 2, kv_heads, page_size, head_dim], K then V. Kernels may reorder the inside of a page.
+
+    Slots past a sequence's context hold stale values of other sequences, which need not be finite.
+    """
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to pick one token from each of R rows of logits. `reference.sample` is the definition."""
+
+    temperature: Tensor  # float32 [R]; 0 is greedy, and the lowest id wins a tie
+    top_k: Tensor  # int32 [R]; 0 is off
+    top_p: Tensor  # float32 [R]; 1 is off
+    min_p: Tensor  # float32 [R]; 0 is off
+    keys: Tensor  # int64 [R], a hash of (seed, position) that keys the row's noise
+    all_greedy: bool
+    any_filter: bool
+    """Known on the host, so that a GPU can skip work without being asked."""
+
+
+Forward = Callable[[Batch], Tensor]
+"""Returns float32 logits [R, vocabulary], which the caller may overwrite and may use until its next call."""
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    cache_dtype: torch.dtype
+
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Packed:
+        """Takes a host tensor [outputs, inputs] of any strides, and quantises it if the kernels are set to.
+
+        `weight` maps a file: keep no reference to it, and make no whole float32 copy of it. If `gated`, its
+        first half is the gate, and the result is activation(gate) * up, half as wide.
+        """
+
+    def pack_head(self, weight: Tensor) -> Packed:
+        """As `pack_linear`, for the output layer, whose `linear` gives float32."""
+
+    def pack_embedding(self, weight: Tensor, tied_head: Packed | None = None) -> Packed:
+        """A look-up table [rows, hidden]. `tied_head`, packed from the same weights, may be shared."""
+
+    def new_cache(self, shape: tuple[int, ...]) -> Tensor:
+        """Zeros of `cache_dtype`, shaped [layers, *Attention.cache]."""
+
+    def embed(self, ids: Tensor, table: Packed) -> Tensor:
+        """[T] to [T, hidden]."""
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Returns norm(x + residual) and x + residual. May overwrite both inputs."""
+
+    def linear(self, x: Tensor, weights: Packed) -> Tensor:
+        """[T, inputs] to [T, outputs], with the bias and activation that were packed."""
+
+    def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        """Norms and turns Q and K, writes K and V to their slots, and returns Q for `attend`.
+
+        `qkv` is [T, (heads + 2 * kv_heads) * head_dim] and may be overwritten.
+        """
+
+    def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        """Causal attention over the pages, to [T, heads * head_dim].
+
+        A sequence may read pages that another one of the same batch has just written.
+        """
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """x[rows]."""
+
+    def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
+        """An equal of `forward` without its Python cost, as a CUDA graph is. May be `forward` itself.
+
+        `forward` makes the same kernel calls for every batch, and touches tensors only through them.
+        """
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """float32 [R, vocabulary] to int32 [R], with no wait for the device. Leaves `logits` as they are.
+
+        The result is a valid token id even if a row holds NaN or nothing but -inf.
+        """

@@ -1,0 +1,198 @@
+"""The kernels in plain PyTorch: the definition that the fast ones are tested against, on any device."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+from upwell_engine.kernels.memory import zeros_on_demand
+from upwell_engine.kernels.quantization import Quantized, quantize
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+# Weights stay in their stored type and are widened this many at a time, which bounds the memory it takes.
+WIDEN_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor | Quantized
+    bias: Tensor | None = None
+    activation: Activation | None = None
+    gated: bool = False
+    float32_output: bool = False
+
+
+class ReferenceKernels:
+    name = "reference"
+
+    def __init__(
+        self,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype = torch.float32,
+        cache_dtype: torch.dtype | None = None,
+        quantization: str | None = None,
+    ) -> None:
+        """`dtype` is the activations' type."""
+        self.device = torch.device(device)
+        self.dtype = dtype
+        self.cache_dtype = cache_dtype or dtype
+        self.quantization = quantization
+
+    def _place(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+    def _store(self, weight: Tensor, quantization: str | None) -> Tensor | Quantized:
+        return quantize(weight, quantization, self.device) if quantization else self._place(weight)
+
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        placed_bias = None if bias is None else self._place(bias).to(self.dtype)
+        return Linear(self._store(weight, self.quantization), placed_bias, activation, gated)
+
+    def pack_head(self, weight: Tensor) -> Linear:
+        # Four bits cost far more accuracy here than in any other layer.
+        return Linear(self._store(weight, self.quantization and "int8"), float32_output=True)
+
+    def pack_embedding(self, weight: Tensor, tied_head: Linear | None = None) -> Tensor | Quantized:
+        return self._place(weight) if tied_head is None else tied_head.weight
+
+    def new_cache(self, shape: tuple[int, ...]) -> Tensor:
+        return zeros_on_demand(shape, self.cache_dtype, self.device)
+
+    def embed(self, ids: Tensor, table: Tensor | Quantized) -> Tensor:
+        return table[ids.long()].to(self.dtype)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return normalize(total, norm), total
+
+    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+        outputs, inputs = weights.weight.shape
+        ready = isinstance(weights.weight, Tensor) and weights.weight.dtype == x.dtype
+        stride = outputs if ready else max(1, WIDEN_AT_ONCE // inputs)
+        parts = [F.linear(x, weights.weight[i : i + stride].to(x.dtype)) for i in range(0, outputs, stride)]
+        y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        if weights.bias is not None:
+            y = y + weights.bias
+        if weights.activation:
+            y = self.activate(y, weights.activation, weights.gated)
+        return y.float() if weights.float32_output else y
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return ACTIVATIONS[activation](x)
+        gate, up = x.chunk(2, dim=1)
+        return ACTIVATIONS[activation](gate) * up
+
+    def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        heads = qkv.view(len(qkv), -1, attention.head_dim)
+        query, key, value = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
+        if attention.query_norm and attention.key_norm:
+            query, key = normalize(query, attention.query_norm), normalize(key, attention.key_norm)
+        if attention.rope is not None:
+            cos, sin = attention.rope[batch.positions.long(), None].chunk(2, dim=2)
+            query, key = _turn(query, cos, sin), _turn(key, cos, sin)
+        real = batch.slots >= 0
+        slots, page_size = batch.slots[real].long(), attention.cache.shape[3]
+        largest = torch.finfo(self.cache_dtype).max
+        stored = torch.stack([key, value], dim=1)[real].float().clamp(-largest, largest).to(self.cache_dtype)
+        # As bytes, because PyTorch cannot index fp8 on every device.
+        attention.cache.view(torch.uint8)[slots // page_size, :, :, slots % page_size] = stored.view(
+            torch.uint8
+        )
+        return query.flatten(1)
+
+    def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        output = query.new_zeros(query.shape)
+        offsets, page_size = batch.query_offsets.tolist(), attention.cache.shape[3]
+        for index, length in enumerate(batch.context_lengths.tolist()):
+            start, end = offsets[index], offsets[index + 1]
+            if start == end or length == 0:
+                continue
+            page_ids = batch.page_table[index, : -(-length // page_size)].long()
+            pages = attention.cache.view(torch.uint8)[page_ids].view(self.cache_dtype).float()
+            key, value = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
+            keys_at = torch.arange(length, device=self.device)
+            distance = keys_at[start - end :, None] - keys_at
+            visible = (distance >= 0) & (distance < (attention.window or length))
+            heads = query[start:end].unflatten(1, (attention.heads, -1)).transpose(0, 1).float()
+            mixed = F.scaled_dot_product_attention(
+                heads[None], key[None], value[None], visible, scale=attention.scale, enable_gqa=True
+            )
+            output[start:end] = mixed[0].transpose(0, 1).flatten(1)
+        return output
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x.index_select(0, rows)
+
+    def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
+        return forward
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        return sample(logits, draws)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    shape = x.shape[-1:]
+    if norm.bias is None:
+        return F.rms_norm(x.float(), shape, norm.weight, norm.eps).to(x.dtype)
+    return F.layer_norm(x.float(), shape, norm.weight, norm.bias, norm.eps).to(x.dtype)
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.float().chunk(2, dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).to(x.dtype)
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    """Gumbel-max over the tokens that pass top-k, then top-p, then min-p. Ties at a cut all pass."""
+    best = logits.argmax(dim=1)
+    if draws.all_greedy:
+        return best.int()
+    greedy = draws.temperature == 0
+    scores = (logits - logits.amax(dim=1, keepdim=True)) / draws.temperature.masked_fill(greedy, 1)[:, None]
+    if draws.any_filter:
+        scores = scores.masked_fill(scores < _lowest_passing(scores, draws), -torch.inf)
+    drawn = (scores + gumbel_noise(draws.keys, logits.shape[1])).argmax(dim=1)
+    return torch.where(greedy, best, drawn).int()
+
+
+def _lowest_passing(scores: Tensor, draws: Draws) -> Tensor:
+    vocabulary = scores.shape[1]
+    ranked = scores.sort(dim=1, descending=True).values
+    top_k = draws.top_k.masked_fill(draws.top_k == 0, vocabulary).clamp(max=vocabulary).long()
+    kth = ranked.gather(1, top_k[:, None] - 1)
+    mass = ranked.masked_fill(ranked < kth, -torch.inf).exp().cumsum(dim=1)
+    last = (mass < draws.top_p[:, None] * mass[:, -1:]).sum(dim=1, keepdim=True).clamp(max=vocabulary - 1)
+    nucleus = ranked.gather(1, last).masked_fill(draws.top_p[:, None] >= 1, -torch.inf)
+    return torch.maximum(torch.maximum(kth, nucleus), draws.min_p.log()[:, None])
+
+
+def gumbel_noise(keys: Tensor, vocabulary: int) -> Tensor:
+    """[R, vocabulary] of noise that depends on the row's key and the token, and on nothing else."""
+    low, high = (keys & 0xFFFFFFFF)[:, None], ((keys >> 32) & 0xFFFFFFFF)[:, None]
+    bits = _mix32(_mix32(torch.arange(vocabulary, device=keys.device) ^ low) ^ high)
+    uniform = ((bits >> 9).float() + 0.5) / (1 << 23)
+    return -torch.log(-torch.log(uniform))
+
+
+def _mix32(x: Tensor) -> Tensor:
+    """A 32-bit xorshift-multiply hash. Its factors are under 2**31, so int64 never overflows."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    return x ^ (x >> 15)

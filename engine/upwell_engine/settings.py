@@ -1,0 +1,54 @@
+"""Engine settings. `upwell serve`'s flags, model.json's keys and `LLM`'s arguments all come from here."""
+
+from dataclasses import dataclass
+
+from upwell_engine.options import Options, boolean, integer, number, one_of, option, text
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Options):
+    model: str = option(DEFAULT_MODEL, text, "A Hugging Face name or a checkpoint folder.")
+    served_model_name: str | None = option(None, text, "The name that clients see. Default: the model's.")
+    chat_template: str | None = option(None, text, "A Jinja chat template, or a file that holds one.")
+    device: str = option("auto", text, "auto, cpu, cuda or cuda:N.")
+    dtype: str = option(
+        "auto",
+        one_of("auto", "float32", "float16", "bfloat16"),
+        "Weight type: auto (the checkpoint's on a CPU, 16 bits on a GPU), float32, float16 or bfloat16.",
+    )
+    quantization: str | None = option(
+        None, one_of("int8", "int4"), "Quantise the weights while loading: int8 or int4."
+    )
+    kv_cache_dtype: str = option(
+        "auto",
+        one_of("auto", "float32", "float16", "bfloat16", "fp8"),
+        "KV cache type: auto, float32, float16, bfloat16 or fp8 (GPU).",
+    )
+    max_model_len: int | None = option(
+        None, integer(2), "Most tokens in a prompt plus its reply. Default: the model's context."
+    )
+    max_num_seqs: int | None = option(
+        None, integer(1, 4096), "Most sequences in a batch. Default: 64 on a CPU, 256 on a GPU."
+    )
+    max_num_batched_tokens: int | None = option(
+        None, integer(1, 2**20), "Token budget of one step. Default: 512 on a CPU, 8192 on a GPU."
+    )
+    max_queue_size: int = option(
+        1024, integer(0), "Requests that may wait beyond max_num_seqs before new ones are refused."
+    )
+    block_size: int = option(16, one_of(16, 32, 64, 128), "Tokens in a KV page: 16, 32, 64 or 128.")
+    num_kv_blocks: int | None = option(None, integer(1), "Pages in the KV pool. Default: sized from memory.")
+    gpu_memory_utilization: float = option(
+        0.9, number(0, 1, above=True), "Share of each GPU's memory to use, KV pool included."
+    )
+    cpu_offload_gb: float = option(
+        0.0, number(0, 4096), "GiB of weights, per GPU, to keep in host memory and stream each step."
+    )
+    tensor_parallel_size: int = option(1, integer(1, 64), "Split the model over this many ranks.")
+    enforce_eager: bool = option(False, boolean, "Do not use CUDA graphs.")
+    deterministic: bool = option(
+        False, boolean, "Give the same tokens in any batch on a GPU, at a cost in speed."
+    )
+    speculative: str | None = option(None, text, "Speculative decoding: ngram, or a draft model.")

@@ -1,0 +1,3 @@
+from upwell_server.cli import main
+
+main()

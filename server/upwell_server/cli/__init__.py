@@ -1,0 +1,63 @@
+"""The `upwell` command. A subcommand's module is imported only when it runs, so a bare install works."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from typing import NamedTuple
+
+import typer
+
+
+class Command(NamedTuple):
+    summary: str
+    extra: str | None = None
+
+
+# Each has a module of its name in this package, with a function `command`.
+COMMANDS = {
+    "serve": Command("Serve a model on Triton Server.", "server"),
+    "generate": Command("Stream a completion from a running server."),
+    "chat": Command("Chat with a running server."),
+    "bench": Command("Measure a server on five standard workloads."),
+    "export": Command("Export a model to ONNX or TorchScript, as a Triton model.", "export"),
+    "gateway": Command("Serve OpenAI, TGI and Ollama clients in front of Triton servers.", "server"),
+    "batch": Command("Run a file of prompts through a model."),
+    "worker": Command("Work on batch jobs and tasks from Redis.", "engine"),
+}
+MODULES_OF_EXTRA = {
+    "engine": ("torch", "transformers", "redis"),
+    "server": ("torch", "transformers", "zmq", "msgspec", "fastapi", "uvicorn"),
+    "export": ("torch", "transformers", "onnx", "onnxruntime"),
+}
+
+
+def require_extra(extra: str, needed_by: str) -> None:
+    if not all(importlib.util.find_spec(module) for module in MODULES_OF_EXTRA[extra]):
+        sys.exit(f'{needed_by} needs the [{extra}] extra. In Upwell\'s folder, run: pip install ".[{extra}]"')
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(importlib.metadata.version("upwell"))
+        raise typer.Exit
+
+
+def main() -> None:
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+    @app.callback()
+    def upwell(
+        version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
+    ) -> None:
+        """Serve language models on NVIDIA's Triton Inference Server."""
+
+    chosen = next((word for word in sys.argv[1:] if not word.startswith("-")), None)
+    for name, (summary, extra) in COMMANDS.items():
+        if name != chosen:
+            app.command(name, help=summary)(lambda: None)
+            continue
+        if extra:
+            require_extra(extra, f"upwell {name}")
+        app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
+    app(prog_name="upwell")
