@@ -9,3 +9,22 @@ def tiny_llama(tmp_path_factory):
     from tests.support.checkpoints import write_tiny_checkpoint
 
     return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny-llama"))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_llama):
+    """`upwell serve` on `tiny_llama` with default settings. Shared: leave it idle, with its models loaded."""
+    from tests.support.serving import serve
+
+    with serve(tiny_llama) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm_server():
+    """`upwell serve` on SmolLM2-135M-Instruct with default settings, shared in the same way."""
+    from tests.support.checkpoints import SMOLLM
+    from tests.support.serving import serve
+
+    with serve(SMOLLM) as server:
+        yield server

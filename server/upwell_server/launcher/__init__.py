@@ -1,0 +1,1 @@
+"""Runs Triton Server as a child of `upwell serve`, and leaves nothing behind when it stops."""

@@ -1,0 +1,118 @@
+"""One run of the server, from the first check to the last process."""
+
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from upwell_engine.settings import EngineSettings
+from upwell_server.launcher import network, repository
+from upwell_server.launcher.errors import LaunchError
+from upwell_server.launcher.installation import find_installation
+from upwell_server.launcher.supervisor import Supervisor
+from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog
+
+EXAMPLE_REQUEST = {"text_input": "The three laws of motion are", "stream": True, "max_tokens": 48}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    settings: EngineSettings | None
+    """None serves the user's repositories alone."""
+    repositories: Sequence[Path]
+    host: str
+    http_port: int
+    grpc_port: int
+    metrics_port: int
+    tritonserver: str | None
+    triton_arguments: Sequence[str]
+    verbose: bool
+
+    def run(self) -> None:
+        """Serves until KeyboardInterrupt. Raises LaunchError if the server cannot start, or dies."""
+        address = network.resolve(self.host)
+        ports = {
+            "--http-port": self.http_port,
+            "--grpc-port": self.grpc_port,
+            "--metrics-port": self.metrics_port,
+        }
+        network.require_free(address, ports)
+        ours = [repository.packaged_repository()] if self.settings else []
+        repository.require_distinct_models([*ours, *self.repositories])
+
+        log = TritonLog(self.verbose)
+        http = network.authority(address, self.http_port)
+
+        def ready() -> bool:
+            if log.failed_model:
+                raise LaunchError(log.failed_model)
+            return network.answers(http, "/v2/health/ready")
+
+        starting = False
+        try:
+            with Supervisor() as supervisor:
+                triton = find_installation(self.tritonserver, supervisor.directory)
+                command = [
+                    *triton.command,
+                    *(f"--model-repository={path}" for path in self._repositories(supervisor.directory)),
+                    *self._triton_flags(address, supervisor.shared_memory_prefix),
+                    *(f"{flag}={port}" for flag, port in ports.items()),
+                    *self.triton_arguments,
+                ]
+                environment = {**triton.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
+                supervisor.start("Triton", command, environment, log.take)
+                starting = True
+                supervisor.wait_until(ready)
+                starting, log.show_all = False, True
+                print(self._welcome(address), flush=True)
+                supervisor.serve_forever()
+        except LaunchError as error:
+            # Only now has the whole log been read.
+            raise LaunchError(log.explain(str(error)) if starting else str(error)) from None
+
+    def _repositories(self, directory: Path) -> list[Path]:
+        links = repository.link_repositories(directory, self.repositories)
+        if self.settings is None:
+            return links
+        _download(self.settings)
+        print(f"upwell: loading {self.settings.model}", file=sys.stderr, flush=True)
+        return [repository.write_repository(directory / "model_repository", self.settings), *links]
+
+    def _triton_flags(self, address: str, shared_memory_prefix: str) -> list[str]:
+        return [
+            f"--http-address={address}",
+            f"--grpc-address={f'[{address}]' if ':' in address else address}",
+            f"--metrics-address={address}",
+            f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix}",
+            # Every model waits for the one engine, so they might as well all start at once.
+            "--model-load-thread-count=16",
+            f"--log-info={self.verbose}",
+            f"--log-warning={self.verbose}",
+        ]
+
+    def _welcome(self, address: str) -> str:
+        http, grpc, metrics = (
+            network.authority(address, port) for port in (self.http_port, self.grpc_port, self.metrics_port)
+        )
+        lines = [
+            "Upwell is ready. Ctrl-C stops it.",
+            f"  HTTP     http://{http}",
+            f"  gRPC     grpc://{grpc}",
+            f"  Metrics  http://{metrics}/metrics",
+        ]
+        if self.settings:
+            url = f"http://{http}/v2/models/llm/generate_stream"
+            curl = shlex.join(["curl", "-N", url, "-d", json.dumps(EXAMPLE_REQUEST)])
+            lines += ["Stream an answer:", f"  {curl}"]
+        return "\n".join(lines)
+
+
+def _download(settings: EngineSettings) -> None:
+    """Done here, where a progress bar reaches the terminal."""
+    from upwell_engine.model.files import fetch_checkpoint
+
+    fetch_checkpoint(settings.model)
+    if settings.speculative not in (None, "ngram"):
+        fetch_checkpoint(settings.speculative)

@@ -1,0 +1,52 @@
+"""Where the server listens."""
+
+import contextlib
+import errno
+import ipaddress
+import socket
+from collections.abc import Mapping
+from http.client import HTTPConnection, HTTPException
+
+from upwell_server.launcher.errors import LaunchError
+
+
+def resolve(host: str) -> str:
+    """The numeric address to bind, so that every listener agrees on what a name such as localhost means."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise LaunchError(f"--host {host!r} is not an address or a known host name") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def require_free(address: str, port_by_flag: Mapping[str, int]) -> None:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    flag_by_port: dict[int, str] = {}
+    for flag, port in port_by_flag.items():
+        if flag_by_port.setdefault(port, flag) != flag:
+            raise LaunchError(f"{flag_by_port[port]} and {flag} are both {port}; each needs its own port")
+        try:
+            with socket.socket(family) as probe:
+                # As Triton does, so that connections left by the last run do not count as use.
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind((address, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise LaunchError(f"port {port} is in use; choose another with {flag}") from None
+            raise LaunchError(f"cannot listen on {address} at {flag} {port}: {error.strerror}") from None
+
+
+def authority(address: str, port: int) -> str:
+    """The host:port at which a client on this machine reaches a listener on `address`."""
+    if ipaddress.ip_address(address).is_unspecified:
+        address = "::1" if ":" in address else "127.0.0.1"
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def answers(authority: str, path: str) -> bool:
+    try:
+        with contextlib.closing(HTTPConnection(authority, timeout=2)) as connection:
+            connection.request("GET", path)
+            return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False

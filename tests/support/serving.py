@@ -1,0 +1,138 @@
+"""Runs the real `upwell serve` on free loopback ports."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+UPWELL = (sys.executable, "-m", "upwell_server")
+READY_LINE = "Upwell is ready"
+START_SECONDS = 240
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def wait_for(condition, seconds=60):
+    """Polls `condition`, and returns its first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} did not hold within {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    def __init__(self, process, ports, log_path):
+        self.process = process
+        self.pid = process.pid
+        self.http_port, self.grpc_port, self.metrics_port = ports
+        self.http_address = f"127.0.0.1:{self.http_port}"
+        self.grpc_address = f"127.0.0.1:{self.grpc_port}"
+        self.http_url = f"http://{self.http_address}"
+        self.grpc_url = f"grpc://{self.grpc_address}"
+        self.metrics_url = f"http://127.0.0.1:{self.metrics_port}/metrics"
+        self._log_path = log_path
+        # Building a client takes far longer than a request. An idle connection would delay Triton's exit.
+        self._http = httpx.Client(
+            timeout=START_SECONDS, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0)
+        )
+
+    @property
+    def log(self):
+        """All that the command has printed so far."""
+        return self._log_path.read_text(errors="replace")
+
+    def wait_until_ready(self):
+        wait_for(lambda: self.process.poll() is not None or READY_LINE in self.log, START_SECONDS)
+        assert READY_LINE in self.log, f"upwell serve exited with {self.process.returncode}:\n{self.log}"
+
+    def metric(self, name, **labels):
+        """The sum of the samples called `name` that carry `labels`; 0 if there are none."""
+        families = text_string_to_metric_families(self._http.get(self.metrics_url).text)
+        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def is_ready(self, model):
+        return self._http.get(f"{self.http_url}/v2/models/{model}/ready").status_code == 200
+
+    def load(self, model):
+        self._control(model, "load")
+
+    def unload(self, model):
+        """Returns once Triton has finished unloading, which its own call does not wait for."""
+        self._control(model, "unload")
+        wait_for(lambda: self._states(model).isdisjoint({"READY", "UNLOADING"}))
+
+    def _control(self, model, action):
+        response = self._http.post(f"{self.http_url}/v2/repository/models/{model}/{action}")
+        assert response.status_code == 200, response.text
+
+    def _states(self, model):
+        index = self._http.post(f"{self.http_url}/v2/repository/index").json()
+        return {entry.get("state") for entry in index if entry["name"] == model}
+
+    def processes(self):
+        """Every live process that the launcher has started, directly or not, as `psutil.Process`."""
+        found = set(psutil.Process(self.pid).children(recursive=True))
+        # The engine outlives the model that started it, and then has another parent.
+        runs = {_run_directory(process) for process in found} - {None}
+        return found | {process for process in psutil.process_iter() if _run_directory(process) in runs}
+
+    def stop(self, number=signal.SIGTERM):
+        """Signals the launcher, and returns its exit code."""
+        self.process.send_signal(number)
+        try:
+            return self.process.wait(60)
+        finally:
+            self.process.kill()
+
+
+def _run_directory(process):
+    with contextlib.suppress(psutil.Error):
+        return process.environ().get("UPWELL_RUN_DIRECTORY")
+
+
+@contextlib.contextmanager
+def serve(*arguments, models=None, wait=True, env=None, cwd=None, command=UPWELL):
+    """Runs `upwell serve ARGUMENTS` and yields a `Server`.
+
+    `models` lists the only Triton models to load, and lets the test load and unload others.
+    `env` is added to the environment. With `wait=False` the server may not be ready, or may have failed.
+    """
+    ports = free_ports(3)
+    flags = [f"--{kind}-port={port}" for kind, port in zip(("http", "grpc", "metrics"), ports, strict=True)]
+    if models is not None:
+        flags += ["--triton-arg=--model-control-mode=explicit"]
+        flags += [f"--triton-arg=--load-model={model}" for model in models]
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            [*command, "serve", *flags, *map(str, arguments)],
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            process_group=0,
+        )
+        server = Server(process, ports, Path(log.name))
+        try:
+            if wait:
+                server.wait_until_ready()
+            yield server
+        finally:
+            server.stop()
+            # pytest shows this when the test fails.
+            print(server.log)
