@@ -1,0 +1,86 @@
+"""Reads tensors from single or sharded safetensors files, one at a time."""
+
+import hashlib
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from upwell_engine.errors import LoadError
+from upwell_engine.model.architecture import read_json_object
+
+# Buffers that older versions of transformers saved, and that follow from the config.
+DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class Checkpoint:
+    def __init__(self, folder: Path, root: str) -> None:
+        """Names are given without `root`, whether or not the files have it."""
+        self.folder = folder
+        self._files = _weight_files(folder)
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._types: dict[str, str] = {}
+        for path in self._files:
+            try:
+                with safe_open(path, "pt") as file:
+                    for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
+                        self._places[stored.removeprefix(root)] = (path, stored)
+                        self._types[stored.removeprefix(root)] = file.get_slice(stored).get_dtype()
+            except (OSError, SafetensorError) as error:
+                raise LoadError(f"{path} is missing, cut short or damaged: {error}") from None
+        self._unread = {name for name in self._places if not name.endswith(DERIVED)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def dtype_name(self, name: str) -> str:
+        if name not in self._places:
+            raise LoadError(f"{self.folder} lacks the tensor {name}, which its config calls for")
+        if self._types[name] not in FLOAT_TYPES:
+            raise LoadError(
+                f"the tensor {name} is {self._types[name]}; Upwell reads {', '.join(FLOAT_TYPES)}"
+            )
+        return FLOAT_TYPES[self._types[name]]
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """A view of the file. Each has a mapping of its own, so dropping it gives its memory back."""
+        self.dtype_name(name)
+        path, stored = self._places[name]
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(stored)
+        if tensor.shape != shape:
+            raise LoadError(
+                f"the tensor {name} is {list(tensor.shape)}, but the config implies {list(shape)}"
+            )
+        self._unread.discard(name)
+        return tensor
+
+    def refuse_unread(self) -> None:
+        """A tensor that nothing read belongs to a feature that we would otherwise silently leave out."""
+        if self._unread:
+            names = ", ".join(sorted(self._unread)[:3])
+            raise LoadError(
+                f"{self.folder} holds {len(self._unread)} tensors that Upwell cannot use: {names}"
+            )
+
+    def fingerprint(self) -> str:
+        """Changes when any file does. The hub's cache names files by their content, so replicas agree."""
+        digest = hashlib.sha256()
+        for path in sorted({*self._files, *self.folder.glob("*.json"), *self.folder.glob("*.jinja")}):
+            target = path.resolve()
+            stamp = target.name if target.parent.name == "blobs" else target.stat().st_mtime_ns
+            digest.update(f"{path.name} {target.stat().st_size} {stamp}\n".encode())
+        return digest.hexdigest()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.is_file():
+        return [single]
+    if not index.is_file():
+        return sorted(folder.glob("*.safetensors"))
+    shards = read_json_object(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise LoadError(f"{index} has no weight_map")
+    return sorted({folder / str(name) for name in shards.values()})

@@ -1,0 +1,55 @@
+"""The forward pass of every family, on any kernels."""
+
+from torch import Tensor
+
+from upwell_engine.kernels.interface import Attention, Batch, Kernels
+from upwell_engine.model.architecture import Architecture
+from upwell_engine.model.weights import Weights
+
+
+class Decoder:
+    def __init__(
+        self,
+        model: Architecture,
+        weights: Weights,
+        kernels: Kernels,
+        context: int,
+        pages: int,
+        page_size: int,
+    ) -> None:
+        self._weights, self._kernels = weights, kernels
+        self.cache = kernels.new_cache((model.layers, pages, 2, model.kv_heads, page_size, model.head_dim))
+        rope = model.rope_table(context)
+        if rope is not None:
+            rope = rope.to(kernels.device)
+        self._attention = [
+            Attention(
+                heads=model.heads,
+                kv_heads=model.kv_heads,
+                head_dim=model.head_dim,
+                scale=model.attention_scales[index],
+                window=model.windows[index],
+                rope=rope,
+                query_norm=layer.query_norm,
+                key_norm=layer.key_norm,
+                cache=self.cache[index],
+            )
+            for index, layer in enumerate(weights.layers)
+        ]
+
+    def forward(self, batch: Batch) -> Tensor:
+        kernels, weights = self._kernels, self._weights
+        x = kernels.embed(batch.ids, weights.tokens)
+        residual = None if weights.positions is None else kernels.embed(batch.positions, weights.positions)
+        for layer, attention in zip(weights.layers, self._attention, strict=True):
+            x, residual = kernels.add_norm(x, residual, layer.attention_norm)
+            query = kernels.rope_and_store(kernels.linear(x, layer.qkv), attention, batch)
+            x = kernels.attend(query, attention, batch)
+            if layer is weights.layers[-1]:
+                # Every K and V is written by now, so only the rows that give logits still matter.
+                x = kernels.take_rows(x, batch.logit_rows)
+                residual = kernels.take_rows(residual, batch.logit_rows)
+            x, residual = kernels.add_norm(kernels.linear(x, layer.attention_out), residual, layer.mlp_norm)
+            x = kernels.linear(kernels.linear(x, layer.mlp_in), layer.mlp_out)
+        x, _ = kernels.add_norm(x, residual, weights.final_norm)
+        return kernels.linear(x, weights.head)

@@ -1,0 +1,40 @@
+"""Finds a checkpoint's folder, downloading it if need be. Imports neither torch nor transformers."""
+
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from upwell_engine.errors import LoadError
+
+WANTED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+# Subfolders hold other exports, and `consolidated` is a second copy of Mistral's weights.
+UNWANTED = ["*/*", "consolidated*"]
+
+
+def fetch_checkpoint(model: str) -> Path:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists():
+            raise LoadError(f"{model} is a file; give the checkpoint's folder or a Hugging Face name")
+        if model.startswith((".", "/", "~")):
+            raise LoadError(f"there is no folder {model}")
+        folder = _download(model)
+    if not (folder / "config.json").is_file():
+        raise LoadError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
+    if not any(folder.glob("*.safetensors")):
+        raise LoadError(f"{model} has no .safetensors weights; convert it with transformers' save_pretrained")
+    return folder
+
+
+def _download(name: str) -> Path:
+    try:
+        return Path(snapshot_download(name, allow_patterns=WANTED, ignore_patterns=UNWANTED))
+    except errors.GatedRepoError:
+        raise LoadError(f"{name} is gated: accept its terms on huggingface.co, and set HF_TOKEN") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise LoadError(
+            f"unknown model {name}: it is neither a folder nor a model on huggingface.co"
+        ) from None
+    except Exception as error:  # The hub's client lets through whatever its HTTP library raises.
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise LoadError(f"{name} is not a folder, and could not be downloaded: {reason}") from None

@@ -1,0 +1,67 @@
+"""One run of tokens, as the scheduler sees it."""
+
+import itertools
+from array import array
+from typing import Any
+
+from upwell_engine.scheduler.pages import page_key
+
+_serial_numbers = itertools.count()
+
+
+class Sequence:
+    """It owes `known + drafted - computed` tokens, where known = len(tokens) + pending.
+
+    tokens   t0 t1 t2 t3 t4 t5 | pending or drafts
+             ^^^^^^^^ computed    ^ first_logit
+    """
+
+    __slots__ = (
+        "computed",
+        "drafts",
+        "first_logit",
+        "forked",
+        "keys",
+        "limit",
+        "live",
+        "owner",
+        "pages",
+        "pending",
+        "pending_row",
+        "published",
+        "rank",
+        "started",
+        "tokens",
+    )
+
+    def __init__(
+        self, tokens: list[int], limit: int, due: float, owner: Any, first_logit: int | None = None
+    ) -> None:
+        self.tokens = tokens
+        self.limit = limit
+        """At this length it wants no further token, and owes nothing."""
+        self.rank = (due, next(_serial_numbers))
+        """Lower is served first and preempted last."""
+        self.owner = owner
+        self.first_logit = len(tokens) - 1 if first_logit is None else first_logit
+        """Logits are still wanted from this position on, so the prefix cache cannot stand in for it."""
+        self.drafts: list[int] = []
+        self.computed = 0
+        self.pending = 0
+        """Tokens that a step in flight is sampling. The newest is that step's logit row `pending_row`."""
+        self.pending_row = 0
+        self.pages = array("i")
+        self.keys: list[bytes] = []
+        self.published = 0
+        self.forked = False
+        """The page that it writes next may be shared."""
+        self.started = False
+        self.live = True
+
+    def key(self, page_index: int, page_size: int) -> bytes:
+        while len(self.keys) <= page_index:
+            start = len(self.keys) * page_size
+            self.keys.append(
+                page_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + page_size])
+            )
+        return self.keys[page_index]

@@ -1,0 +1,21 @@
+"""What the scheduler hands to the model."""
+
+from dataclasses import dataclass
+
+from upwell_engine.scheduler.sequence import Sequence
+
+
+@dataclass(frozen=True)
+class Step:
+    """Sequence i computes positions starts[i] to ends[i] - 1, of which the last logit_counts[i] give logits."""
+
+    sequences: tuple[Sequence, ...]
+    starts: tuple[int, ...]
+    ends: tuple[int, ...]
+    logit_counts: tuple[int, ...]
+    ids: list[int]
+    """Flat. A negative id stands for the token that the previous step samples at row -1 - id."""
+    page_table: bytes
+    """int32 [sequences, widest], padded with 0."""
+    copies: list[tuple[int, int]]
+    """Pages to copy first, as (from, to). Read them all before writing any."""

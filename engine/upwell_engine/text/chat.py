@@ -1,0 +1,93 @@
+"""A checkpoint's tokenizer together with its chat template."""
+
+import functools
+import os
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from upwell_engine.errors import InvalidArgument, LoadError
+from upwell_engine.options import text
+from upwell_engine.text.tokenizer import Tokenizer
+
+
+class ChatTokenizer(Tokenizer):
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        try:
+            self._full = AutoTokenizer.from_pretrained(folder)
+            backend = self._full.backend_tokenizer
+        except Exception as error:  # transformers and tokenizers raise many kinds.
+            raise LoadError(
+                f"cannot load the tokenizer in {folder}: {' '.join(str(error).split())}"
+            ) from None
+        super().__init__(backend)
+        # Given no files at all, transformers builds a tokenizer that knows only the special tokens.
+        if backend.get_vocab_size() <= len(self.special_tokens):
+            raise LoadError(f"{folder} has no tokenizer files, such as tokenizer.json")
+        if chat_template is not None:
+            self._full.chat_template = _read_template(chat_template)
+        self.chat_template = self._full.chat_template
+        self.eos_token_id: int | None = self._full.eos_token_id
+        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def encode_chat(
+        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None
+    ) -> list[int]:
+        """The prompt for the assistant's next turn.
+
+        Only the template can write special tokens. One that is spelled out in a message stays text, so
+        a user cannot end their own turn and speak as the system.
+        """
+        if not self.chat_template:
+            raise InvalidArgument("this model has no chat template; start the server with --chat-template")
+        marker = secrets.token_hex(8)
+        try:
+            prompt = self._full.apply_chat_template(
+                self._mark_special(messages, marker),
+                tools=self._mark_special(tools, marker) or None,
+                add_generation_prompt=True,
+                tokenize=False,
+            )
+        except Exception as error:  # A template can fail in any way, and some do so on purpose.
+            raise InvalidArgument(f"the chat template rejects these messages: {error}") from None
+        ids = []
+        for index, part in enumerate(text("messages", prompt).split(marker)):
+            if index % 2:
+                ids += self._literal.encode(bytes.fromhex(part).decode(), add_special_tokens=False).ids
+            else:
+                ids += self.encode(part, add_special_tokens=False)
+        return ids
+
+    def _mark_special(self, value: Any, marker: str) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda match: marker + match[0].encode().hex() + marker, value)
+        if isinstance(value, dict):
+            return {self._mark_special(k, marker): self._mark_special(v, marker) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._mark_special(item, marker) for item in value]
+        return value
+
+    @functools.cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.to_json())
+        backend.encode_special_tokens = True
+        return backend
+
+
+def _read_template(template_or_path: str) -> str:
+    template = template_or_path
+    try:
+        if os.path.isfile(template_or_path):
+            template = Path(template_or_path).read_text(encoding="utf-8-sig")
+        if "{{" not in template and "{%" not in template:
+            raise ValueError("it is neither a Jinja template nor a file that holds one")
+        render_jinja_template([], chat_template=template)
+    except Exception as error:  # Jinja's errors share no base with ours.
+        raise LoadError(f"cannot use chat_template {template_or_path[:80]!r}: {error}") from None
+    return template

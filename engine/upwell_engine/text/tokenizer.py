@@ -1,0 +1,64 @@
+"""Text to ids, and ids to bytes. Needs only the `tokenizers` library, so Triton models can use it."""
+
+import re
+from collections.abc import Iterable
+from typing import Self
+
+import tokenizers
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level vocabularies spell visible bytes as themselves, and number the others from U+0100.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF_CHARACTER = {chr(b): b for b in _VISIBLE} | {chr(0x100 + i): b for i, b in enumerate(_HIDDEN)}
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self._backend = backend
+        added = backend.get_added_tokens_decoder()
+        self.special_tokens: dict[int, str] = {
+            i: token.content for i, token in added.items() if token.special
+        }
+        self.known_bytes: dict[int, bytes] = {}
+        """What `token_bytes` has worked out so far."""
+        # Decoders treat a text's first token specially, so each token is decoded after this one.
+        self._anchor: list[int] = backend.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(backend.decode(self._anchor, skip_special_tokens=False))
+
+    @classmethod
+    def from_json(cls, serialized: str) -> Self:
+        return cls(tokenizers.Tokenizer.from_str(serialized))
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        """The text of a whole sequence. Use `TextStream` for one that continues a prompt."""
+        return str(self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds in the middle of a text. It need not be whole characters."""
+        if token not in self.known_bytes:
+            self.known_bytes[token] = self._spell(token)
+        return self.known_bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        piece = self._backend.id_to_token(token)
+        if piece is None:  # Models often have more rows than their tokenizer has tokens.
+            return b""
+        text = self.decode([*self._anchor, token], skip_special_tokens=False)[self._anchor_length :]
+        if "\ufffd" not in text or "\ufffd" in piece:
+            return text.encode()
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return bytes(_BYTE_OF_CHARACTER[character] for character in piece)
