@@ -1,0 +1,147 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from typing import Any, Self
+
+import numpy as np
+
+from upwell_client import generation, plans
+from upwell_client.generation import Messages, Prompt, Tools
+from upwell_client.protocol import DEFAULT_URL, AsyncTransport, Inputs, Outputs, checked_timeout, is_grpc
+from upwell_client.results import Classification, Completion, Embeddings
+
+
+class AsyncClient:
+    """`Client`'s calls as coroutines and asynchronous generators, for use in one event loop.
+
+    Cancelling a task, or closing a stream, cancels its request on the server.
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = None) -> None:
+        self.url = url
+        self._timeout = checked_timeout(timeout)
+        self._transport = _transport_for(url)
+        self._codec = self._transport.codec
+
+    async def generate(
+        self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
+    ) -> Completion:
+        return await self._whole(model, generation.prompt_inputs(prompt), sampling, timeout)
+
+    def stream(
+        self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
+    ) -> AsyncGenerator[Completion, None]:
+        return self._chunks(model, generation.prompt_inputs(prompt), sampling, timeout, stream=True)
+
+    async def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        session_id: str | None = None,
+        model: str = "chat",
+        timeout: float | None = None,
+        **sampling: Any,
+    ) -> Completion:
+        return await self._whole(
+            model, generation.chat_inputs(messages, tools, session_id), sampling, timeout
+        )
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        session_id: str | None = None,
+        model: str = "chat",
+        timeout: float | None = None,
+        **sampling: Any,
+    ) -> AsyncGenerator[Completion, None]:
+        inputs = generation.chat_inputs(messages, tools, session_id)
+        return self._chunks(model, inputs, sampling, timeout, stream=True)
+
+    async def read_session(self, session_id: str, *, model: str = "chat") -> list[dict[str, Any]]:
+        return generation.read_history(await self._act_on_session(model, session_id, "read"))
+
+    async def reset_session(self, session_id: str, *, model: str = "chat") -> None:
+        await self._act_on_session(model, session_id, "reset")
+
+    async def delete_session(self, session_id: str, *, model: str = "chat") -> None:
+        await self._act_on_session(model, session_id, "delete")
+
+    async def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, np.ndarray],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, np.ndarray]:
+        return await self._run(plans.infer(self._codec, model, inputs, outputs, version), timeout)
+
+    async def classify(
+        self, model: str, texts: Sequence[str], *, timeout: float | None = None
+    ) -> list[Classification]:
+        return await self._run(plans.classify(self._codec, model, texts), timeout)
+
+    async def embed(self, model: str, texts: Sequence[str], *, timeout: float | None = None) -> Embeddings:
+        return await self._run(plans.embed(self._codec, model, texts), timeout)
+
+    async def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
+        return await self._run(plans.is_ready(self._codec, model), timeout)
+
+    async def models(self, *, timeout: float | None = None) -> list[str]:
+        return await self._run(plans.models(self._codec), timeout)
+
+    async def metadata(self, model: str, *, timeout: float | None = None) -> dict[str, Any]:
+        return await self._run(plans.metadata(self._codec, model), timeout)
+
+    async def info(self, *, timeout: float | None = None) -> dict[str, Any]:
+        return await self._run(plans.info(self._codec), timeout)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _run(self, plan: plans.Plan[plans.Result], timeout: float | None) -> plans.Result:
+        return await plans.run_async(plan, self._transport, checked_timeout(timeout) or self._timeout)
+
+    async def _act_on_session(self, model: str, session_id: str, action: str) -> list[Outputs]:
+        exchange = self._codec.generate(model, generation.session_inputs(session_id, action))
+        return [outputs async for outputs in self._transport.stream(exchange, self._timeout)]
+
+    async def _whole(
+        self, model: str, inputs: Inputs, sampling: dict[str, Any], timeout: float | None
+    ) -> Completion:
+        stream = self._codec.must_stream_to_cancel
+        async with aclosing(self._chunks(model, inputs, sampling, timeout, stream)) as chunks:
+            return Completion.join([chunk async for chunk in chunks])
+
+    async def _chunks(
+        self, model: str, inputs: Inputs, sampling: dict[str, Any], timeout: float | None, stream: bool
+    ) -> AsyncGenerator[Completion, None]:
+        timeout = checked_timeout(timeout) or self._timeout
+        exchange = self._codec.generate(model, inputs | generation.sampling_inputs(sampling, timeout, stream))
+        reader = generation.ChunkReader()
+        async with aclosing(self._transport.stream(exchange, timeout)) as responses:
+            async for outputs in responses:
+                if outputs:
+                    yield reader.read(outputs)
+        reader.end()
+
+
+def _transport_for(url: str) -> AsyncTransport:
+    if is_grpc(url):
+        from upwell_client.grpc_transport import AsyncGrpcTransport
+
+        return AsyncGrpcTransport(url)
+    from upwell_client.http_async import AsyncHttpTransport
+
+    return AsyncHttpTransport(url)

@@ -1,0 +1,156 @@
+"""The blocking client."""
+
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+import numpy as np
+
+from upwell_client import generation, plans
+from upwell_client.generation import Messages, Prompt, Tools
+from upwell_client.protocol import DEFAULT_URL, Inputs, Outputs, Transport, checked_timeout, is_grpc
+from upwell_client.results import Classification, Completion, Embeddings
+
+
+class Client:
+    """Calls a Triton server at `http://host:8000` or `grpc://host:8001`. Threads may share one.
+
+    `timeout` is the default, in seconds, for the whole of each call. Keyword arguments that a method
+    does not name are sampling parameters, which the server checks.
+    """
+
+    def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = None) -> None:
+        self.url = url
+        self._timeout = checked_timeout(timeout)
+        self._transport = _transport_for(url)
+        self._codec = self._transport.codec
+
+    def generate(
+        self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
+    ) -> Completion:
+        """Completes a text or a list of token ids."""
+        return self._whole(model, generation.prompt_inputs(prompt), sampling, timeout)
+
+    def stream(
+        self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
+    ) -> Generator[Completion, None, None]:
+        """Yields the completion as it is made. Closing the generator cancels the request."""
+        return self._chunks(model, generation.prompt_inputs(prompt), sampling, timeout, stream=True)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        session_id: str | None = None,
+        model: str = "chat",
+        timeout: float | None = None,
+        **sampling: Any,
+    ) -> Completion:
+        """Answers a list of messages, or one user's text. With `session_id` the server keeps the history."""
+        return self._whole(model, generation.chat_inputs(messages, tools, session_id), sampling, timeout)
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools | None = None,
+        session_id: str | None = None,
+        model: str = "chat",
+        timeout: float | None = None,
+        **sampling: Any,
+    ) -> Generator[Completion, None, None]:
+        inputs = generation.chat_inputs(messages, tools, session_id)
+        return self._chunks(model, inputs, sampling, timeout, stream=True)
+
+    def read_session(self, session_id: str, *, model: str = "chat") -> list[dict[str, Any]]:
+        return generation.read_history(self._act_on_session(model, session_id, "read"))
+
+    def reset_session(self, session_id: str, *, model: str = "chat") -> None:
+        self._act_on_session(model, session_id, "reset")
+
+    def delete_session(self, session_id: str, *, model: str = "chat") -> None:
+        self._act_on_session(model, session_id, "delete")
+
+    def infer(
+        self,
+        model: str,
+        inputs: Mapping[str, np.ndarray],
+        *,
+        outputs: Sequence[str] | None = None,
+        version: int | None = None,
+        timeout: float | None = None,
+    ) -> dict[str, np.ndarray]:
+        """Runs any model that is not decoupled. Strings come back as arrays of `bytes`."""
+        return self._run(plans.infer(self._codec, model, inputs, outputs, version), timeout)
+
+    def classify(
+        self, model: str, texts: Sequence[str], *, timeout: float | None = None
+    ) -> list[Classification]:
+        """One result for each text, from an exported classifier's `NAME_text` model."""
+        return self._run(plans.classify(self._codec, model, texts), timeout)
+
+    def embed(self, model: str, texts: Sequence[str], *, timeout: float | None = None) -> Embeddings:
+        """One vector for each text, from an exported embedder's `NAME_text` model."""
+        return self._run(plans.embed(self._codec, model, texts), timeout)
+
+    def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
+        """Whether the server, or one model, takes requests. False too where nothing answers."""
+        return self._run(plans.is_ready(self._codec, model), timeout)
+
+    def models(self, *, timeout: float | None = None) -> list[str]:
+        """The names of the Triton models that are ready."""
+        return self._run(plans.models(self._codec), timeout)
+
+    def metadata(self, model: str, *, timeout: float | None = None) -> dict[str, Any]:
+        """A Triton model's `versions`, and the name, datatype and shape of its `inputs` and `outputs`."""
+        return self._run(plans.metadata(self._codec, model), timeout)
+
+    def info(self, *, timeout: float | None = None) -> dict[str, Any]:
+        """Describes the served LLM: `model`, `revision`, `max_model_len`, `vocab_size` and more."""
+        return self._run(plans.info(self._codec), timeout)
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, plan: plans.Plan[plans.Result], timeout: float | None) -> plans.Result:
+        return plans.run(plan, self._transport, checked_timeout(timeout) or self._timeout)
+
+    def _act_on_session(self, model: str, session_id: str, action: str) -> list[Outputs]:
+        exchange = self._codec.generate(model, generation.session_inputs(session_id, action))
+        return list(self._transport.stream(exchange, self._timeout))
+
+    def _whole(
+        self, model: str, inputs: Inputs, sampling: dict[str, Any], timeout: float | None
+    ) -> Completion:
+        stream = self._codec.must_stream_to_cancel
+        with closing(self._chunks(model, inputs, sampling, timeout, stream)) as chunks:
+            return Completion.join(chunks)
+
+    def _chunks(
+        self, model: str, inputs: Inputs, sampling: dict[str, Any], timeout: float | None, stream: bool
+    ) -> Generator[Completion, None, None]:
+        timeout = checked_timeout(timeout) or self._timeout
+        exchange = self._codec.generate(model, inputs | generation.sampling_inputs(sampling, timeout, stream))
+        reader = generation.ChunkReader()
+        with closing(self._transport.stream(exchange, timeout)) as responses:
+            # A response without tensors only says that the request is over.
+            yield from map(reader.read, filter(None, responses))
+        reader.end()
+
+
+def _transport_for(url: str) -> Transport:
+    # Each library takes a noticeable time to import, and a program needs only one.
+    if is_grpc(url):
+        from upwell_client.grpc_transport import GrpcTransport
+
+        return GrpcTransport(url)
+    from upwell_client.http_blocking import HttpTransport
+
+    return HttpTransport(url)

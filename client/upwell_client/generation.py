@@ -1,0 +1,147 @@
+"""The contract of the `llm` and `chat` models: requests as input tensors, responses as chunks."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from upwell_client.errors import InternalError, InvalidArgument
+from upwell_client.protocol import Inputs, Outputs
+from upwell_client.results import Choice, Completion, Logprob, Position
+from upwell_client.tensors import utf8
+
+Prompt = str | Sequence[int] | np.ndarray
+Messages = str | Sequence[Mapping[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+
+def prompt_inputs(prompt: Prompt) -> Inputs:
+    if isinstance(prompt, str):
+        return {"text_input": _text("the prompt", prompt)}
+    ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
+    if isinstance(ids, bytes | bytearray) or not isinstance(ids, Sequence):
+        raise InvalidArgument(f"the prompt must be text or a list of token ids, not {type(prompt).__name__}")
+    for token in ids:
+        if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < 2**31:
+            raise InvalidArgument(f"the prompt's token ids must be from 0 to {2**31 - 1}, not {token!r:.40}")
+    return {"input_ids": [int(token) for token in ids]}
+
+
+def chat_inputs(messages: Messages, tools: Tools | None, session_id: str | None) -> Inputs:
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    inputs: Inputs = {"messages": _json("messages", messages)}
+    if tools:
+        inputs["tools"] = _json("tools", tools)
+    if session_id is not None:
+        inputs["session_id"] = _text("session_id", session_id)
+    return inputs
+
+
+def session_inputs(session_id: str, action: str) -> Inputs:
+    return {"session_id": _text("session_id", session_id), "session_action": action}
+
+
+def sampling_inputs(sampling: Mapping[str, Any], timeout: float | None, stream: bool) -> Inputs:
+    if timeout is not None:
+        # The server keeps the deadline too: it cannot see an HTTP caller leave before the first response.
+        sampling = {**sampling, "timeout": timeout}
+    inputs: Inputs = {
+        "sampling_parameters": _json("a sampling parameter", sampling),
+        "stream": stream,
+        "exclude_input_in_output": True,
+        "return_finish_reason": True,
+        "return_num_input_tokens": True,
+        "return_token_ids": True,
+    }
+    # Every output tensor costs the server time on every response, so ask only for those in use.
+    if sampling.get("n") not in (None, 1):
+        inputs["return_num_output_tokens"] = True
+    if sampling.get("logprobs") is not None:
+        inputs["return_logprobs"] = inputs["return_cumulative_logprob"] = True
+    return inputs
+
+
+def read_history(responses: list[Outputs]) -> list[dict[str, Any]]:
+    return list(json.loads(responses[0]["text_output"][0]))
+
+
+class ChunkReader:
+    """Reads one request's responses, in order."""
+
+    def __init__(self) -> None:
+        self._num_choices = 1
+        self._finished: set[int] = set()
+
+    def read(self, outputs: Outputs) -> Completion:
+        chunk = _chunk(outputs)
+        self._num_choices = len(chunk.choices)
+        for choice in chunk.choices:
+            # The server repeats a choice's reason for as long as others go on.
+            if choice.index in self._finished:
+                choice.finish_reason = None
+            elif choice.finish_reason:
+                self._finished.add(choice.index)
+        return chunk
+
+    def end(self) -> None:
+        """A stream that stops short must not pass for a whole answer."""
+        if len(self._finished) < self._num_choices:
+            raise InternalError("the server ended the stream before the answer was finished")
+
+
+def _chunk(outputs: Outputs) -> Completion:
+    try:
+        texts, ids = outputs["text_output"], outputs["token_ids"]
+        reasons, (num_input_tokens,) = outputs["finish_reason"], outputs["num_input_tokens"]
+    except KeyError as error:
+        raise InternalError(f"the model's response has no {error}: it is not one of Upwell's LLMs") from None
+    counts = outputs.get("num_output_tokens") or (len(ids),)
+    choices, start = [], 0
+    for index, (text, count, reason) in enumerate(zip(texts, counts, reasons, strict=True)):
+        choices.append(Choice(index, text, ids[start : start + count], None if reason == "None" else reason))
+        start += count
+    chunk = Completion(choices, num_input_tokens)
+    for choice, encoded in zip(choices, outputs.get("logprobs", ()), strict=False):
+        choice.logprobs = [_position(position) for position in json.loads(encoded) or ()]
+    for name in ("cumulative_logprob", "beam_score"):
+        for choice, value in zip(choices, outputs.get(name, ()), strict=False):
+            setattr(choice, name, None if value is None or math.isnan(value) else value)
+    if "prompt_logprobs" in outputs and (positions := json.loads(outputs["prompt_logprobs"][0])):
+        chunk.prompt_logprobs = [_position(position) if position else None for position in positions]
+    if "dropped_turns" in outputs:
+        (chunk.dropped_turns,) = outputs["dropped_turns"]
+    return chunk
+
+
+def _position(candidates: Mapping[str, Mapping[str, Any]]) -> Position:
+    return [
+        Logprob(int(token), item["logprob"], item["rank"], item["decoded_token"], bytes(item["bytes"]))
+        for token, item in candidates.items()
+    ]
+
+
+def _text(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgument(f"{name} must be text, not {type(value).__name__}")
+    utf8(name, value)
+    return value
+
+
+def _json(name: str, value: object) -> str:
+    try:
+        return json.dumps(value, allow_nan=False, default=_plain)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{name} cannot be sent as JSON: {error}") from None
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, set | frozenset | range):
+        return list(value)
+    raise TypeError(f"it holds a {type(value).__name__}")

@@ -1,0 +1,107 @@
+"""What calls return."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+
+@dataclass(slots=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    rank: int
+    text: str
+    token_bytes: bytes
+    """Exact even where the token is only part of a character."""
+
+
+Position = list[Logprob]
+"""The token that stands at one position, then the most likely others."""
+
+
+@dataclass(slots=True)
+class Choice:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    """In a stream, set on one chunk only: the choice's last."""
+    logprobs: list[Position] | None = None
+    cumulative_logprob: float | None = None
+    beam_score: float | None = None
+
+    def _extend(self, later: "Choice") -> None:
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.finish_reason = later.finish_reason or self.finish_reason
+        if later.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += later.logprobs
+        if later.cumulative_logprob is not None:
+            self.cumulative_logprob = later.cumulative_logprob
+        if later.beam_score is not None:
+            self.beam_score = later.beam_score
+
+
+@dataclass(slots=True)
+class Completion:
+    """A whole answer or, in a stream, what is new since the last chunk. It never holds the prompt.
+
+    `text`, `token_ids`, `finish_reason` and `logprobs` are those of the first choice.
+    """
+
+    choices: list[Choice]
+    num_input_tokens: int
+    prompt_logprobs: list[Position | None] | None = None
+    """In a stream, on the first chunk only. The prompt's first token has none."""
+    dropped_turns: int = 0
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self.choices[0].finish_reason
+
+    @property
+    def logprobs(self) -> list[Position] | None:
+        return self.choices[0].logprobs
+
+    @property
+    def num_output_tokens(self) -> int:
+        """Of all choices together."""
+        return sum(len(choice.token_ids) for choice in self.choices)
+
+    @classmethod
+    def join(cls, chunks: Iterable["Completion"]) -> Self:
+        """The answer that a stream's chunks add up to."""
+        whole = cls([], 0)
+        for chunk in chunks:
+            whole.choices = whole.choices or [Choice(choice.index) for choice in chunk.choices]
+            for choice, later in zip(whole.choices, chunk.choices, strict=True):
+                choice._extend(later)
+            whole.num_input_tokens = chunk.num_input_tokens
+            whole.prompt_logprobs = whole.prompt_logprobs or chunk.prompt_logprobs
+            whole.dropped_turns = whole.dropped_turns or chunk.dropped_turns
+        return whole
+
+
+@dataclass(slots=True)
+class Classification:
+    label: str
+    probabilities: dict[str, float]
+    """By class name, in the model's order."""
+
+
+@dataclass(slots=True)
+class Embeddings:
+    vectors: np.ndarray
+    """float32, one row a text."""
+    num_input_tokens: list[int]
