@@ -23,3 +23,8 @@ class DeadlineExceeded(EngineError):
 
 class LoadError(EngineError):
     """The model cannot be served: it is missing, damaged, unsupported or too large."""
+
+
+def from_code(code: str, message: str) -> EngineError:
+    kinds = {kind.code: kind for kind in (InvalidArgument, Unavailable, DeadlineExceeded)}
+    return kinds.get(code, EngineError)(message)

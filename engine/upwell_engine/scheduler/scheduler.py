@@ -137,7 +137,7 @@ class Scheduler:
         return Step(sequences, starts, ends, logit_counts, ids, page_table, copies)
 
     def _admit(self, index: int) -> None:
-        """Moves the first waiting sequence to running[index], unless preempting all after it is too little."""
+        """Moves the first waiting sequence to running[index], if preempting those after it makes room."""
         sequence, pool = self.waiting[0], self.pool
         hits = self._cached_prefix(sequence)
         # All that it knows must fit at once, or it would only be preempted halfway.

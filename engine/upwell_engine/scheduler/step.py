@@ -7,7 +7,7 @@ from upwell_engine.scheduler.sequence import Sequence
 
 @dataclass(frozen=True)
 class Step:
-    """Sequence i computes positions starts[i] to ends[i] - 1, of which the last logit_counts[i] give logits."""
+    """Sequence i computes positions [starts[i], ends[i]). The last logit_counts[i] of them give logits."""
 
     sequences: tuple[Sequence, ...]
     starts: tuple[int, ...]

@@ -32,7 +32,7 @@ class ChatTokenizer(Tokenizer):
         if chat_template is not None:
             self._full.chat_template = _read_template(chat_template)
         self.chat_template = self._full.chat_template
-        self.eos_token_id: int | None = self._full.eos_token_id
+        self.eos_token_ids: set[int] = {self._full.eos_token_id} - {None}
         longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 

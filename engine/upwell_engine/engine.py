@@ -1,0 +1,179 @@
+"""The engine's loop: take requests in, plan a step, run it, and hand out what it gave."""
+
+import threading
+import time
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument, Unavailable
+from upwell_engine.generation.beams import BeamSearch
+from upwell_engine.generation.choice import Choice
+from upwell_engine.generation.generation import Generation
+from upwell_engine.generation.job import Intake, Job
+from upwell_engine.messages import Delta, EngineInfo, Failure, Request, Stats
+from upwell_engine.runner import Runner
+from upwell_engine.sampling.sampler import Picks
+from upwell_engine.scheduler.scheduler import Scheduler
+from upwell_engine.scheduler.step import Step
+
+if TYPE_CHECKING:
+    from upwell_engine.speculation.speculator import Speculator
+
+Outputs = list[Delta | Failure]
+
+
+class Engine:
+    """`submit`, `cancel` and `stats` are safe on any thread. One thread calls `wait` and `step`."""
+
+    def __init__(
+        self,
+        info: EngineInfo,
+        intake: Intake,
+        scheduler: Scheduler,
+        runner: Runner,
+        *,
+        max_queue_size: int,
+        plan_ahead: bool = False,
+        speculator: "Speculator | None" = None,
+        on_close: Callable[[], None] = lambda: None,
+    ) -> None:
+        """With `plan_ahead`, each step is planned and queued while the device still runs the one before."""
+        self.info, self.tokenizer, self.scheduler = info, intake.tokenizer, scheduler
+        self.capacity = scheduler.max_sequences + max_queue_size
+        self.close = on_close
+        self.intake, self._runner, self._speculator = intake, runner, speculator
+        self._plan_ahead = plan_ahead and speculator is None
+        self._in_flight: tuple[Step, Picks] | None = None
+        self._generations: dict[str, Generation] = {}
+        self._deadlines: list[tuple[float, str]] = []
+        self._prompt_tokens = self._generated_tokens = 0
+        # Shared with other threads. The inbox holds jobs to start, and ids to cancel.
+        self._inbox: deque[Job | str] = deque()
+        self._open: set[str] = set()
+        self._lock = threading.Lock()
+        self._woken = threading.Event()
+
+    def submit(self, request: Request) -> int:
+        """Checks and tokenises on the caller's thread. Returns the prompt's length in tokens."""
+        self._refuse_if_full()
+        job = self.intake.prepare(request)
+        with self._lock:
+            self._refuse_if_full()
+            if job.id in self._open:
+                raise InvalidArgument(f"a request with the id {job.id!r} is already running")
+            self._open.add(job.id)
+            self._inbox.append(job)
+        self._woken.set()
+        return len(job.prompt)
+
+    def cancel(self, request_id: str) -> None:
+        with self._lock:
+            if request_id in self._open:
+                self._inbox.append(request_id)
+        self._woken.set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Whether `step` has anything to do, after waiting up to `timeout` for that."""
+        self._woken.clear()
+        return bool(self._generations or self._inbox or self._in_flight) or self._woken.wait(timeout)
+
+    def step(self) -> Outputs:
+        outputs: Outputs = []
+        self._read_inbox()
+        self._expire(outputs)
+        if self._speculator:
+            self._speculator.draft(self.scheduler)
+        earlier, self._in_flight = self._in_flight, None
+        step = self.scheduler.plan()
+        picks = step and self._runner.launch(step)
+        if earlier:
+            self._commit(*earlier, outputs)
+        if step and picks:
+            if self._plan_ahead and not picks.reads_history:
+                self._in_flight = (step, picks)
+            else:
+                self._commit(step, picks, outputs)
+        if step and self._speculator:
+            self._speculator.observe(step)
+        return outputs
+
+    def stats(self) -> Stats:
+        scheduler, speculator = self.scheduler, self._speculator
+        active = len({sequence.owner.generation for sequence in scheduler.running.copy()})
+        return Stats(
+            prompt_tokens=self._prompt_tokens,
+            generated_tokens=self._generated_tokens,
+            prefix_cache_hit_tokens=scheduler.cache_hit_tokens,
+            preemptions=scheduler.preemptions,
+            active_requests=active,
+            waiting_requests=max(0, len(self._open) - active),
+            kv_blocks_used=scheduler.pool.total - scheduler.pool.free,
+            kv_blocks_total=scheduler.pool.total,
+            drafted_tokens=speculator.drafted if speculator else 0,
+            accepted_draft_tokens=speculator.accepted if speculator else 0,
+        )
+
+    def _refuse_if_full(self) -> None:
+        if len(self._open) >= self.capacity:
+            raise Unavailable(
+                f"the queue is full, at {self.capacity} requests (max_num_seqs plus max_queue_size); try again"
+            )
+
+    def _read_inbox(self) -> None:
+        for _ in range(len(self._inbox)):
+            item = self._inbox.popleft()
+            if isinstance(item, str):
+                self._end(item)
+                continue
+            generation = self._generations[item.id] = Generation(item, self.scheduler)
+            (BeamSearch if item.params.num_beams > 1 and item.max_tokens else Choice).start(generation)
+            self._prompt_tokens += len(item.prompt)
+            if deadline := _deadline(item):
+                insort(self._deadlines, deadline)
+
+    def _expire(self, outputs: Outputs) -> None:
+        while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+            job = self._generations[self._deadlines[0][1]].job
+            self._fail(
+                job,
+                DeadlineExceeded(f"the request ran past its timeout of {job.params.timeout:g} s"),
+                outputs,
+            )
+
+    def _commit(self, step: Step, picks: Picks, outputs: Outputs) -> None:
+        tokens, details = picks.wait()
+        generated = 0
+        for sequence, gained in self.scheduler.commit(step, tokens):
+            if not sequence.live:  # A sibling has just failed.
+                continue
+            try:
+                deltas = sequence.owner.advance(sequence, gained, details.get(sequence))
+            except EngineError as error:
+                self._fail(sequence.owner.generation.job, error, outputs)
+                continue
+            for delta in deltas:
+                outputs.append(delta)
+                generated += len(delta.token_ids)
+                if delta.last:
+                    self._end(delta.request_id)
+        self._generated_tokens += generated
+
+    def _fail(self, job: Job, error: EngineError, outputs: Outputs) -> None:
+        outputs.append(Failure(job.id, error.code, str(error)))
+        self._end(job.id)
+
+    def _end(self, request_id: str) -> None:
+        generation = self._generations.pop(request_id, None)
+        if generation is None:
+            return
+        generation.abort()
+        if deadline := _deadline(generation.job):
+            del self._deadlines[bisect_left(self._deadlines, deadline)]
+        with self._lock:
+            self._open.remove(request_id)
+
+
+def _deadline(job: Job) -> tuple[float, str] | None:
+    return None if job.params.timeout is None else (job.arrival + job.params.timeout, job.id)

@@ -1,0 +1,61 @@
+"""One sampled or greedy continuation of a prompt."""
+
+from upwell_engine.generation.generation import Generation, write_token
+from upwell_engine.messages import Delta
+from upwell_engine.sampling.sampler import Details
+from upwell_engine.scheduler.sequence import Sequence
+
+
+class Choice:
+    __slots__ = ("_count", "_cumulative_logprob", "_index", "_stream", "generation", "policy")
+
+    def __init__(self, generation: Generation, index: int) -> None:
+        self.generation, self._index = generation, index
+        self.policy = generation.job.policy(index)
+        self._stream = generation.job.text_stream()
+        self._count = 0
+        self._cumulative_logprob = 0.0
+
+    @classmethod
+    def start(cls, generation: Generation) -> None:
+        # Even a request for no tokens draws one, which `advance` throws away.
+        generation.start(cls(generation, 0), len(generation.job.prompt) + max(1, generation.job.max_tokens))
+
+    def advance(self, sequence: Sequence, gained: list[int], details: Details | None) -> list[Delta]:
+        generation = self.generation
+        job = generation.job
+        scores = generation.keep_prompt_scores(details.scores) if details else ()
+        if not gained:
+            return []
+        delta = Delta(job.id, self._index, "", [])
+        if self._count == 0 == self._index:
+            delta.prompt_logprobs = generation.take_prompt_logprobs()
+            # The prompt is computed once. The other choices redo its last token, to draw their own first.
+            for index in range(1, job.params.n):
+                generation.fork(sequence, len(job.prompt), [], Choice(generation, index), sequence.limit)
+        if job.max_tokens == 0:
+            gained, delta.finish_reason = [], "length"
+        for token in gained:
+            self._count += 1
+            write_token(job, self._stream, delta, token, self._count)
+            if delta.finish_reason:
+                break
+        if not self.policy.plain:
+            self._check_grammar(sequence, delta)
+            if job.params.logprobs is not None:
+                kept = scores[: len(delta.token_ids)]
+                delta.logprobs = [generation.logprobs(score, job.params.logprobs) for score in kept]
+                for score in kept:
+                    self._cumulative_logprob += score.logprob
+                delta.cumulative_logprob = self._cumulative_logprob
+        if delta.finish_reason:
+            generation.drop(sequence)
+            delta.last = not generation.sequences
+        return [delta]
+
+    def _check_grammar(self, sequence: Sequence, delta: Delta) -> None:
+        shaping, job = self.policy.shaping, self.generation.job
+        if shaping and shaping.grammar and delta.token_ids:
+            output = sequence.tokens[len(job.prompt) :][: self._count]
+            ended = output[-1] in job.stop_ids
+            shaping.grammar.check(output[:-1] if ended else output, complete=ended)

@@ -1,0 +1,82 @@
+"""A running request: the sequences it owns, and what it tells its caller."""
+
+from upwell_engine.generation.job import Job
+from upwell_engine.messages import Delta, Logprob, Logprobs
+from upwell_engine.sampling.scores import Score
+from upwell_engine.scheduler.scheduler import Scheduler
+from upwell_engine.scheduler.sequence import Sequence
+from upwell_engine.text.stream import TextStream
+
+
+class Generation:
+    """Each of its sequences has an owner, with a `policy`, a `generation` and an `advance` method.
+
+    `advance(sequence, gained, details)` takes what a step gave that sequence, and returns the deltas.
+    """
+
+    def __init__(self, job: Job, scheduler: Scheduler) -> None:
+        self.job, self.scheduler = job, scheduler
+        self.sequences: set[Sequence] = set()
+        self._prompt_logprobs: list[Logprobs | None] | None = None
+        if job.params.prompt_logprobs is not None:
+            self._prompt_logprobs = [None]
+
+    def start(self, owner: object, limit: int) -> None:
+        first_logit = None if self._prompt_logprobs is None else 0
+        sequence = Sequence(list(self.job.prompt), limit, self.job.due, owner, first_logit)
+        self.sequences.add(sequence)
+        self.scheduler.add(sequence)
+
+    def fork(self, parent: Sequence, common: int, more: list[int], owner: object, limit: int) -> None:
+        child = Sequence(parent.tokens[:common] + more, limit, self.job.due, owner)
+        self.sequences.add(child)
+        self.scheduler.fork(parent, child, common)
+
+    def drop(self, sequence: Sequence) -> None:
+        self.sequences.remove(sequence)
+        self.scheduler.remove(sequence)
+
+    def abort(self) -> None:
+        for sequence in list(self.sequences):
+            self.drop(sequence)
+
+    def keep_prompt_scores(self, scores: list[Score]) -> list[Score]:
+        """Returns the others, which are the output's."""
+        length, top = len(self.job.prompt), self.job.params.prompt_logprobs or 0
+        if self._prompt_logprobs is not None:
+            self._prompt_logprobs += [
+                self.logprobs(score, top) for score in scores if score.position < length
+            ]
+        return [score for score in scores if score.position >= length]
+
+    def take_prompt_logprobs(self) -> list[Logprobs | None] | None:
+        taken, self._prompt_logprobs = self._prompt_logprobs, None
+        return taken
+
+    def logprobs(self, score: Score, top: int) -> Logprobs:
+        spell = self.job.tokenizer.token_bytes
+        ranked = enumerate(zip(score.top_tokens[:top], score.top_logprobs, strict=False), start=1)
+        others = [
+            Logprob(token, value, rank, spell(token))
+            for rank, (token, value) in ranked
+            if token != score.token
+        ]
+        return [Logprob(score.token, score.logprob, score.rank, spell(score.token)), *others]
+
+
+def write_token(job: Job, stream: TextStream, delta: Delta, token: int, count: int) -> None:
+    """Adds a choice's `count`-th token to `delta`, and the finish reason if that ends it."""
+    delta.token_ids.append(token)
+    if token in job.stop_ids:
+        delta.finish_reason = "stop"
+        if job.params.include_stop_str_in_output:
+            delta.text += stream.push(token, False)
+    else:
+        delta.text += stream.push(token, count >= job.params.min_tokens)
+        if stream.stopped:
+            delta.finish_reason = "stop"
+        elif count >= job.max_tokens:
+            delta.finish_reason = "length"
+        else:
+            return
+    delta.text += stream.flush()

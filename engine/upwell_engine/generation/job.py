@@ -1,0 +1,142 @@
+"""A request, checked against the model and tokenised."""
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.messages import Request
+from upwell_engine.options import integer, refusal, text
+from upwell_engine.sampling.policy import Policy, draw_record
+from upwell_engine.sampling.shaping import Shaping
+from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.text.stream import TextStream
+from upwell_engine.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from upwell_engine.sampling.grammar import Grammar, GrammarCompiler
+
+# A priority is a head start in the queue, not a class, so whoever has waited long enough goes first.
+SECONDS_PER_PRIORITY = 5.0
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    params: SamplingParams
+    tokenizer: Tokenizer
+    prompt: list[int]
+    max_tokens: int
+    stop_ids: frozenset[int]
+    bad_phrases: list[list[int]]
+    grammar: "Grammar | None"
+    arrival: float
+
+    @property
+    def due(self) -> float:
+        return self.arrival + self.params.priority * SECONDS_PER_PRIORITY
+
+    def policy(self, choice: int, candidates: int = 0) -> Policy:
+        params, length = self.params, len(self.prompt)
+        shaping = Shaping(
+            params, length, self.stop_ids, self.bad_phrases, self.grammar and self.grammar.copy()
+        )
+        return Policy(
+            draw=draw_record(params, choice),
+            prompt_length=length,
+            shaping=shaping or None,
+            scores_prompt=params.prompt_logprobs is not None,
+            scores_output=params.logprobs is not None,
+            candidates=candidates,
+        )
+
+    def text_stream(self) -> TextStream:
+        params = self.params
+        return TextStream(
+            self.tokenizer, params.stop, params.include_stop_str_in_output, params.skip_special_tokens
+        )
+
+
+class Intake:
+    """Makes jobs, on any thread."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        eos_token_ids: frozenset[int],
+        context: int,
+        limited_by: str,
+    ) -> None:
+        """`limited_by` tells the user what sets `context`."""
+        self.tokenizer = tokenizer
+        self._vocab_size, self._context, self._limited_by = vocab_size, context, limited_by
+        self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
+        self._most_characters = context * max(map(len, tokenizer.vocabulary()))
+        self._grammars: GrammarCompiler | None = None
+        self._grammars_lock = threading.Lock()
+
+    def prepare(self, request: Request) -> Job:
+        arrival, params = time.monotonic(), request.params
+        prompt = self._prompt_ids(request.prompt)
+        room = self._context - len(prompt)
+        if room < (params.max_tokens != 0):
+            raise self._too_long(f"{len(prompt)} tokens")
+        self._check_ids("stop_token_ids", list(params.stop_token_ids))
+        self._check_ids("logit_bias", list(params.logit_bias or ()))
+        spellings = {spelling for word in params.bad_words for spelling in (word, " " + word.lstrip())}
+        phrases = [
+            self.tokenizer.encode(spelling, add_special_tokens=False) for spelling in sorted(spellings)
+        ]
+        return Job(
+            id=request.id,
+            params=params,
+            tokenizer=self.tokenizer,
+            prompt=prompt,
+            max_tokens=room if params.max_tokens is None else min(room, params.max_tokens),
+            stop_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_token_ids),
+            bad_phrases=[phrase for phrase in phrases if phrase and max(phrase) < self._vocab_size],
+            grammar=self._grammar(params),
+            arrival=arrival,
+        )
+
+    def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
+        if not isinstance(prompt, str | list | tuple):
+            raise refusal("the prompt", "a string or a list of token ids", prompt)
+        if not prompt:
+            raise InvalidArgument("the prompt is empty; it must have at least 1 token")
+        if isinstance(prompt, str):
+            if len(prompt) > self._most_characters:
+                raise self._too_long(f"{len(prompt)} characters")
+            prompt = self.tokenizer.encode(text("the prompt", prompt))
+            if not prompt:
+                raise InvalidArgument("the prompt is empty once tokenised; it must have at least 1 token")
+        if len(prompt) > self._context:
+            raise self._too_long(f"{len(prompt)} tokens")
+        return self._check_ids("the prompt", list(prompt))
+
+    def _too_long(self, size: str) -> InvalidArgument:
+        return InvalidArgument(
+            f"the prompt has {size}, but the limit is {self._context} tokens ({self._limited_by}), "
+            "and that includes at least one token of reply"
+        )
+
+    def _check_ids(self, field: str, ids: list[int]) -> list[int]:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self._vocab_size:
+            return ids
+        check = integer(0, self._vocab_size - 1)
+        return [check(f"each token id in {field}", token) for token in ids]
+
+    def _grammar(self, params: SamplingParams) -> "Grammar | None":
+        if not params.structured_outputs:
+            return None
+        if params.ignore_eos:
+            raise InvalidArgument("ignore_eos cannot go with structured_outputs, which ends at that token")
+        with self._grammars_lock:
+            if self._grammars is None:
+                # Imported late: the rest of the engine runs without llguidance.
+                from upwell_engine.sampling.grammar import GrammarCompiler
+
+                self._grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._eos_token_ids)
+        return self._grammars.compile(params.structured_outputs)

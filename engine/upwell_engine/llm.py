@@ -1,0 +1,120 @@
+"""The engine in your own process, for offline work."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from upwell_engine import errors
+from upwell_engine.loading import load_engine
+from upwell_engine.messages import Delta, Failure, Logprobs, Request
+from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.settings import DEFAULT_MODEL, EngineSettings
+
+Prompt = str | list[int]
+
+
+@dataclass
+class Completion:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    logprobs: list[Logprobs] | None = None
+    cumulative_logprob: float | None = None
+    score: float | None = None
+
+
+@dataclass
+class Result:
+    prompt: Prompt
+    outputs: list[Completion]
+    """One for each of the `n` choices. Beams come best first."""
+    num_prompt_tokens: int = 0
+    prompt_logprobs: list[Logprobs | None] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+
+class LLM:
+    def __init__(self, model: str = DEFAULT_MODEL, **settings: Any) -> None:
+        """`settings` are `upwell serve`'s engine flags, such as `quantization="int8"`."""
+        self._engine = load_engine(EngineSettings.from_dict({"model": str(model), **settings}))
+        self._request_numbers = itertools.count()
+        self._one_call_at_a_time = threading.Lock()
+        for warning in self._engine.info.warnings:
+            warnings.warn(warning, RuntimeWarning, stacklevel=2)
+
+    def generate(
+        self,
+        prompts: str | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[Result]:
+        """One result per prompt, in order. A prompt is text or token ids.
+
+        All prompts are checked first, so a bad one raises before any work is done.
+        """
+        listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+        params = sampling_params or SamplingParams()
+        each = [params] * len(listed) if isinstance(params, SamplingParams) else list(params)
+        if len(each) != len(listed):
+            raise errors.InvalidArgument(f"there are {len(listed)} prompts but {len(each)} sampling_params")
+        requests = [self._checked(index, *pair) for index, pair in enumerate(zip(listed, each, strict=True))]
+        results = {
+            request.id: Result(prompt, [Completion() for _ in range(request.params.n)], len(request.prompt))
+            for prompt, request in zip(listed, requests, strict=True)
+        }
+        with self._one_call_at_a_time, tqdm(total=len(listed), unit="prompt", disable=not use_tqdm) as bar:
+            self._run(requests, results, bar)
+        return list(results.values())
+
+    def _checked(self, index: int, prompt: Prompt, params: SamplingParams) -> Request:
+        request = Request(str(next(self._request_numbers)), prompt, params)
+        try:
+            request.prompt = self._engine.intake.prepare(request).prompt
+        except errors.InvalidArgument as error:
+            raise errors.InvalidArgument(f"prompt {index}: {error}") from None
+        return request
+
+    def _run(self, requests: list[Request], results: dict[str, Result], bar: Any) -> None:
+        engine, unsent, running, tokens = self._engine, iter(requests), set[str](), 0
+        try:
+            while True:
+                for request in itertools.islice(unsent, engine.capacity - len(running)):
+                    running.add(request.id)
+                    engine.submit(request)
+                if not running:
+                    return
+                for output in engine.step():
+                    if isinstance(output, Failure):
+                        raise errors.from_code(output.code, output.message)
+                    _merge(results[output.request_id], output)
+                    tokens += len(output.token_ids)
+                    if output.last:
+                        running.remove(output.request_id)
+                        bar.set_postfix_str(f"{tokens} tokens", refresh=False)
+                        bar.update()
+        finally:
+            for request_id in running:
+                engine.cancel(request_id)
+            while engine.wait(0):
+                engine.step()
+
+
+def _merge(result: Result, delta: Delta) -> None:
+    completion = result.outputs[delta.index]
+    completion.text += delta.text
+    completion.token_ids += delta.token_ids
+    completion.finish_reason, completion.score = delta.finish_reason, delta.score
+    completion.cumulative_logprob = delta.cumulative_logprob
+    if delta.logprobs is not None:
+        completion.logprobs = completion.logprobs or []
+        completion.logprobs += delta.logprobs
+    result.prompt_logprobs = result.prompt_logprobs or delta.prompt_logprobs

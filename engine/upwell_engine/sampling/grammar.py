@@ -1,0 +1,106 @@
+"""Structured output, through llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.text.tokenizer import Tokenizer
+
+MAX_GRAMMAR_CHARACTERS = 256 * 1024
+# Free whitespace would let a model fill its whole reply with it. The last two would let it break a schema.
+JSON_OPTIONS: Any = {
+    "whitespace_flexible": False,
+    "whitespace_pattern": None,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "coerce_one_of": False,
+    "lenient": False,
+}
+
+
+class Grammar:
+    """Follows whichever output it is asked about, stepping back as far as that differs from the last."""
+
+    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
+        self._matcher, self._vocab_size = matcher, vocab_size
+        self._consumed: list[int] = []
+
+    def copy(self) -> "Grammar":
+        """Call before first use."""
+        return Grammar(self._matcher.deep_copy(), self._vocab_size)
+
+    def forbidden_after(self, output: list[int]) -> NDArray[np.bool_] | None:
+        """None if `output` is itself outside the grammar, as a wrong draft may be."""
+        if not self._follow(output):
+            return None
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        return np.unpackbits(~bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def check(self, output: list[int], complete: bool) -> None:
+        """Masks make this hold, unless the grammar outgrew its limits or bans left it no token."""
+        if not self._follow(output) or (complete and not self._matcher.is_accepting()):
+            reason = (
+                _first_line(self._matcher.get_error()) or "the other parameters ban every token it allows"
+            )
+            raise InvalidArgument(f"structured_outputs could not be followed: {reason}")
+
+    def _follow(self, output: list[int]) -> bool:
+        consumed = self._consumed
+        if output[: len(consumed)] != consumed:
+            pairs = enumerate(zip(consumed, output, strict=False))
+            common = next((index for index, (old, new) in pairs if old != new), len(output))
+            self._matcher.rollback(len(consumed) - common)
+            del consumed[common:]
+        if new := output[len(consumed) :]:
+            consumed += new[: self._matcher.try_consume_tokens(new)]
+        return len(consumed) == len(output) and not self._matcher.is_error()
+
+
+class GrammarCompiler:
+    """Safe on any thread. llguidance releases the GIL while it compiles."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        if not eos_token_ids:
+            raise InvalidArgument("structured_outputs needs a model that has an end-of-sequence token")
+        self._vocab_size = vocab_size
+        known = max(vocab_size, max(tokenizer.vocabulary().values()) + 1)
+        try:
+            self._tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=known, eos_token=sorted(eos_token_ids))
+        except ValueError as error:
+            raise InvalidArgument(f"structured_outputs does not support this tokenizer: {error}") from None
+
+    def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
+        ((kind, spec),) = structured_outputs.items()
+        field = f"structured_outputs.{kind}"
+        if len(str(spec)) > MAX_GRAMMAR_CHARACTERS:
+            raise InvalidArgument(f"{field} may have at most {MAX_GRAMMAR_CHARACTERS} characters")
+        try:
+            source = _grammar_source(kind, spec)
+        except ValueError as error:
+            raise InvalidArgument(f"{field} is not supported: {_first_line(str(error))}") from None
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        # The first mask is the dearest, and shows whether anything can match at all.
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidArgument(f"{field} is not supported: {' '.join(matcher.get_error().split())[:500]}")
+        return Grammar(matcher, self._vocab_size)
+
+
+def _grammar_source(kind: str, spec: Any) -> str:
+    if kind == "regex":
+        return LLMatcher.grammar_from_regex(spec)
+    if kind == "choice":
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in spec)
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(literals))
+    return LLMatcher.grammar_from_json_schema(
+        spec if kind == "json" else '{"type": "object"}', overrides=JSON_OPTIONS
+    )
+
+
+def _first_line(message: str) -> str:
+    return message.partition("\n")[0][:500]

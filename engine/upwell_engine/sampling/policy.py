@@ -1,0 +1,52 @@
+"""How one sequence's logits become its tokens."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from upwell_engine.sampling.shaping import Shaping
+from upwell_engine.sampling_params import SamplingParams
+
+DRAW = np.dtype([("seed", "u8"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4")])
+# Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
+LOWEST_TEMPERATURE = 1e-5
+
+
+@dataclass(slots=True)
+class Policy:
+    draw: bytes
+    """One DRAW record, so that a step's records can be joined without a Python loop over fields."""
+    prompt_length: int = 0
+    shaping: Shaping | None = None
+    scores_prompt: bool = False
+    scores_output: bool = False
+    candidates: int = 0
+    """For a beam: how many of the best next tokens to report."""
+    plain: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.plain = not (self.shaping or self.scores_prompt or self.scores_output or self.candidates)
+
+
+def draw_record(params: SamplingParams, choice: int) -> bytes:
+    seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
+    # Hashed first, so that choice 1 of seed 0 is not choice 0 of seed 1.
+    stream = _mix64(np.array([seed], np.uint64)) + np.uint64(choice)
+    temperature = params.temperature if params.temperature >= LOWEST_TEMPERATURE else 0
+    fields = (_mix64(stream)[0], temperature, max(params.top_k, 0), params.top_p, params.min_p)
+    return np.array([fields], DRAW).tobytes()
+
+
+def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.int64]:
+    """Noise depends on the seed and the position alone, so batching and preemption cannot change a draw."""
+    return _mix64(seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)
+
+
+def _mix64(x: NDArray[Any]) -> NDArray[np.uint64]:
+    """SplitMix64's output function."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

@@ -1,0 +1,133 @@
+"""From a step's logits to its tokens, without waiting for the device."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from upwell_engine.kernels.interface import Draws, Kernels
+from upwell_engine.sampling.policy import DRAW, Policy, noise_keys
+from upwell_engine.sampling.scores import PendingScores, Score
+from upwell_engine.sampling.shaping import Edits
+from upwell_engine.scheduler.sequence import Sequence
+from upwell_engine.scheduler.step import Step
+from upwell_engine.transfer import HostCopy, to_device
+
+
+class Candidate(NamedTuple):
+    """A token that a beam could take next."""
+
+    shaped_logprob: float
+    token: int
+    score: Score | None
+
+
+@dataclass
+class Details:
+    """What a sequence asked for beyond its token."""
+
+    scores: list[Score] = field(default_factory=list)
+    candidates: list[Candidate] = field(default_factory=list)
+
+
+class Picks:
+    """One step's draws. They are made on the device, and `wait` brings them to the host."""
+
+    def __init__(self, kernels: Kernels, step: Step, logits: Tensor, positions: NDArray[Any]) -> None:
+        """`positions` has, for each row of logits, the position of the token that it follows."""
+        self.reads_history = False
+        """The next step cannot be planned until this one is committed."""
+        self._edits = Edits(logits.shape[1])
+        self._scored: list[tuple[Sequence, int, int, int]] = []
+        self._beams: list[tuple[Sequence, int]] = []
+        self._candidates: list[tuple[Sequence, HostCopy, PendingScores | None]] = []
+        self._scores: PendingScores | None = None
+        policies: list[Policy] = [sequence.owner.policy for sequence in step.sequences]
+        if not all(policy.plain for policy in policies):
+            self._note_wishes(step)
+
+        # Logprobs are the model's own, so they are taken before any edit.
+        raw = None
+        if self._scored:
+            _, rows, places, known = zip(*self._scored, strict=True)
+            scored_rows = to_device(np.array(rows), logits.device)
+            raw = logits[scored_rows].log_softmax(dim=1)
+        raw_of_beams = [logits[row].log_softmax(dim=0) for _, row in self._beams]
+        for (_, row), logprobs in zip(self._beams, raw_of_beams, strict=True):
+            logits[row] = logprobs
+        self._edits.apply(logits)
+
+        records = np.frombuffer(b"".join([policy.draw for policy in policies]), DRAW).repeat(
+            step.logit_counts
+        )
+        self.tokens = kernels.sample(logits, _draws(records, positions, logits.device))
+        self._tokens_on_host = HostCopy(self.tokens)
+        if raw is not None:
+            given = to_device(np.array(known, np.int32), logits.device)
+            self._scores = PendingScores(
+                raw, torch.where(given < 0, self.tokens[scored_rows], given), list(places)
+            )
+        for (sequence, row), logprobs in zip(self._beams, raw_of_beams, strict=True):
+            self._rank_candidates(sequence, logits[row], logprobs)
+
+    def wait(self) -> tuple[list[int], dict[Sequence, Details]]:
+        details: dict[Sequence, Details] = {}
+        if self._scores:
+            for (sequence, *_), score in zip(self._scored, self._scores.wait(), strict=True):
+                details.setdefault(sequence, Details()).scores.append(score)
+        for sequence, best, scores in self._candidates:
+            values, tokens = best.lists()
+            found = map(Candidate, values, tokens, scores.wait() if scores else [None] * len(tokens))
+            details.setdefault(sequence, Details()).candidates.extend(found)
+        return self._tokens_on_host.lists()[0], details
+
+    def _note_wishes(self, step: Step) -> None:
+        last_row = 0
+        for sequence, end, count in zip(step.sequences, step.ends, step.logit_counts, strict=True):
+            last_row += count
+            if not sequence.owner.policy.plain:
+                for back in range(count - 1, -1, -1):
+                    self._note_row(sequence, last_row - 1 - back, end - back)
+
+    def _note_row(self, sequence: Sequence, row: int, position: int) -> None:
+        """`row` predicts the token at `position`."""
+        policy: Policy = sequence.owner.policy
+        if position < policy.prompt_length:
+            self._scored.append((sequence, row, position, sequence.tokens[position]))
+            return
+        if policy.candidates:
+            self._beams.append((sequence, row))
+            self.reads_history = True
+        elif policy.scores_output:
+            self._scored.append((sequence, row, position, -1))
+        if policy.shaping:
+            history = []
+            if policy.shaping.reads_history:
+                history = (sequence.tokens + sequence.drafts)[:position]
+                self.reads_history = True
+            self._edits.add(row, policy.shaping, position, history)
+
+    def _rank_candidates(self, sequence: Sequence, shaped: Tensor, raw: Tensor) -> None:
+        policy: Policy = sequence.owner.policy
+        best = shaped.topk(min(policy.candidates, len(shaped)))
+        scores = None
+        if policy.scores_output:
+            count = len(best.indices)
+            scores = PendingScores(raw.expand(count, -1), best.indices, [len(sequence.tokens)] * count)
+        self._candidates.append((sequence, HostCopy(best.values, best.indices), scores))
+
+
+def _draws(records: NDArray[Any], positions: NDArray[Any], device: torch.device) -> Draws:
+    temperature, top_k, top_p, min_p = (records[name].copy() for name in DRAW.names[1:])  # type: ignore[index]
+    return Draws(
+        temperature=to_device(temperature, device),
+        top_k=to_device(top_k, device),
+        top_p=to_device(top_p, device),
+        min_p=to_device(min_p, device),
+        keys=to_device(noise_keys(records["seed"], positions), device),
+        all_greedy=not temperature.any(),
+        any_filter=bool(top_k.any() or min_p.any() or (top_p < 1).any()),
+    )

@@ -1,0 +1,33 @@
+"""Log-probabilities of chosen tokens, for the rows that ask."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from upwell_engine.sampling_params import MAX_LOGPROBS
+from upwell_engine.transfer import HostCopy
+
+
+class Score(NamedTuple):
+    """The token at `position`, under the model's own distribution."""
+
+    position: int
+    token: int
+    logprob: float
+    rank: int
+    top_tokens: list[int]
+    top_logprobs: list[float]
+
+
+class PendingScores:
+    def __init__(self, logprobs: Tensor, tokens: Tensor, positions: list[int]) -> None:
+        """Row i of `logprobs` predicts positions[i], where tokens[i] stands."""
+        self._positions = positions
+        chosen = logprobs.gather(1, tokens[:, None].long())
+        ranks = (logprobs > chosen).sum(dim=1) + 1
+        # Always as many, so that the order of ties cannot depend on what a neighbour asked for.
+        top = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]), dim=1)
+        self._copy = HostCopy(tokens, chosen[:, 0], ranks, top.indices, top.values)
+
+    def wait(self) -> list[Score]:
+        return [Score(*fields) for fields in zip(self._positions, *self._copy.lists(), strict=True)]
