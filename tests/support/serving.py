@@ -62,7 +62,9 @@ class Server:
     def metric(self, name, **labels):
         """The sum of the samples called `name` that carry `labels`; 0 if there are none."""
         families = text_string_to_metric_families(self._http.get(self.metrics_url).text)
-        samples = (sample for family in families for sample in family.samples if sample.name == name)
+        # The parser adds _total to a counter that lacks it, as Triton's own do.
+        names = (name, f"{name}_total")
+        samples = (sample for family in families for sample in family.samples if sample.name in names)
         return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
 
     def is_ready(self, model):
@@ -133,6 +135,8 @@ def serve(*arguments, models=None, wait=True, env=None, cwd=None, command=UPWELL
                 server.wait_until_ready()
             yield server
         finally:
+            # A second signal skips the seconds that Triton takes to unload.
+            process.send_signal(signal.SIGINT)
             server.stop()
             # pytest shows this when the test fails.
             print(server.log)

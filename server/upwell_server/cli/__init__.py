@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import shlex
 import sys
 from typing import NamedTuple
 
@@ -15,8 +16,9 @@ class Command(NamedTuple):
 
 
 # Each has a module of its name in this package, with a function `command`.
+# One whose needs depend on its flags names no extra here, and calls `require_extra` itself.
 COMMANDS = {
-    "serve": Command("Serve a model on Triton Server.", "server"),
+    "serve": Command("Serve a model on Triton Server."),
     "generate": Command("Stream a completion from a running server."),
     "chat": Command("Chat with a running server."),
     "bench": Command("Measure a server on five standard workloads."),
@@ -26,7 +28,7 @@ COMMANDS = {
     "worker": Command("Work on batch jobs and tasks from Redis.", "engine"),
 }
 MODULES_OF_EXTRA = {
-    "engine": ("torch", "transformers", "redis"),
+    "engine": ("torch", "transformers", "zmq", "msgspec", "redis"),
     "server": ("torch", "transformers", "zmq", "msgspec", "fastapi", "uvicorn"),
     "export": ("torch", "transformers", "onnx", "onnxruntime"),
 }
@@ -34,7 +36,9 @@ MODULES_OF_EXTRA = {
 
 def require_extra(extra: str, needed_by: str) -> None:
     if not all(importlib.util.find_spec(module) for module in MODULES_OF_EXTRA[extra]):
-        sys.exit(f'{needed_by} needs the [{extra}] extra. In Upwell\'s folder, run: pip install ".[{extra}]"')
+        # This interpreter has Upwell already, so pip adds the extra's packages and nothing else.
+        install = shlex.join([sys.executable, "-m", "pip", "install", f"upwell[{extra}]"])
+        sys.exit(f"{needed_by} needs the [{extra}] extra. Add it with: {install}")
 
 
 def _print_version(wanted: bool) -> None:

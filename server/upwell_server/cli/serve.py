@@ -8,11 +8,11 @@ import typer
 
 from upwell_engine.errors import EngineError
 from upwell_engine.settings import DEFAULT_MODEL, EngineSettings
+from upwell_server.cli import require_extra
 from upwell_server.cli.engine_flags import flag_of, with_engine_flags
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.launch import Launch
 from upwell_server.launcher.repository import packaged_repository, read_settings
-from upwell_server.launcher.supervisor import until_stop_signal
 
 
 def _port(help: str) -> Any:
@@ -50,19 +50,19 @@ def command(
     verbose: Annotated[bool, _triton("--verbose", help="Show Triton's own log.")] = False,
 ) -> None:
     """Serve a model on Triton Server."""
+    require_extra("engine" if tritonserver else "server", "upwell serve")
     try:
-        with until_stop_signal():
-            Launch(
-                settings=_settings(engine, no_llm, bool(model_repository)),
-                repositories=model_repository or [],
-                host=host,
-                http_port=http_port,
-                grpc_port=grpc_port,
-                metrics_port=metrics_port,
-                tritonserver=tritonserver,
-                triton_arguments=triton_arg or [],
-                verbose=verbose,
-            ).run()
+        Launch(
+            settings=_settings(engine, no_llm, bool(model_repository)),
+            repositories=model_repository or [],
+            host=host,
+            http_port=http_port,
+            grpc_port=grpc_port,
+            metrics_port=metrics_port,
+            tritonserver=tritonserver,
+            triton_arguments=triton_arg or [],
+            verbose=verbose,
+        ).run()
     except (LaunchError, EngineError, OSError) as error:
         sys.exit(f"upwell: {error}")
 

@@ -1,15 +1,16 @@
-"""Finds a `tritonserver`, and sets up the bundled one so that its models run on this interpreter."""
+"""Finds a `tritonserver`, and sets it up so that its Python models run in this environment."""
 
 import importlib.metadata
 import os
 import shutil
 import sys
 import sysconfig
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from upwell_server.launcher.errors import LaunchError
 
+PYTHON = sysconfig.get_python_version()
 SUPPORTED_PYTHONS = ("3.11", "3.12")
 ALTERNATIVE = "or name another Triton with --tritonserver"
 
@@ -17,48 +18,49 @@ ALTERNATIVE = "or name another Triton with --tritonserver"
 @dataclass(frozen=True)
 class Installation:
     command: list[str]
-    environment: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str]
 
 
 def find_installation(tritonserver: str | None, directory: Path) -> Installation:
-    """The Triton that the user named, or else the bundled one with its backend laid out in `directory`."""
-    return _named(tritonserver) if tritonserver else _bundled(directory)
+    """The Triton that the user named, or else the bundled one. What it lacks is laid out in `directory`."""
+    executable = _named(tritonserver) if tritonserver else _bundled()
+    root = executable.resolve().parent.parent
+    backends = root / "backends"
+    # The stub takes its packages from the first python3 on the path.
+    environment = {"PATH": _prepend("PATH", _folder_with_our_python3(directory))}
+    # NVIDIA's wheel has a stub for each Python version, and none where the backend looks for it.
+    if (stubs := root / "python_backend_stubs").is_dir():
+        _require_supported_here()
+        stub = stubs / PYTHON / "triton_python_backend_stub"
+        _link(directory / "backends/python", *(backends / "python").iterdir(), stub)
+        _link(directory / "lib", find_libpython(PYTHON, _library_folders()))
+        backends = directory / "backends"
+        environment["LD_LIBRARY_PATH"] = _prepend("LD_LIBRARY_PATH", directory / "lib")
+    # Without this flag, Triton looks under /opt/tritonserver wherever it is installed.
+    flags = [f"--backend-directory={backends}"] if backends.is_dir() else []
+    return Installation([str(executable), *flags], environment)
 
 
-def _named(tritonserver: str) -> Installation:
+def _named(tritonserver: str) -> Path:
     found = shutil.which(tritonserver)
     if not found:
         raise LaunchError(f"--tritonserver {tritonserver} is not an executable file")
-    # Triton looks under /opt/tritonserver wherever it is installed.
-    backends = Path(found).resolve().parent.parent / "backends"
-    return Installation([found, f"--backend-directory={backends}"] if backends.is_dir() else [found])
+    return Path(found).absolute()
 
 
-def _bundled(directory: Path) -> Installation:
-    python = sysconfig.get_python_version()
-    require_supported(sys.platform, python, importlib.metadata.version("numpy"))
+def _bundled() -> Path:
+    _require_supported_here()
     try:
-        root = Path(str(importlib.metadata.distribution("nvidia-pytriton").locate_file("pytriton")))
+        wheel = importlib.metadata.distribution("nvidia-pytriton")
     except importlib.metadata.PackageNotFoundError:
         raise LaunchError(
-            "the bundled Triton comes with the [server] extra: in Upwell's folder, "
-            f'run pip install ".[server]", {ALTERNATIVE}'
+            f"the bundled Triton is missing; install the [server] extra, {ALTERNATIVE}"
         ) from None
-    root /= "tritonserver"
-    _link(
-        directory / "backends/python",
-        *(root / "backends/python").iterdir(),
-        root / "python_backend_stubs" / python / "triton_python_backend_stub",
-    )
-    _link(directory / "lib", find_libpython(python, _library_folders()))
-    return Installation(
-        [str(root / "bin/tritonserver"), f"--backend-directory={directory / 'backends'}"],
-        {
-            "LD_LIBRARY_PATH": _prepend("LD_LIBRARY_PATH", directory / "lib"),
-            # The stub takes its packages from the first python3 on the path.
-            "PATH": _prepend("PATH", _folder_with_our_python3(directory)),
-        },
-    )
+    return Path(str(wheel.locate_file("pytriton/tritonserver/bin/tritonserver")))
+
+
+def _require_supported_here() -> None:
+    require_supported(sys.platform, PYTHON, importlib.metadata.version("numpy"))
 
 
 def require_supported(platform: str, python: str, numpy: str) -> None:

@@ -5,6 +5,7 @@ It imports the standard library alone, to stay small while it waits.
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import signal
@@ -46,5 +47,8 @@ def sweep(run_directory: Path) -> None:
 if __name__ == "__main__":
     # A service manager signals every process of a unit at once, and this one must go last.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # systemd ages old files out of /tmp, but passes over a locked directory.
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(sys.argv[1], os.O_RDONLY), fcntl.LOCK_SH)
     sys.stdin.buffer.read()
     sweep(Path(sys.argv[1]))

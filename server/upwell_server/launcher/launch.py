@@ -14,7 +14,13 @@ from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.supervisor import Supervisor
 from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog
 
-EXAMPLE_REQUEST = {"text_input": "The three laws of motion are", "stream": True, "max_tokens": 48}
+DOWNLOAD_SCRIPT = "upwell_server.launcher.download"
+EXAMPLE_REQUEST = {
+    "text_input": "The three laws of motion are",
+    "stream": True,
+    "max_tokens": 48,
+    "temperature": 0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,60 +37,66 @@ class Launch:
     verbose: bool
 
     def run(self) -> None:
-        """Serves until KeyboardInterrupt. Raises LaunchError if the server cannot start, or dies."""
-        address = network.resolve(self.host)
-        ports = {
+        """Serves until a stop signal. Raises LaunchError if the server cannot start, or dies."""
+        log = TritonLog(self.verbose)
+        try:
+            with Supervisor() as supervisor:
+                address = network.resolve(self.host)
+                network.require_free(address, self._port_by_flag())
+                self._start_triton(supervisor, address, log)
+                print(self._welcome(address), flush=True)
+                supervisor.serve()
+        except LaunchError as error:
+            # Only now has the whole log been read.
+            raise LaunchError(log.explain(str(error))) from None
+
+    def _port_by_flag(self) -> dict[str, int]:
+        return {
             "--http-port": self.http_port,
             "--grpc-port": self.grpc_port,
             "--metrics-port": self.metrics_port,
         }
-        network.require_free(address, ports)
-        ours = [repository.packaged_repository()] if self.settings else []
-        repository.require_distinct_models([*ours, *self.repositories])
 
-        log = TritonLog(self.verbose)
-        http = network.authority(address, self.http_port)
+    def _start_triton(self, supervisor: Supervisor, address: str, log: TritonLog) -> None:
+        triton = find_installation(self.tritonserver, supervisor.directory)
+        command = [
+            *triton.command,
+            *(f"--model-repository={path}" for path in self._prepare_repositories(supervisor)),
+            *self._triton_flags(address, supervisor.shared_memory_prefix),
+            *self.triton_arguments,
+        ]
+        environment = {**triton.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
+        supervisor.start("Triton", command, environment, log.take)
 
         def ready() -> bool:
+            # Triton itself would first wait for every other model to load or fail.
             if log.failed_model:
                 raise LaunchError(log.failed_model)
-            return network.answers(http, "/v2/health/ready")
+            return network.answers(network.authority(address, self.http_port), "/v2/health/ready")
 
-        starting = False
-        try:
-            with Supervisor() as supervisor:
-                triton = find_installation(self.tritonserver, supervisor.directory)
-                command = [
-                    *triton.command,
-                    *(f"--model-repository={path}" for path in self._repositories(supervisor.directory)),
-                    *self._triton_flags(address, supervisor.shared_memory_prefix),
-                    *(f"{flag}={port}" for flag, port in ports.items()),
-                    *self.triton_arguments,
-                ]
-                environment = {**triton.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
-                supervisor.start("Triton", command, environment, log.take)
-                starting = True
-                supervisor.wait_until(ready)
-                starting, log.show_all = False, True
-                print(self._welcome(address), flush=True)
-                supervisor.serve_forever()
-        except LaunchError as error:
-            # Only now has the whole log been read.
-            raise LaunchError(log.explain(str(error)) if starting else str(error)) from None
+        supervisor.wait_until(ready)
+        log.ready = True
 
-    def _repositories(self, directory: Path) -> list[Path]:
-        links = repository.link_repositories(directory, self.repositories)
+    def _prepare_repositories(self, supervisor: Supervisor) -> list[Path]:
+        ours = [repository.packaged_repository()] if self.settings else []
+        repository.require_distinct_models([*ours, *self.repositories])
+        links = repository.link_repositories(supervisor.directory, self.repositories)
         if self.settings is None:
             return links
-        _download(self.settings)
+        # Downloading ahead of Triton lets the progress bar reach the terminal.
+        checkpoints = [self.settings.model]
+        if self.settings.speculative and self.settings.speculative != "ngram":
+            checkpoints.append(self.settings.speculative)
+        supervisor.run_step("the download", [sys.executable, "-P", "-m", DOWNLOAD_SCRIPT, *checkpoints])
         print(f"upwell: loading {self.settings.model}", file=sys.stderr, flush=True)
-        return [repository.write_repository(directory / "model_repository", self.settings), *links]
+        return [repository.write_repository(supervisor.directory / "model_repository", self.settings), *links]
 
     def _triton_flags(self, address: str, shared_memory_prefix: str) -> list[str]:
         return [
             f"--http-address={address}",
             f"--grpc-address={f'[{address}]' if ':' in address else address}",
             f"--metrics-address={address}",
+            *(f"{flag}={port}" for flag, port in self._port_by_flag().items()),
             f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix}",
             # Every model waits for the one engine, so they might as well all start at once.
             "--model-load-thread-count=16",
@@ -107,12 +119,3 @@ class Launch:
             curl = shlex.join(["curl", "-N", url, "-d", json.dumps(EXAMPLE_REQUEST)])
             lines += ["Stream an answer:", f"  {curl}"]
         return "\n".join(lines)
-
-
-def _download(settings: EngineSettings) -> None:
-    """Done here, where a progress bar reaches the terminal."""
-    from upwell_engine.model.files import fetch_checkpoint
-
-    fetch_checkpoint(settings.model)
-    if settings.speculative not in (None, "ngram"):
-        fetch_checkpoint(settings.speculative)

@@ -3,13 +3,14 @@
 import contextlib
 import os
 import queue
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -18,30 +19,16 @@ from typing import Self
 from upwell_server.launcher import janitor
 from upwell_server.launcher.errors import LaunchError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 GRACE_SECONDS = 3.0
 POLL_SECONDS = 0.05
+# A signal that lands on another thread does not interrupt a wait, so even an idle one must wake.
+IDLE_POLL_SECONDS = 0.5
+# Unix sockets go inside, and their paths hold 107 bytes.
+LONGEST_TEMPORARY_PATH = 32
 
 
-@contextlib.contextmanager
-def until_stop_signal() -> Iterator[None]:
-    """Leaves the block quietly at the first stop signal. Later ones are ignored, so that clean-up ends."""
-
-    def stop(number: int, frame: FrameType | None) -> None:
-        _ignore_stop_signals()
-        raise KeyboardInterrupt
-
-    for number in STOP_SIGNALS:
-        under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
-        if not under_nohup:
-            signal.signal(number, stop)
-    with contextlib.suppress(KeyboardInterrupt):
-        yield
-
-
-def _ignore_stop_signals() -> None:
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+class _StopRequested(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -52,19 +39,28 @@ class Child:
 
     def ending(self) -> str:
         code = self.process.returncode
-        how = f"ended by signal {-code}: {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
+        how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
         return f"{self.name} stopped ({how})"
 
 
 class Supervisor:
-    """When one child ends, or the `with` block does, they all end and `directory` is removed."""
+    """When a child ends, or the `with` block does, every child ends and `directory` is removed.
+
+    It takes over SIGINT, SIGTERM and SIGHUP for the rest of the process. The first makes the current wait
+    leave the block quietly, and a second cuts the children's grace period short.
+    """
 
     def __enter__(self) -> Self:
-        self.directory = Path(tempfile.mkdtemp(prefix="upwell-"))
-        self.shared_memory_prefix = janitor.shared_memory_prefix(self.directory)
         self._children: list[Child] = []
-        self._ended: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._wakers: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._signals = 0
         self._serving = False
+        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGTERM, self._on_signal)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Leave nohup in force.
+            signal.signal(signal.SIGHUP, self._on_signal)
+        self.directory = Path(tempfile.mkdtemp(prefix="upwell-", dir=_temporary_folder()))
+        self.shared_memory_prefix = janitor.shared_memory_prefix(self.directory)
         self._janitor = subprocess.Popen(
             [sys.executable, "-I", "-S", janitor.__file__, self.directory],
             stdin=subprocess.PIPE,
@@ -80,6 +76,52 @@ class Supervisor:
         on_line: Callable[[str], None],
     ) -> None:
         """Starts a child with `environment` added to ours. `on_line` gets its output, on another thread."""
+        self._children.append(self._spawn(name, command, environment, on_line, subprocess.STDOUT))
+
+    def run_step(self, name: str, command: Sequence[str]) -> None:
+        """Runs a child to its end, on our stderr. If it fails, its last line of stdout says why."""
+        lines: list[str] = []
+        step = self._spawn(name, command, {}, lines.append, None)
+        self.wait_until(lambda: step.process.returncode is not None)
+        if step.process.returncode:
+            step.reader.join(GRACE_SECONDS)
+            raise LaunchError(lines[-1] if lines else step.ending())
+
+    def wait_until(self, condition: Callable[[], bool], poll_seconds: float = POLL_SECONDS) -> None:
+        """Returns when `condition` holds. Raises LaunchError if a child ends first."""
+        while not self._signals:
+            for child in self._children:
+                if child.process.returncode is not None:
+                    raise LaunchError(child.ending())
+            if condition():
+                return
+            self._pause(poll_seconds)
+        raise _StopRequested
+
+    def serve(self) -> None:
+        """Waits for a stop signal. From here on, children get time to end by themselves."""
+        self._serving = True
+        self.wait_until(lambda: False, IDLE_POLL_SECONDS)
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> bool:
+        # Triton acts on no signal while it loads, and until then it has no request to finish.
+        if self._serving:
+            self._ask_children_to_stop()
+        self._janitor.communicate()
+        # The janitor has done this already, unless someone killed it.
+        janitor.sweep(self.directory)
+        for child in self._children:
+            child.reader.join(GRACE_SECONDS)
+        return kind is _StopRequested
+
+    def _spawn(
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        on_line: Callable[[str], None],
+        stderr: int | None,
+    ) -> Child:
         private = {janitor.RUN_VARIABLE: str(self.directory), "TMPDIR": str(self.directory)}
         try:
             # In a session of its own, a child does not hear Ctrl-C, so it stops in the order we choose.
@@ -88,7 +130,7 @@ class Supervisor:
                 env={**os.environ, **environment, **private},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
+                stderr=stderr,
                 errors="replace",
                 start_new_session=True,
             )
@@ -101,41 +143,32 @@ class Supervisor:
 
         def watch() -> None:
             process.wait()
-            self._ended.put(child)
+            self._wakers.put(None)
 
-        child = Child(name, process, threading.Thread(target=read, daemon=True))
-        child.reader.start()
-        self._children.append(child)
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
         threading.Thread(target=watch, daemon=True).start()
+        return Child(name, process, reader)
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Returns when `condition` holds. Raises LaunchError if a child ends first."""
-        while not condition():
-            self._raise_if_a_child_ends(POLL_SECONDS)
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        self._signals += 1
+        self._wakers.put(None)
 
-    def serve_forever(self) -> None:
-        """Raises LaunchError when a child ends."""
-        self._serving = True
-        while True:
-            # A signal that lands on another thread does not interrupt a wait, so wake now and then.
-            self._raise_if_a_child_ends(0.5)
-
-    def _raise_if_a_child_ends(self, seconds: float) -> None:
+    def _pause(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
-            raise LaunchError(self._ended.get(timeout=seconds).ending())
-
-    def __exit__(self, *exception: object) -> None:
-        _ignore_stop_signals()
-        # Triton acts on no signal while it loads, and until then it has no request to finish.
-        if self._serving:
-            self._ask_children_to_stop()
-        self._janitor.communicate()
-        for child in self._children:
-            child.reader.join(GRACE_SECONDS)
+            self._wakers.get(timeout=seconds)
 
     def _ask_children_to_stop(self) -> None:
         deadline = time.monotonic() + GRACE_SECONDS
+        # Last first, because a later child may depend on an earlier one.
         for child in reversed(self._children):
             child.process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                child.process.wait(max(0.0, deadline - time.monotonic()))
+            while child.process.returncode is None and self._signals < 2 and time.monotonic() < deadline:
+                self._pause(POLL_SECONDS)
+
+
+def _temporary_folder() -> str:
+    folder = tempfile.gettempdir()
+    # Triton's Python backend puts paths in a shell line unquoted.
+    usable = shlex.quote(folder) == folder and len(folder) <= LONGEST_TEMPORARY_PATH
+    return folder if usable else "/tmp"

@@ -9,25 +9,24 @@ OURS = "upwell: "
 LOG_ENVIRONMENT = {"TRITON_SERVER_ESCAPE_LOG_MESSAGES": "0", "PYTHONUNBUFFERED": "1"}
 FAILED_MODEL = re.compile(r"failed to load '(?P<model>.+?)' version \d+: (?:[A-Z][a-z ]+: )?(?P<cause>.*)")
 ERROR = re.compile(r"(?:E\d{4} [^\]]*\] |error: )(?P<cause>.+)")
+SIGNAL_NOTICE = re.compile(r"Signal \(15\) received\.")
 
 
 class TritonLog:
-    """While Triton starts, only Upwell's own lines are shown. Once it is ready, every line is."""
+    """While Triton starts, only Upwell's own lines are shown. Once it is ready, errors and output are too."""
 
     def __init__(self, verbose: bool) -> None:
-        self.show_all = verbose
+        self.ready = False
         self.failed_model: str | None = None
+        self._verbose = verbose
         self._first_error: str | None = None
         self._last_line: str | None = None
-        self._shown: set[str] = set()
 
     def take(self, line: str) -> None:
-        if self.show_all or (line.startswith(OURS) and line not in self._shown):
+        if self._verbose or line.startswith(OURS) or (self.ready and not SIGNAL_NOTICE.fullmatch(line)):
             # A closed terminal must not stop the reading, or Triton would block on a full pipe.
             with contextlib.suppress(OSError):
                 print(line, file=sys.stderr, flush=True)
-            if not self.show_all:
-                self._shown.add(line)
         if self.failed_model is None and (failed := FAILED_MODEL.search(line)):
             _, ours, message = failed["cause"].partition(OURS)
             self.failed_model = message if ours else f"cannot load {failed['model']}: {failed['cause']}"
@@ -35,9 +34,9 @@ class TritonLog:
             self._first_error = error["cause"]
         self._last_line = line.strip() or self._last_line
 
-    def explain(self, ending: str) -> str:
-        """One line that says why Triton never became ready."""
-        if self.failed_model:
-            return self.failed_model
+    def explain(self, failure: str) -> str:
+        """`failure`, or what the log knows of its cause if Triton never became ready."""
         cause = self._first_error or self._last_line
-        return f"{ending}: {cause} (--verbose shows its log)" if cause else ending
+        if self.ready or not cause:
+            return failure
+        return self.failed_model or f"{failure}: {cause} (--verbose shows its log)"

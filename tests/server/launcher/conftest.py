@@ -7,7 +7,9 @@ output [{ name: "text_output", data_type: TYPE_STRING, dims: [1] }]
 instance_group [{ kind: KIND_CPU }]
 """
 MODEL = """
+import subprocess
 import sys
+import time
 
 import numpy as np
 import triton_python_backend_utils as pb_utils

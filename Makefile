@@ -1,0 +1,49 @@
+# `make serve ARGS="MODEL --quantization int8"` and `make test ARGS="-k prefix"` pass ARGS on.
+VENV := .venv
+PYTHON := $(VENV)/bin/python
+INSTALLED := $(VENV)/.installed
+KERNEL_SOURCES := $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
+
+# The bundled Triton needs Python 3.11 or 3.12. Set BASE_PYTHON to choose one yourself.
+IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 12)])
+BASE_PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
+
+.PHONY: install serve test test-gpu lint perf constraints
+
+install: $(INSTALLED)
+
+serve: $(INSTALLED)
+	@exec $(VENV)/bin/upwell serve $(ARGS)
+
+test: $(INSTALLED)
+	$(PYTHON) -m pytest --ignore=tests/gpu $(ARGS)
+
+test-gpu: $(INSTALLED)
+	$(PYTHON) -m pytest tests/gpu $(ARGS)
+
+# Every Triton model is a module named `model`, so mypy must take them one at a time.
+lint: $(INSTALLED)
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	for model in model_repository/*/1/model.py; do $(VENV)/bin/mypy $$model || exit; done
+	$(VENV)/bin/lint-imports
+
+perf: $(INSTALLED)
+	$(PYTHON) benchmarks/perf.py $(ARGS)
+
+# Dropping a local version such as +cpu lets one pin serve torch's CPU and CUDA builds.
+constraints:
+	{ echo '# The tested versions. `make constraints` writes this file from .venv.'; \
+	  $(PYTHON) -m pip freeze --exclude-editable --exclude setuptools | sed 's/+.*//'; } > constraints.txt
+
+# pip is the last thing that venv writes, so a half-made environment is made again.
+$(VENV)/bin/pip:
+	$(or $(BASE_PYTHON),$(error Upwell needs Python 3.11 or 3.12: install one, or set BASE_PYTHON)) -m venv $(VENV)
+
+# The extension is optional, so a failed build would otherwise leave the old one in use.
+$(INSTALLED): pyproject.toml constraints.txt setup.py $(KERNEL_SOURCES) | $(VENV)/bin/pip
+	find engine -name '*.so' -delete
+	$(PYTHON) -m pip install --constraint constraints.txt --editable '.[server,export,dev]'
+	touch $@

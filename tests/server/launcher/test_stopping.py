@@ -1,0 +1,112 @@
+import contextlib
+import os
+import signal
+import socket
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.serving import READY_LINE, serve, wait_for
+
+# A helper that leaves its session and ignores SIGTERM is the hardest kind of process to clean up after.
+START_A_HELPER = """subprocess.run("trap '' TERM; sleep 600 &", shell=True, start_new_session=True)"""
+
+
+def triton_of(server):
+    return next(child for child in psutil.Process(server.pid).children() if child.name() == "tritonserver")
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+class Footprint:
+    """The processes, shared memory and run directory that a server has now."""
+
+    def __init__(self, server):
+        triton = triton_of(server)
+        self.processes = server.processes()
+        self.regions = {Path(m.path) for m in triton.memory_maps() if m.path.startswith("/dev/shm/")}
+        self.directory = Path(triton.environ()["UPWELL_RUN_DIRECTORY"])
+        assert self.regions and all(path.exists() for path in [*self.regions, self.directory])
+
+    def left(self):
+        paths = [path for path in [*self.regions, self.directory] if path.exists()]
+        return [*filter(is_alive, self.processes), *paths]
+
+
+@pytest.fixture
+def server(write_model):
+    with serve("--no-llm", "--model-repository", write_model(initialize=START_A_HELPER)) as server:
+        yield server
+
+
+def test_ctrl_c_with_an_open_stream_and_an_idle_connection_leaves_nothing(tiny_llama):
+    request = {"text_input": "a", "stream": True, "max_tokens": 2000, "ignore_eos": True}
+    with serve(tiny_llama) as server, httpx.Client(base_url=server.http_url, timeout=60) as idle:
+        idle.get("/v2/health/live")
+        footprint = Footprint(server)
+        url = f"{server.http_url}/v2/models/llm/generate_stream"
+        with httpx.stream("POST", url, json=request, timeout=60) as response:
+            lines = response.iter_lines()
+            assert "text_output" in next(lines)
+            os.killpg(server.pid, signal.SIGINT)
+            # Triton alone would wait 30 s for these connections, then fail.
+            assert server.process.wait(25) == 0
+        assert footprint.left() == []
+        assert "Traceback" not in server.log
+
+
+def test_sigterm_leaves_nothing(server):
+    footprint = Footprint(server)
+    assert any(process.name() == "sleep" for process in footprint.processes)
+    assert server.stop(signal.SIGTERM) == 0
+    assert footprint.left() == []
+    assert server.log.splitlines()[-1].startswith("  Metrics")
+
+
+def test_a_killed_launcher_leaves_nothing(server):
+    footprint = Footprint(server)
+    os.killpg(server.pid, signal.SIGKILL)
+    wait_for(lambda: not footprint.left())
+
+
+def test_the_death_of_triton_is_a_failure_and_leaves_nothing(server):
+    footprint = Footprint(server)
+    triton_of(server).kill()
+    assert server.process.wait(60) == 1
+    assert server.log.splitlines()[-1] == "upwell: Triton stopped (signal 9, Killed)"
+    assert footprint.left() == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_while_a_model_loads_leaves_nothing(write_model, number):
+    repository = write_model(initialize="print('upwell: stuck', file=sys.stderr); time.sleep(600)")
+    with serve("--no-llm", "--model-repository", repository, wait=False) as server:
+        wait_for(lambda: "upwell: stuck" in server.log)
+        footprint = Footprint(server)
+        assert server.stop(number) == 0
+        assert footprint.left() == []
+        assert server.log == "upwell: stuck\n"
+
+
+def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        silent_hub.settimeout(60)
+        hub = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{silent_hub.getsockname()[1]}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        with serve("some/model", env=hub, wait=False) as server, silent_hub.accept()[0]:
+            processes = server.processes()
+            os.killpg(server.pid, signal.SIGINT)
+            assert server.process.wait(60) == 0
+            assert not any(map(is_alive, processes))
+            assert READY_LINE not in server.log and "Traceback" not in server.log
