@@ -1,0 +1,1 @@
+"""The `chat` model: messages, the window, and where conversations are kept."""
