@@ -28,8 +28,8 @@ COMMANDS = {
     "worker": Command("Work on batch jobs and tasks from Redis.", "engine"),
 }
 MODULES_OF_EXTRA = {
-    "engine": ("torch", "transformers", "zmq", "msgspec", "redis"),
-    "server": ("torch", "transformers", "zmq", "msgspec", "fastapi", "uvicorn"),
+    "engine": ("torch", "transformers", "msgspec", "redis"),
+    "server": ("torch", "transformers", "msgspec", "fastapi", "uvicorn"),
     "export": ("torch", "transformers", "onnx", "onnxruntime"),
 }
 

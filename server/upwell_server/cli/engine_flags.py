@@ -50,7 +50,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     flag, is_switch = flag_of(field.name), field.type is bool
-    has_default = field.default is not None and not is_switch
+    has_default = field.default and not is_switch
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if field.default is True else flag,
         help=field.metadata["help"] + (f" Default: {field.default}." if has_default else ""),

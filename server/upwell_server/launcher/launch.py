@@ -100,6 +100,8 @@ class Launch:
             f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix}",
             # Every model waits for the one engine, so they might as well all start at once.
             "--model-load-thread-count=16",
+            # Completing a configuration starts its model twice. Ours are complete; the user's may not be.
+            *([] if self.repositories else ["--disable-auto-complete-config"]),
             f"--log-info={self.verbose}",
             f"--log-warning={self.verbose}",
         ]

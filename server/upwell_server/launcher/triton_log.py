@@ -7,8 +7,13 @@ import sys
 OURS = "upwell: "
 # With this, Triton writes messages as they are, not as JSON strings.
 LOG_ENVIRONMENT = {"TRITON_SERVER_ESCAPE_LOG_MESSAGES": "0", "PYTHONUNBUFFERED": "1"}
-FAILED_MODEL = re.compile(r"failed to load '(?P<model>.+?)' version \d+: (?:[A-Z][a-z ]+: )?(?P<cause>.*)")
-ERROR = re.compile(r"(?:E\d{4} [^\]]*\] |error: )(?P<cause>.+)")
+FAILED_MODEL = re.compile(
+    r"(?:failed to load|Poll failed for model directory) '(?P<model>.+?)'"
+    r"(?: version \d+: [A-Z][a-z ]+)?: (?P<cause>.*)"
+)
+# The CUDA error is logged at every start on a machine without a GPU.
+ERROR = re.compile(r"(?:E\d{4} [^\]]*\] |error: )(?!CudaDriverHelper)(?P<cause>.+)")
+USAGE = "Usage: tritonserver"
 SIGNAL_NOTICE = re.compile(r"Signal \(15\) received\.")
 
 
@@ -32,6 +37,8 @@ class TritonLog:
             self.failed_model = message if ours else f"cannot load {failed['model']}: {failed['cause']}"
         if self._first_error is None and (error := ERROR.match(line)):
             self._first_error = error["cause"]
+        if self._first_error is None and line.startswith(USAGE):
+            self._first_error = self._last_line
         self._last_line = line.strip() or self._last_line
 
     def explain(self, failure: str) -> str:

@@ -1,0 +1,93 @@
+import json
+import os
+import shutil
+import subprocess
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.serving import START_SECONDS, free_ports, serve, wait_for
+from upwell_server.launcher import network
+from upwell_server.launcher.installation import find_installation
+from upwell_server.launcher.repository import SETTINGS_FILE, packaged_repository
+
+
+def listeners(server):
+    connections = (each for process in server.processes() for each in process.net_connections())
+    found = {(each.laddr.ip, each.laddr.port) for each in connections if each.status == psutil.CONN_LISTEN}
+    # gRPC listens on an IPv4 address through an IPv6 socket.
+    return {(address.removeprefix("::ffff:"), port) for address, port in found}
+
+
+def ports_of(server):
+    return server.http_port, server.grpc_port, server.metrics_port
+
+
+def test_the_printed_curl_line_streams_an_answer(smollm_server):
+    (line,) = (line for line in smollm_server.log.splitlines() if line.lstrip().startswith("curl "))
+    output = subprocess.run(line, shell=True, capture_output=True, text=True, check=True, timeout=120).stdout
+    chunks = [json.loads(event.removeprefix("data: "))["text_output"] for event in output.split("\n\n")[:-1]]
+    assert len(chunks) > 1
+    assert "Newton" in "".join(chunks)
+
+
+def test_by_default_only_loopback_is_served(tiny_server):
+    assert listeners(tiny_server) == {("127.0.0.1", port) for port in ports_of(tiny_server)}
+
+
+def test_host_moves_every_listener_and_verbose_shows_tritons_log(write_model):
+    with serve("--no-llm", "--model-repository", write_model(), "--host", "127.0.0.2", "--verbose") as server:
+        assert listeners(server) == {("127.0.0.2", port) for port in ports_of(server)}
+        assert f"http://127.0.0.2:{server.http_port}" in server.log
+        assert "successfully loaded 'prefix'" in server.log
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [("0.0.0.0", "127.0.0.1:80"), ("::", "[::1]:80"), ("::1", "[::1]:80"), ("127.0.0.2", "127.0.0.2:80")],
+)
+def test_printed_addresses_are_ones_that_a_client_can_use(address, expected):
+    assert network.authority(address, 80) == expected
+
+
+def test_another_tritonserver_runs_with_its_own_backends(tmp_path, write_model):
+    """The other Triton is the real one, laid out as in NVIDIA's image."""
+    root = tmp_path / "tritonserver"
+    bundled = find_installation(None, root)
+    executable = root / "bin/tritonserver"
+    executable.parent.mkdir(exist_ok=True)
+    executable.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={root}/lib exec {bundled.command[0]} "$@"\n')
+    executable.chmod(0o755)
+    with serve("--no-llm", "--model-repository", write_model(), "--tritonserver", executable) as server:
+        assert server.is_ready("prefix")
+        stubs = [process.cmdline()[0] for process in server.processes() if "triton_python" in process.name()]
+        assert stubs == [str(root / "backends/python/triton_python_backend_stub")]
+
+
+def test_the_repository_loads_in_a_tritonserver_that_the_user_starts(tmp_path, tiny_llama):
+    repository = shutil.copytree(packaged_repository(), tmp_path / "models")
+    (repository / SETTINGS_FILE).write_text(json.dumps({"model": tiny_llama, "max_model_len": 32}))
+    triton = find_installation(None, tmp_path)
+    (port, metrics_port) = free_ports(2)
+    flags = [f"--model-repository={repository}", "--allow-grpc=false", "--exit-timeout-secs=10"]
+    flags += ["--http-address=127.0.0.1", f"--http-port={port}", f"--metrics-port={metrics_port}"]
+    flags += ["--metrics-address=127.0.0.1"]
+    process = subprocess.Popen([*triton.command, *flags], env=os.environ | triton.environment)
+    try:
+        address = f"127.0.0.1:{port}"
+        wait_for(
+            lambda: process.poll() is not None or network.answers(address, "/v2/health/ready"), START_SECONDS
+        )
+        request = {
+            "text_input": "abcd",
+            "max_tokens": 99,
+            "ignore_eos": True,
+            "return_num_output_tokens": True,
+        }
+        response = httpx.post(f"http://{address}/v2/models/llm/generate", json=request, timeout=60)
+        assert response.json()["num_output_tokens"] == 32 - 4
+        process.terminate()
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
