@@ -1,0 +1,158 @@
+"""The structures of csrc/calls.h, field for field."""
+
+import ctypes
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+INTERFACE_VERSION = 1
+
+TYPES: dict[torch.dtype | str, int] = {
+    torch.float32: 0,
+    torch.float16: 1,
+    torch.bfloat16: 2,
+    "int8": 3,
+    "int4": 4,
+}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
+
+Address = ctypes.c_void_p
+Integer = ctypes.c_int64
+
+
+def _fields(**types: Any) -> list[tuple[str, Any]]:
+    return list(types.items())
+
+
+class Structure(ctypes.Structure):
+    """Takes a tensor or another structure for an address, and keeps it alive."""
+
+    def __init__(self, **values: Any) -> None:
+        self.referents: dict[str, Any] = {}
+        self.update(**values)
+
+    def update(self, **values: Any) -> None:
+        self.referents.update(values)
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                value = value.data_ptr()
+            elif isinstance(value, Structure) and not isinstance(getattr(self, name), Structure):
+                value = ctypes.addressof(value)
+            setattr(self, name, value)
+
+
+class Arguments(Structure):
+    kind: ClassVar[int]
+
+
+class Rows(Structure):
+    _fields_ = _fields(indices=Address, count=Integer)
+
+
+class Batch(Structure):
+    _fields_ = _fields(
+        positions=Address,
+        slots=Address,
+        query_offsets=Address,
+        context_lengths=Address,
+        page_table=Address,
+        sequences=Integer,
+        table_width=Integer,
+    )
+
+
+class Weights(Structure):
+    _fields_ = _fields(
+        data=Address,
+        type=Integer,
+        outputs=Integer,
+        inputs=Integer,
+        gated=Integer,
+        activation=Integer,
+        bias=Address,
+    )
+
+
+class Norm(Structure):
+    _fields_ = _fields(weight=Address, bias=Address, eps=ctypes.c_double)
+
+
+class Attention(Structure):
+    _fields_ = _fields(
+        heads=Integer,
+        kv_heads=Integer,
+        head_dim=Integer,
+        window=Integer,
+        scale=ctypes.c_double,
+        rope=Address,
+        rope_positions=Integer,
+        query_norm=Norm,
+        key_norm=Norm,
+        cache=Address,
+        cache_type=Integer,
+        pages=Integer,
+        page_size=Integer,
+    )
+
+
+class Pack(Arguments):
+    kind = 0
+    _fields_ = _fields(
+        weights=Weights, source=Address, source_type=Integer, row_stride=Integer, column_stride=Integer
+    )
+
+
+class Embed(Arguments):
+    kind = 1
+    _fields_ = _fields(rows=Address, table=Weights, y=Address)
+
+
+class AddNorm(Arguments):
+    kind = 2
+    _fields_ = _fields(
+        rows=Address, norm=Norm, width=Integer, x=Address, residual=Address, y=Address, total=Address
+    )
+
+
+class Linear(Arguments):
+    kind = 3
+    _fields_ = _fields(rows=Address, weights=Weights, x=Address, y=Address, next=Address)
+
+
+class RopeAndStore(Arguments):
+    kind = 4
+    _fields_ = _fields(rows=Address, batch=Address, attention=Attention, x=Address, y=Address)
+
+
+class Attend(RopeAndStore):
+    kind = 5
+
+
+class TakeRows(Arguments):
+    kind = 6
+    _fields_ = _fields(rows=Address, source_rows=Address, width=Integer, x=Address, y=Address)
+
+
+class Sample(Arguments):
+    kind = 7
+    _fields_ = _fields(
+        rows=Integer,
+        vocabulary=Integer,
+        logits=Address,
+        temperature=Address,
+        top_k=Address,
+        top_p=Address,
+        min_p=Address,
+        keys=Address,
+        tokens=Address,
+    )
+
+
+class Call(ctypes.Structure):
+    _fields_ = _fields(kind=Integer, arguments=Address)
+
+
+def call_list(calls: list[Arguments]) -> ctypes.Array[Call]:
+    """Does not keep the calls alive."""
+    return (Call * len(calls))(*((call.kind, ctypes.addressof(call)) for call in calls))

@@ -1,0 +1,127 @@
+// What Python asks for. calls.py declares the same structures, field for field.
+#pragma once
+
+#include "simd.h"
+
+// Raise this, here and in calls.py, with any change below.
+constexpr i64 kInterfaceVersion = 1;
+
+enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+enum class Kind : i64 { kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample };
+
+// Calls point at their rows and their batch, so a recorded step is run again by changing only those.
+struct Rows {
+  const int32_t* indices;  // for the calls that look rows up
+  i64 count;
+};
+
+struct Batch {
+  const int32_t *positions, *slots, *query_offsets, *context_lengths, *page_table;
+  i64 sequences, table_width;
+};
+
+struct Weights {
+  char* data;
+  Type type;
+  i64 outputs, inputs;  // if gated, there are twice as many rows of weights as outputs
+  i64 gated;
+  Activation activation;
+  const float* bias;
+};
+
+struct Norm {
+  const float *weight, *bias;  // no weight: no norm; no bias: RMS norm
+  double eps;
+};
+
+struct Attention {
+  i64 heads, kv_heads, head_dim, window;
+  double scale;
+  const float* rope;
+  i64 rope_positions;
+  Norm query_norm, key_norm;
+  void* cache;
+  Type cache_type;
+  i64 pages, page_size;
+};
+
+struct Pack {
+  Weights weights;
+  const void* source;
+  Type source_type;
+  i64 row_stride, column_stride;
+};
+
+struct Embed {
+  const Rows* rows;
+  Weights table;
+  float* y;
+};
+
+struct AddNorm {
+  const Rows* rows;
+  Norm norm;
+  i64 width;
+  const float *x, *residual;
+  float *y, *total;
+};
+
+struct Linear {
+  const Rows* rows;
+  Weights weights;
+  const float* x;
+  float* y;
+  const Linear* next;  // whose weights to prefetch
+};
+
+// The arguments of both rope_and_store and attend.
+struct AttentionCall {
+  const Rows* rows;
+  const Batch* batch;
+  Attention attention;
+  const float* x;
+  float* y;
+};
+
+struct TakeRows {
+  const Rows* rows;
+  const Rows* source_rows;
+  i64 width;
+  const float* x;
+  float* y;
+};
+
+struct Sample {
+  i64 rows, vocabulary;
+  const float *logits, *temperature;
+  const int32_t* top_k;
+  const float *top_p, *min_p;
+  const i64* keys;
+  int32_t* tokens;
+};
+
+struct Call {
+  Kind kind;
+  const void* arguments;
+};
+
+// Thrown while planning, before anything has run.
+struct Refusal { const char* reason; };
+
+inline void require(bool condition, const char* reason) {
+  if (!condition) throw Refusal{reason};
+}
+
+inline void require_within(const int32_t* values, i64 count, i64 lowest, i64 end, const char* reason) {
+  int32_t low = INT32_MAX, high = INT32_MIN;
+  for (i64 i = 0; i < count; i++) low = std::min(low, values[i]), high = std::max(high, values[i]);
+  require(low >= lowest && high < end, reason);
+}
+
+// Calls visit with a value of the C++ type that a floating-point `type` names.
+template <class Visit> void with_float_type(Type type, Visit visit) {
+  if (type == Type::kFloat16) visit(Half());
+  else if (type == Type::kBFloat16) visit(BFloat());
+  else visit(float());
+}

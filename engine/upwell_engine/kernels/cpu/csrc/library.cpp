@@ -1,0 +1,62 @@
+// The library's entry points. setup.py builds this file once for each instruction set, and ctypes loads one.
+#include "attention.h"
+#include "matmul.h"
+#include "packing.h"
+#include "sampling.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+EXPORT i64 upwell_interface_version() { return kInterfaceVersion; }
+
+EXPORT i64 upwell_has_threads() {
+#ifdef _OPENMP
+  return true;
+#else
+  return false;
+#endif
+}
+
+// How many of portable, AVX2 and AVX-512 this processor runs. Ask the portable build.
+EXPORT i64 upwell_instruction_sets() {
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
+  return 2 + (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+              __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"));
+#else
+  return 1;
+#endif
+}
+
+EXPORT i64 upwell_packed_bytes(const Weights* weights) {
+  i64 bytes = 0;
+  with_format(weights->type, [&](auto format) {
+    Panels<decltype(format)> panels{*weights};
+    bytes = panels.count * panels.bytes_each;
+  });
+  return bytes;
+}
+
+// Runs the calls in order. Returns null, or the reason why none of them was run.
+EXPORT const char* upwell_run(const Call* calls, i64 count, i64 threads) try {
+  Schedule schedule(threads);
+  for (const Call* call = calls; call < calls + count; call++) {
+    const void* arguments = call->arguments;
+    switch (call->kind) {
+      case Kind::kPack: plan(*(const Pack*)arguments, schedule); break;
+      case Kind::kEmbed: plan(*(const Embed*)arguments, schedule); break;
+      case Kind::kAddNorm: plan(*(const AddNorm*)arguments, schedule); break;
+      case Kind::kLinear: plan(*(const Linear*)arguments, schedule); break;
+      case Kind::kRopeAndStore: plan_rope_and_store(*(const AttentionCall*)arguments, schedule); break;
+      case Kind::kAttend: plan_attend(*(const AttentionCall*)arguments, schedule); break;
+      case Kind::kTakeRows: plan(*(const TakeRows*)arguments, schedule); break;
+      case Kind::kSample: plan(*(const Sample*)arguments, schedule); break;
+    }
+  }
+  schedule.run();
+  return nullptr;
+} catch (const Refusal& refusal) {
+  return refusal.reason;
+} catch (const std::bad_alloc&) {
+  return "there is not enough memory for its scratch space";
+}

@@ -1,0 +1,170 @@
+// Linear layers. Each output is one running sum over the inputs in order, so no tiling changes its bits.
+#pragma once
+
+#include "formats.h"
+#include "rotation.h"
+#include "schedule.h"
+
+// As many rows as the registers hold sums for.
+template <class Format> constexpr int kTileRows = kLanes == 16 ? 12 : Format::kQuantized ? 4 : 6;
+
+// The input rows, copied as [tile][piece][row][64 bytes] so that a tile reads one stream.
+template <class Format> struct Staging {
+  static constexpr int kRows = kTileRows<Format>, kPieceBytes = kRows * kCacheLine;
+  struct Scaling { float scale; uint32_t bias; };
+  static constexpr int kScalingBytes = round_up(kRows * sizeof(Scaling), kCacheLine);
+
+  char* data;
+  i64 pieces;
+  i64 tile_bytes = kScalingBytes + pieces * kPieceBytes;
+
+  Scaling* scalings(i64 tile) const { return (Scaling*)(data + tile * tile_bytes); }
+  char* inputs(i64 tile) const { return data + tile * tile_bytes + kScalingBytes; }
+
+  void put(i64 row, const float* x, i64 count, float* scratch) const {
+    char* to = inputs(row / kRows) + row % kRows * kCacheLine;
+    if constexpr (Format::kQuantized) {
+      float scale = int8_scale(rotate(x, count, scratch)), inverse = 1 / scale;
+      Ints sum{};
+      for (i64 piece = 0; piece < pieces; piece++, to += kPieceBytes)
+        UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes, scratch += kLanes) {
+          Ints codes = nearest_ints(load(scratch) * inverse);
+          store((int8_t*)to + i, codes);
+          sum = Ints(Words(sum) + Words(codes));
+        }
+      uint32_t total = 0;
+      for (int lane = 0; lane < kLanes; lane++) total += sum[lane];
+      scalings(row / kRows)[row % kRows] = {scale, kDotBias * total};
+    } else {
+      for (i64 start = 0; start < count; start += Format::kPieceInputs, to += kPieceBytes)
+        UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes)
+          store((float*)to + i, load(x + start + i, count - start - i));
+    }
+  }
+};
+
+// Weights to prefetch during a tile, so many bytes at each step.
+struct Ahead { const char* address; i64 stride; };
+
+template <class Format, int kRows>
+__attribute__((noinline)) void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Words* out) {
+  std::conditional_t<Format::kQuantized, Words, Floats> sums[kRows][2] = {};
+  for (; pieces > 0; pieces--, piece += Format::kPieceBytes, x += Staging<Format>::kPieceBytes)
+    _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++) {
+      typename Format::Reader left(piece, half, 0), right(piece, half, 1);
+      _Pragma("GCC unroll 1") for (int step = 0; step < kPieceSteps / 2; step++) {
+        prefetch(ahead.address);
+        if (Format::kPieceBytes > kPieceSteps * kCacheLine) prefetch(ahead.address + ahead.stride / 2);
+        ahead.address += ahead.stride;
+        auto first = left[step], second = right[step];
+        UNROLL for (int row = 0; row < kRows; row++) {
+          const char* input = x + row * kCacheLine + 32 * half + 4 * step;
+          if constexpr (Format::kQuantized) {
+            Words four = Words{} + read<uint32_t>(input);
+            sums[row][0] = dot(sums[row][0], first, four);
+            sums[row][1] = dot(sums[row][1], second, four);
+          } else {
+            Floats one = splat(read<float>(input));
+            sums[row][0] = multiply_add(first, one, sums[row][0]);
+            sums[row][1] = multiply_add(second, one, sums[row][1]);
+          }
+        }
+      }
+    }
+  UNROLL for (int i = 0; i < 2 * kRows; i++) out[i] = Words(sums[i / 2][i % 2]);
+}
+
+INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + power_of_two(of * -kLog2E)); }
+
+INLINE Floats activate(Floats x, Activation activation) {
+  if (activation == Activation::kNone) return x;
+  if (activation == Activation::kSilu) return times_sigmoid(x, x);
+  if (activation == Activation::kRelu) return max(Floats{}, x);
+  if (activation == Activation::kGeluTanh) return times_sigmoid(x, 1.59576912f * (x + 0.044715f * x * x * x));
+  // The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun.
+  Floats t = 1 / (1 + 0.2316419f * magnitude(x)), series{};
+  for (float term : {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f})
+    series = (series + term) * t;
+  Floats tail = 0.39894228f * series * power_of_two(x * x * (-kLog2E / 2));
+  return x * (x < 0 ? tail : 1 - tail);
+}
+
+// A chunk is one panel times one block of tiles. A block is small enough to stay in the L2 cache.
+template <class Format> struct Product {
+  static constexpr int kRows = kTileRows<Format>, kBlockBytes = 320 << 10, kMostRowsInBlock = 192;
+
+  const Linear& call;
+  char* shared;
+  Panels<Format> panels{call.weights};
+  Staging<Format> staging{shared, panels.pieces};
+  i64 tiles = divide_up(call.rows->count, kRows);
+  i64 blocks = divide_up(tiles, std::clamp<i64>(kBlockBytes / staging.tile_bytes, 1, kMostRowsInBlock / kRows));
+  i64 chunks = blocks * panels.count;
+
+  const char* first_weights(const Worker& worker) const {
+    return panels.start(worker.share_start(chunks, worker.index) % panels.count);
+  }
+
+  void run(i64 chunk, const Worker& worker) const {
+    i64 block = chunk / panels.count, panel = chunk % panels.count;
+    i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
+    // The next panel's reads are spread over all of this one's tiles, which keeps the memory busy throughout.
+    Ahead ahead{panels.start(panel), divide_up(Format::kPieceBytes, kPieceSteps * (end - first))};
+    if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < panels.count ? panel + 1 : 0);
+    else if (call.next) with_format(call.next->weights.type, [&](auto format) {
+      ahead.address = Product<decltype(format)>{*call.next, shared}.first_weights(worker);
+    });
+    for (i64 tile = first; tile < end; tile++) {
+      Words sums[2 * kRows];
+      i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
+      with_constant<kRows>(rows, [&](auto count) {
+        multiply_tile<Format, count>(panels.piece(panel, 0), staging.inputs(tile), panels.pieces, ahead, sums);
+      });
+      ahead.address += ahead.stride * kPieceSteps * panels.pieces;
+      finish(sums, rows, tile, panel);
+    }
+  }
+
+  void finish(const Words* sums, i64 rows, i64 tile, i64 panel) const {
+    const Weights weights = call.weights;
+    i64 output = panels.output(panel, 0), left = weights.outputs - output;
+    Floats bias[2] = {}, scales[2] = {};
+    UNROLL for (int vector = 0; vector < 2; vector++) {
+      i64 count = weights.outputs - panels.output(panel, vector);
+      if (weights.bias) bias[vector] = load(weights.bias + panels.row(panel, vector), count);
+      if (Format::kQuantized) scales[vector] = load(panels.scales(panel) + vector * kLanes);
+    }
+    const auto* scaling = staging.scalings(tile);
+    float* y = call.y + tile * kRows * weights.outputs + output;
+    for (i64 row = 0; row < rows; row++, y += weights.outputs, sums += 2, scaling++) {
+      auto value = [&](int vector) {
+        if constexpr (!Format::kQuantized) return Floats(sums[vector]) + bias[vector];
+        Floats sum = to_floats(Ints(sums[vector] - scaling->bias));
+        return multiply_add(sum * scaling->scale, scales[vector], bias[vector]);
+      };
+      Floats first = activate(value(0), weights.activation);
+      if (weights.gated) {
+        store(y, first * value(1), left);
+      } else {
+        store(y, first, left);
+        store(y + kLanes, activate(value(1), weights.activation), left - kLanes);
+      }
+    }
+  }
+};
+
+inline void plan(const Linear& call, Schedule& schedule) {
+  with_format(call.weights.type, [&](auto format) {
+    using Format = decltype(format);
+    Product<Format> product{call, nullptr};
+    schedule.reserve_shared(product.tiles * product.staging.tile_bytes);
+    schedule.reserve_own(product.panels.padded_inputs * sizeof(float));
+    schedule.add_rows(call.rows->count, [&call](i64 row, const Worker& worker) {
+      Staging<Format> staging{worker.shared, Panels<Format>{call.weights}.pieces};
+      staging.put(row, call.x + row * call.weights.inputs, call.weights.inputs, (float*)worker.own);
+    });
+    schedule.add(product.chunks, [&call](i64 chunk, const Worker& worker) {
+      Product<Format>{call, worker.shared}.run(chunk, worker);
+    });
+  });
+}

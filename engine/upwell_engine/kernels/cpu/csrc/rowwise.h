@@ -1,0 +1,42 @@
+// Norms and row selection.
+#pragma once
+
+#include "calls.h"
+#include "schedule.h"
+
+// `y` may be `x`.
+inline void normalize(const float* x, i64 width, const Norm norm, float* y) {
+  Floats sum{}, squares{};
+  if (norm.bias)
+    for (i64 i = 0; i < width; i += kLanes) sum += load(x + i, width - i);
+  float mean = lane_sum(sum) / width;
+  for (i64 i = 0; i < width; i += kLanes) {
+    Floats centred = kLaneIndex < int(width - i) ? load(x + i, width - i) - mean : Floats{};
+    squares = multiply_add(centred, centred, squares);
+  }
+  float scale = 1 / std::sqrt(lane_sum(squares) / width + float(norm.eps));
+  for (i64 i = 0; i < width; i += kLanes) {
+    Floats scaled = (load(x + i, width - i) - mean) * scale * load(norm.weight + i, width - i);
+    store(y + i, norm.bias ? scaled + load(norm.bias + i, width - i) : scaled, width - i);
+  }
+}
+
+inline void plan(const AddNorm& call, Schedule& schedule) {
+  schedule.add_rows(call.rows->count, [&call](i64 row, const Worker&) {
+    i64 width = call.width;
+    const float *x = call.x + row * width, *residual = call.residual ? call.residual + row * width : nullptr;
+    float* total = call.total + row * width;
+    for (i64 i = 0; i < width; i += kLanes) {
+      Floats value = load(x + i, width - i);
+      store(total + i, residual ? value + load(residual + i, width - i) : value, width - i);
+    }
+    normalize(total, width, call.norm, call.y + row * width);
+  });
+}
+
+inline void plan(const TakeRows& call, Schedule& schedule) {
+  require_within(call.rows->indices, call.rows->count, 0, call.source_rows->count, "a row is outside the batch");
+  schedule.add_rows(call.rows->count, [&call](i64 row, const Worker&) {
+    std::copy_n(call.x + call.rows->indices[row] * call.width, call.width, call.y + row * call.width);
+  });
+}

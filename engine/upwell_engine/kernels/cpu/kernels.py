@@ -1,0 +1,210 @@
+"""The `Kernels` interface on the native library. Activations are float32."""
+
+import torch
+from torch import Tensor
+
+from upwell_engine.kernels.cpu import calls
+from upwell_engine.kernels.cpu.buffers import Arena, huge_zeros
+from upwell_engine.kernels.cpu.library import load_library
+from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
+from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+
+# A larger step is recorded again when one comes, so a huge token budget reserves nothing until it is used.
+FIRST_CAPACITY = 2048
+PAGE_MULTIPLE = 16
+
+
+class CpuKernels:
+    """Batch invariant: a row's bits do not depend on its batch, its chunking or the number of threads."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, cache_dtype: torch.dtype | None = None, quantization: str | None = None) -> None:
+        self.cache_dtype = cache_dtype or torch.float16
+        if self.cache_dtype not in calls.TYPES:
+            raise ValueError(f"a KV cache on a CPU is float32, float16 or bfloat16, not {self.cache_dtype}")
+        if quantization not in (None, "int8", "int4"):
+            raise ValueError(f"quantization must be int8 or int4, not {quantization!r}")
+        self.quantization = quantization
+        self._library = load_library()
+        self.name = self._library.name
+        self._arena = Arena()
+        self._immediate = Immediate(self._library)
+        self._mode: Immediate | Recording = self._immediate
+
+    def _pack(self, weight: Tensor, quantization: str | None, gated: bool = False) -> calls.Weights:
+        if weight.dtype not in calls.TYPES:
+            raise ValueError(f"weights must be float32, float16 or bfloat16, not {weight.dtype}")
+        rows, inputs = weight.shape
+        stored_type = calls.TYPES[quantization or weight.dtype]
+        packed = calls.Weights(type=stored_type, outputs=rows // (1 + gated), inputs=inputs, gated=gated)
+        packed.update(data=self._arena.take(self._library.packed_bytes(packed)))
+        self._immediate.submit(
+            calls.Pack(
+                weights=packed,
+                source=weight,
+                source_type=calls.TYPES[weight.dtype],
+                row_stride=weight.stride(0),
+                column_stride=weight.stride(1),
+            )
+        )
+        return packed
+
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> calls.Weights:
+        packed = self._pack(weight, self.quantization, gated)
+        packed.update(activation=calls.ACTIVATIONS[activation])
+        if bias is not None:
+            packed.update(bias=_shaped("a bias", bias, len(weight)).clone())
+        return packed
+
+    def pack_head(self, weight: Tensor) -> calls.Weights:
+        # Four bits cost far more accuracy here than in any other layer.
+        return self._pack(weight, self.quantization and "int8")
+
+    def pack_embedding(self, weight: Tensor, tied_head: calls.Weights | None = None) -> calls.Weights:
+        return self._pack(weight, None) if tied_head is None else tied_head
+
+    def new_cache(self, shape: tuple[int, ...]) -> Tensor:
+        return huge_zeros(shape, self.cache_dtype)
+
+    def embed(self, ids: Tensor, table: calls.Weights) -> Tensor:
+        rows = self._mode.indices(ids)
+        result, y = self._mode.output(rows, table.inputs)
+        self._mode.submit(calls.Embed(rows=rows, table=table, y=y))
+        return result
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        rows, source = self._mode.input(x)
+        width = x.shape[1]
+        normed, y = self._mode.output(rows, width)
+        summed, total = self._mode.output(rows, width)
+        call = calls.AddNorm(rows=rows, norm=_norm(norm, width), width=width, x=source, y=y, total=total)
+        if residual is not None:
+            _require_shape("a residual", residual, *x.shape)
+            call.update(residual=self._mode.input(residual)[1])
+        self._mode.submit(call)
+        return normed, summed
+
+    def linear(self, x: Tensor, weights: calls.Weights) -> Tensor:
+        _require_shape("a linear layer's input", x, len(x), weights.inputs)
+        rows, source = self._mode.input(x)
+        result, y = self._mode.output(rows, weights.outputs)
+        self._mode.submit(calls.Linear(rows=rows, weights=weights, x=source, y=y))
+        return result
+
+    def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        _require_shape("qkv", qkv, len(qkv), (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
+        return self._use_pages(calls.RopeAndStore, qkv, attention, batch)
+
+    def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        _require_shape("a query", query, len(query), attention.heads * attention.head_dim)
+        return self._use_pages(calls.Attend, query, attention, batch)
+
+    def _use_pages(
+        self, kernel: type[calls.Arguments], x: Tensor, attention: Attention, batch: Batch
+    ) -> Tensor:
+        rows, source = self._mode.input(x)
+        result, y = self._mode.output(rows, attention.heads * attention.head_dim)
+        self._mode.submit(
+            kernel(
+                rows=rows, batch=self._mode.batch(batch, rows), attention=_attention(attention), x=source, y=y
+            )
+        )
+        return result
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        source_rows, source = self._mode.input(x)
+        taken = self._mode.indices(rows)
+        result, y = self._mode.output(taken, x.shape[1])
+        self._mode.submit(
+            calls.TakeRows(rows=taken, source_rows=source_rows, width=x.shape[1], x=source, y=y)
+        )
+        return result
+
+    def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
+        recording = self._record(forward, min(limits.tokens, FIRST_CAPACITY))
+
+        def replay(batch: Batch) -> Tensor:
+            nonlocal recording
+            rows = max(batch.ids.numel(), batch.logit_rows.numel())
+            if rows > recording.capacity:
+                recording = self._record(forward, 2 * rows)
+            return recording.replay(batch)
+
+        return replay
+
+    def _record(self, forward: Forward, capacity: int) -> Recording:
+        self._mode = recording = Recording(self._library, capacity)
+        try:
+            recording.finish(forward(recording.stand_in_batch))
+        finally:
+            self._mode = self._immediate
+        return recording
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        rows, vocabulary = logits.shape
+        tokens = torch.empty(rows, dtype=torch.int32)
+        self._immediate.submit(
+            calls.Sample(
+                rows=rows,
+                vocabulary=vocabulary,
+                logits=dense(logits, torch.float32),
+                temperature=_shaped("temperature", draws.temperature, rows),
+                top_k=_shaped("top_k", draws.top_k, rows, dtype=torch.int32),
+                top_p=_shaped("top_p", draws.top_p, rows),
+                min_p=_shaped("min_p", draws.min_p, rows),
+                keys=_shaped("keys", draws.keys, rows, dtype=torch.int64),
+                tokens=tokens,
+            )
+        )
+        return tokens
+
+
+def _require_shape(name: str, tensor: Tensor, *shape: int) -> None:
+    """The library sees only addresses, so a wrong shape must stop here."""
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has the shape {list(tensor.shape)}, not {list(shape)}")
+
+
+def _shaped(name: str, tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    _require_shape(name, tensor, *shape)
+    return dense(tensor, dtype)
+
+
+def _norm(norm: Norm | None, width: int) -> calls.Norm:
+    if norm is None:
+        return calls.Norm()
+    bias = None if norm.bias is None else _shaped("a norm's bias", norm.bias, width)
+    return calls.Norm(weight=_shaped("a norm's weight", norm.weight, width), bias=bias, eps=norm.eps)
+
+
+def _attention(attention: Attention) -> calls.Attention:
+    cache, rope, head_dim = attention.cache, attention.rope, attention.head_dim
+    pages, page_size = len(cache), cache.shape[3]
+    _require_shape("the KV cache", cache, pages, 2, attention.kv_heads, page_size, head_dim)
+    if page_size % PAGE_MULTIPLE or not cache.is_contiguous():
+        raise ValueError(f"the KV cache must be contiguous, in pages of a multiple of {PAGE_MULTIPLE} tokens")
+    if head_dim % 2 or attention.heads % attention.kv_heads:
+        raise ValueError("the head size must be even, and the heads a multiple of the KV heads")
+    return calls.Attention(
+        heads=attention.heads,
+        kv_heads=attention.kv_heads,
+        head_dim=head_dim,
+        window=attention.window or 0,
+        scale=attention.scale,
+        rope=None if rope is None else _shaped("the rope table", rope, len(rope), head_dim),
+        rope_positions=0 if rope is None else len(rope),
+        query_norm=_norm(attention.query_norm, head_dim),
+        key_norm=_norm(attention.key_norm, head_dim),
+        cache=cache,
+        cache_type=calls.TYPES[cache.dtype],
+        pages=pages,
+        page_size=page_size,
+    )

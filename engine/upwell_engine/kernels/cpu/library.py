@@ -1,0 +1,68 @@
+"""Finds and loads the build of csrc/ for the best instruction set that this processor has."""
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import os
+
+# Before any library is loaded, so that its OpenMP runtime resolves to the one that torch brought.
+import torch
+
+from upwell_engine.kernels.cpu import calls
+
+INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+LIMIT_VARIABLE = "UPWELL_CPU_INSTRUCTIONS"
+
+logger = logging.getLogger(__name__)
+
+
+class Library:
+    def __init__(self, name: str) -> None:
+        """Raises OSError if that build is missing or cannot be used."""
+        spec = importlib.util.find_spec(f"{__package__}._{name}")
+        if spec is None or spec.origin is None:
+            raise OSError("the CPU kernels were not built; install a C++17 compiler, then reinstall upwell")
+        self.name = name
+        # ctypes releases the GIL during each call.
+        self.native = ctypes.CDLL(spec.origin)
+        if self.native.upwell_interface_version() != calls.INTERFACE_VERSION:
+            raise OSError(f"{spec.origin} was built from another version of upwell; reinstall it")
+        self.native.upwell_packed_bytes.restype = calls.Integer
+        self.native.upwell_run.argtypes = [calls.Address, calls.Integer, calls.Integer]
+        self.native.upwell_run.restype = ctypes.c_char_p
+
+    def packed_bytes(self, weights: calls.Weights) -> int:
+        return self.native.upwell_packed_bytes(ctypes.byref(weights))
+
+    def run(self, call_list: ctypes.Array[calls.Call]) -> None:
+        if refusal := self.native.upwell_run(call_list, len(call_list), torch.get_num_threads()):
+            raise ValueError(f"the CPU kernels cannot run this batch: {refusal.decode()}")
+
+
+_load = functools.cache(Library)
+
+
+def load_library() -> Library:
+    limit = os.environ.get(LIMIT_VARIABLE) or INSTRUCTION_SETS[-1]
+    if limit not in INSTRUCTION_SETS:
+        raise ValueError(f"{LIMIT_VARIABLE} must be one of {', '.join(INSTRUCTION_SETS)}, not {limit!r}")
+    portable = _load("portable")
+    if not portable.native.upwell_has_threads():
+        logger.warning("The CPU kernels were built without OpenMP, so they use one core.")
+    usable = min(portable.native.upwell_instruction_sets(), INSTRUCTION_SETS.index(limit) + 1)
+    for name in reversed(INSTRUCTION_SETS[1:usable]):
+        try:
+            return _load(name)
+        except OSError as error:
+            logger.warning("This processor has %s, but it goes unused: %s", name, error)
+    return portable
+
+
+def unavailable_reason() -> str | None:
+    """Why there are no native kernels here, or None if there are."""
+    try:
+        _load("portable")
+    except OSError as error:
+        return str(error)
+    return None

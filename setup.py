@@ -1,0 +1,82 @@
+"""What pyproject.toml cannot say: how to build the CPU kernels, and where the model repository goes."""
+
+import os
+import platform
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+from setuptools.errors import BaseError, CCompilerError
+
+SOURCES = Path("engine/upwell_engine/kernels/cpu/csrc")
+# Left to itself, the compiler would fuse a product in one tile shape and not another, and break batch invariance.
+FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+# GCC 12 warns about its own AVX-512 header.
+AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    INSTRUCTION_SETS |= {"avx2": ["-DUPWELL_AVX2", *AVX2], "avx512": ["-DUPWELL_AVX512", *AVX512]}
+
+
+class BuildWithModelRepository(build_py):
+    """Puts the model repository inside a wheel. An editable install finds it in the checkout."""
+
+    def run(self) -> None:
+        super().run()
+        if not self.editable_mode:
+            inside = Path(self.build_lib, "upwell_server", "model_repository")
+            shutil.rmtree(inside, ignore_errors=True)
+            shutil.copytree("model_repository", inside, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+class BuildKernels(build_ext):
+    """One library for each instruction set. Without a compiler, the install goes on without them."""
+
+    def build_extensions(self) -> None:
+        # The builds share one object file's name, so they must take turns.
+        self.parallel = None
+        if self._has_openmp():
+            for extension in self.extensions:
+                extension.extra_compile_args.append("-fopenmp")
+                extension.extra_link_args.append("-fopenmp")
+        else:
+            self.warn("no compiler with OpenMP was found: the CPU kernels will use one core, if they build")
+        super().build_extensions()
+
+    def _has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            probe = Path(folder, "probe.cpp")
+            probe.write_text("#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n")
+            try:
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_shared_object(objects, f"{probe}.so", extra_postargs=["-fopenmp"])
+            except (BaseError, CCompilerError):
+                return False
+        return True
+
+    def copy_file(self, infile: Any, outfile: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+        """Atomic, so that a server that starts during an in-place build never loads half a library."""
+        os.replace(shutil.copy2(infile, f"{outfile}.new"), outfile)
+        return outfile, True
+
+
+setup(
+    cmdclass={"build_ext": BuildKernels, "build_py": BuildWithModelRepository},
+    ext_modules=[
+        Extension(
+            f"upwell_engine.kernels.cpu._{name}",
+            [str(SOURCES / "library.cpp")],
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            extra_compile_args=[*FLAGS, *flags],
+            language="c++",
+            optional=True,
+        )
+        for name, flags in INSTRUCTION_SETS.items()
+    ],
+)
