@@ -1,0 +1,82 @@
+"""Typed messages over a Unix socket. The kernel closes it when a process dies, so no heartbeat is needed."""
+
+import socket
+import struct
+import threading
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from upwell_server.engine_process.protocol import Message
+
+LENGTH = struct.Struct("<I")
+GATHER_SECONDS = 0.025
+"""Messages that are not urgent travel together this often, so a fast engine wakes its peer seldom."""
+
+
+class Channel:
+    """One end of a connection. `post` never blocks, whatever the other end does."""
+
+    def __init__(self, connection: socket.socket, incoming: Any) -> None:
+        self._connection = connection
+        self._reader = connection.makefile("rb")
+        self._decoder = msgspec.msgpack.Decoder(list[incoming])
+        self._unread: list[Any] = []
+        self._outbox: deque[Message | None] = deque()
+        self._posted = threading.Event()
+        self._urgent = threading.Event()
+        self._writer = threading.Thread(target=self._write, name="channel", daemon=True)
+        self._writer.start()
+
+    def post(self, message: Message | None, *, urgent: bool = True) -> None:
+        """Queues a message. None tells the other end that no more follow."""
+        self._outbox.append(message)
+        self._posted.set()
+        if urgent:
+            self._urgent.set()
+
+    def receive(self, most: int | None = None) -> list[Any]:
+        """Blocks for the next messages. Returns none once the other end has gone."""
+        unread = self._unread or self._read_frame()
+        messages = unread[:most]
+        self._unread = unread[len(messages) :]
+        return messages
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+        self.post(None)
+        self._writer.join()
+        self._reader.close()
+        self._connection.close()
+
+    def _read_frame(self) -> list[Any]:
+        with suppress(OSError, struct.error):
+            (length,) = LENGTH.unpack(self._reader.read(LENGTH.size))
+            frame = self._reader.read(length)
+            if len(frame) == length:
+                return self._decoder.decode(frame)
+        return []
+
+    def _write(self) -> None:
+        try:
+            while self._write_posted():
+                self._urgent.wait(GATHER_SECONDS)
+        except OSError:
+            pass  # The reader sees the same loss, and acts on it.
+        finally:
+            with suppress(OSError):
+                self._connection.shutdown(socket.SHUT_WR)
+
+    def _write_posted(self) -> bool:
+        self._posted.wait()
+        self._posted.clear()
+        self._urgent.clear()
+        taken = [self._outbox.popleft() for _ in range(len(self._outbox))]
+        messages = [message for message in taken if message is not None]
+        if messages:
+            frame = msgspec.msgpack.encode(messages)
+            self._connection.sendall(LENGTH.pack(len(frame)) + frame, socket.MSG_NOSIGNAL)
+        return len(messages) == len(taken)

@@ -1,0 +1,194 @@
+"""Runs a loaded engine for the Triton models that are connected to it."""
+
+import json
+import socket
+import threading
+import time
+import traceback
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from upwell_engine.errors import EngineError, Unavailable
+from upwell_engine.messages import Delta, Failure, Request
+from upwell_engine.sampling_params import SamplingParams
+from upwell_server.engine_process import protocol
+from upwell_server.engine_process.channel import Channel
+
+if TYPE_CHECKING:
+    from upwell_engine.engine import Engine
+
+REPORT_SECONDS = 0.2
+QUICK_PROMPT_LENGTH = 16_384
+SLOW_WORKERS = 4
+MAX_SLOW_JOBS = 256
+
+
+class Host:
+    """The calling thread steps the engine; a thread for each model reads that model's messages."""
+
+    def __init__(self, engine: "Engine", on_deserted: Callable[[], None]) -> None:
+        self._engine = engine
+        self._on_deserted = on_deserted
+        self._lock = threading.Lock()
+        self._models: list[Channel] = []
+        self._deserted = False
+        self._owners: dict[str, Channel] = {}
+        self._awaiting_first: set[str] = set()
+        self._slow_pool = ThreadPoolExecutor(SLOW_WORKERS, thread_name_prefix="admit")
+        self._slow_room = threading.Semaphore(MAX_SLOW_JOBS)
+        self._finished: deque[protocol.Finished] = deque()
+
+    def run(self, first: socket.socket, listener: socket.socket) -> None:
+        """Returns when the last model has gone."""
+        self._welcome(first)
+        _in_background(self._accept, listener)
+        _in_background(self._report)
+        while not self._deserted:
+            if self._engine.wait(0.1):
+                self._route(self._engine.step())
+
+    def _route(self, outputs: list[Delta | Failure]) -> None:
+        batches: defaultdict[Channel, list[Delta]] = defaultdict(list)
+        urgent: set[Channel] = set()
+        for output in outputs:
+            id = output.request_id
+            if isinstance(output, Failure):
+                self._fail(id, output.code, output.message)
+            elif (owner := self._owners.get(id)) is not None:
+                batches[owner].append(output)
+                if output.last or id in self._awaiting_first:
+                    urgent.add(owner)
+                    self._awaiting_first.discard(id)
+                    if output.last:
+                        self._owners.pop(id, None)
+        for owner, deltas in batches.items():
+            owner.post(protocol.Deltas(deltas), urgent=owner in urgent)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            self._welcome(listener.accept()[0])
+
+    def _welcome(self, connection: socket.socket) -> None:
+        with self._lock:
+            if self._deserted:
+                connection.close()
+                return
+            model = Channel(connection, protocol.ToEngine)
+            model.post(protocol.Ready(self._engine.info))
+            self._models.append(model)
+        _in_background(self._listen, model)
+
+    def _listen(self, model: Channel) -> None:
+        try:
+            while messages := model.receive():
+                for message in messages:
+                    self._handle(model, message)
+        finally:
+            self._part_with(model)
+
+    def _part_with(self, model: Channel) -> None:
+        for id, owner in self._owners.copy().items():
+            if owner is model:
+                self._cancel(id)
+        with self._lock:
+            if self._models == [model]:
+                # Its socket stays open until this process ends, which is what the last model waits for.
+                self._on_deserted()
+                self._deserted = True
+                return
+            self._models.remove(model)
+        model.close()
+
+    def _handle(self, model: Channel, message: protocol.ToEngine) -> None:
+        if isinstance(message, protocol.Finished):
+            self._finished.append(message)
+        elif isinstance(message, protocol.Cancel):
+            self._cancel(message.id)
+        else:
+            self._owners[message.id] = model
+            if not _may_be_slow(message):
+                self._serve(model, message)
+            elif self._slow_room.acquire(blocking=False):
+                job = self._slow_pool.submit(self._serve, model, message)
+                job.add_done_callback(lambda _: self._slow_room.release())
+            else:
+                reason = f"{MAX_SLOW_JOBS} long prompts or grammars are waiting already; try again later"
+                self._fail(message.id, Unavailable.code, reason)
+
+    def _serve(self, model: Channel, message: protocol.Submit | protocol.Question) -> None:
+        try:
+            if isinstance(message, protocol.Submit):
+                self._submit(model, message)
+            else:
+                model.post(protocol.Answer(message.id, self._answer(message)))
+                self._owners.pop(message.id, None)
+        except Exception as error:
+            if not isinstance(error, EngineError):
+                traceback.print_exc()
+                error = EngineError(f"{type(error).__name__}: {error}")
+            self._fail(message.id, error.code, str(error))
+
+    def _submit(self, model: Channel, message: protocol.Submit) -> None:
+        id, prompt = message.id, message.prompt
+        if id not in self._owners:
+            return
+        self._awaiting_first.add(id)
+        try:
+            prompt_tokens = self._engine.submit(Request(id, prompt, SamplingParams.from_dict(message.params)))
+        finally:
+            if id not in self._owners:
+                # Cancelled while it was being tokenised, before the engine knew of it.
+                self._cancel(id)
+        text = (
+            self._engine.tokenizer.decode(prompt, True) if message.echo and isinstance(prompt, list) else None
+        )
+        model.post(protocol.Accepted(id, prompt_tokens, text))
+
+    def _answer(self, question: protocol.Question) -> Any:
+        if isinstance(question, protocol.EncodeChat):
+            return self._engine.tokenizer.encode_chat(
+                json.loads(question.messages), json.loads(question.tools)
+            )
+        if isinstance(question, protocol.GetTokenizer):
+            return self._engine.tokenizer.to_json()
+        return json.dumps(asdict(self._engine.info))
+
+    def _cancel(self, id: str) -> None:
+        self._fail(id, protocol.Cancelled.code, str(protocol.Cancelled()))
+        self._engine.cancel(id)
+
+    def _fail(self, id: str, code: str, message: str) -> None:
+        self._awaiting_first.discard(id)
+        if (owner := self._owners.pop(id, None)) is not None:
+            owner.post(protocol.Failed(id, code, message.encode(errors="backslashreplace").decode()))
+
+    def _report(self) -> None:
+        outcomes: Counter[str] = Counter()
+        info = self._engine.info
+        previous = None
+        while True:
+            finished = [self._finished.popleft() for _ in range(len(self._finished))]
+            outcomes.update(each.outcome for each in finished)
+            timings = [each.timing for each in finished if each.timing]
+            publisher, stats = self._models[0], self._engine.stats()
+            current = publisher, asdict(stats)
+            if finished or current != previous:
+                publisher.post(protocol.Report(stats, dict(outcomes), timings, info.fallbacks, info.model))
+            previous = current
+            time.sleep(REPORT_SECONDS)
+
+
+def _may_be_slow(message: protocol.Submit | protocol.Question) -> bool:
+    """The rest is served in order of arrival, and never waits for these."""
+    if isinstance(message, protocol.Submit):
+        return len(message.prompt) > QUICK_PROMPT_LENGTH or "structured_outputs" in message.params
+    if isinstance(message, protocol.EncodeChat):
+        return len(message.messages) + len(message.tools) > QUICK_PROMPT_LENGTH
+    return isinstance(message, protocol.GetTokenizer)
+
+
+def _in_background(target: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=target, args=arguments, name=target.__name__, daemon=True).start()

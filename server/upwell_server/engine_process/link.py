@@ -1,0 +1,142 @@
+"""A Triton model's connection to the engine, kept up across the engine's crashes."""
+
+import threading
+import traceback
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from upwell_engine.errors import LoadError, Unavailable
+from upwell_engine.settings import EngineSettings
+from upwell_server.engine_process import protocol
+from upwell_server.engine_process.channel import Channel
+from upwell_server.engine_process.rendezvous import attach
+
+CLOSE_SECONDS = 10
+
+
+@dataclass
+class Lost:
+    """The engine is gone, and every request that was sent to it."""
+
+    reason: str
+
+
+Event = protocol.Accepted | protocol.Deltas | protocol.Failed | Lost
+
+
+class EngineLink:
+    """The callbacks run on the link's thread, and must be quick. `on_report` gets None on a loss."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        on_events: Callable[[list[Event]], None],
+        on_report: Callable[[protocol.Report | None], None],
+    ) -> None:
+        self._settings = settings
+        self._on_events = on_events
+        self._on_report = on_report
+        self._changed = threading.Condition()
+        self._backlog: list[protocol.Message] = []
+        self._questions: dict[str, Future[Any]] = {}
+        self._closed = False
+        self._channel: Channel | None
+        self._channel, self.info = attach(settings)
+        self._thread = threading.Thread(target=self._run, name="engine-link", daemon=True)
+        self._thread.start()
+
+    @property
+    def connected(self) -> bool:
+        return self._channel is not None
+
+    def post(self, message: protocol.Message, *, urgent: bool = True) -> None:
+        """Never blocks. While the engine is down the message waits, and brings a new attempt to start it."""
+        with self._changed:
+            if self._channel is not None:
+                self._channel.post(message, urgent=urgent)
+            else:
+                self._backlog.append(message)
+                self._changed.notify()
+
+    def ask(self, question: protocol.Question, timeout: float) -> Any:
+        """Blocks for the answer. Raises EngineError."""
+        id = uuid.uuid4().hex
+        answer = self._questions[id] = Future()
+        try:
+            self.post(msgspec.structs.replace(question, id=id))
+            return answer.result(timeout)
+        except TimeoutError:
+            state = f"did not answer within {timeout:g} s" if self.connected else "is restarting"
+            raise Unavailable(f"the engine {state}") from None
+        finally:
+            self._questions.pop(id, None)
+
+    def close(self) -> None:
+        """If this model was the last, returns when the engine has exited."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+            if self._channel is None:
+                return
+            self._channel.post(None)
+        self._thread.join(CLOSE_SECONDS)
+
+    def _run(self) -> None:
+        while (channel := self._channel) is not None:
+            try:
+                while messages := channel.receive():
+                    self._dispatch(messages)
+            except msgspec.DecodeError:
+                traceback.print_exc()
+            self._lose("the engine stopped, and is restarting; try again")
+            channel.close()
+            self._reconnect()
+
+    def _dispatch(self, messages: list[Any]) -> None:
+        events = []
+        for message in messages:
+            if isinstance(message, protocol.Report):
+                self._on_report(message)
+            elif isinstance(message, protocol.Answer):
+                if answer := self._questions.pop(message.id, None):
+                    answer.set_result(message.value)
+            elif isinstance(message, protocol.Failed) and (answer := self._questions.pop(message.id, None)):
+                answer.set_exception(protocol.error_from(message.code, message.message))
+            else:
+                events.append(message)
+        if events:
+            self._on_events(events)
+
+    def _lose(self, reason: str) -> None:
+        with self._changed:
+            self._channel = None
+            self._backlog.clear()
+            for id in list(self._questions):
+                if answer := self._questions.pop(id, None):
+                    answer.set_exception(Unavailable(reason))
+            self._on_events([Lost(reason)])
+        self._on_report(None)
+
+    def _reconnect(self) -> None:
+        """Tries at once, and after a failure again whenever there is something to send."""
+        while not self._closed:
+            try:
+                channel, self.info = attach(self._settings)
+            except LoadError as error:
+                self._lose(f"the engine stopped, and could not restart: {error}")
+                with self._changed:
+                    self._changed.wait_for(lambda: self._backlog or self._closed)
+                continue
+            with self._changed:
+                for message in self._backlog:
+                    channel.post(message)
+                self._backlog.clear()
+                if self._closed:
+                    channel.post(None)
+                self._channel = channel
+            return

@@ -1,0 +1,115 @@
+"""The messages between the Triton models and the engine process."""
+
+from typing import Any
+
+import msgspec
+
+from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument, Unavailable
+from upwell_engine.messages import Delta, EngineInfo, Stats
+
+
+class Cancelled(EngineError):
+    code = "CANCELLED"
+
+    def __init__(self, message: str = "the client cancelled the request") -> None:
+        super().__init__(message)
+
+
+def error_from(code: str, message: str) -> EngineError:
+    kinds = {kind.code: kind for kind in (InvalidArgument, Unavailable, DeadlineExceeded, Cancelled)}
+    return kinds.get(code, EngineError)(message)
+
+
+class Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Submit(Message):
+    """Answered by `Accepted` and `Deltas`, in either order, or ended by `Failed`."""
+
+    id: str
+    prompt: str | list[int]
+    params: dict[str, Any]
+    echo: bool = False
+    """Asks for the text of a prompt that is given as ids."""
+
+
+class Cancel(Message):
+    """Any model may send it. The model that submitted the request hears `Failed`."""
+
+    id: str
+
+
+class Question(Message):
+    """Answered by `Answer` or `Failed`."""
+
+    id: str = ""
+
+
+class Describe(Question):
+    """For the EngineInfo, as JSON."""
+
+
+class GetTokenizer(Question):
+    """For the tokenizer, as JSON."""
+
+
+class EncodeChat(Question):
+    """For a conversation's token ids. Both fields are JSON, which keeps clients' big numbers whole."""
+
+    messages: str = "[]"
+    tools: str = "null"
+
+
+class Timing(msgspec.Struct, array_like=True):
+    latency: float
+    first_token: float
+    per_token: float | None
+
+
+class Finished(Message):
+    """How a Triton request ended, for the metrics."""
+
+    outcome: str
+    timing: Timing | None = None
+
+
+class Ready(Message):
+    info: EngineInfo
+
+
+class Accepted(Message):
+    id: str
+    prompt_tokens: int
+    prompt_text: str | None = None
+
+
+class Deltas(Message):
+    deltas: list[Delta]
+
+
+class Failed(Message):
+    id: str
+    code: str
+    message: str
+
+
+class Answer(Message):
+    id: str
+    value: Any
+
+
+class Report(Message):
+    """Goes to one model only, which publishes the metrics for all."""
+
+    stats: Stats
+    outcomes: dict[str, int]
+    """Requests by outcome since the engine started."""
+    timings: list[Timing]
+    """Of the requests that succeeded since the previous report."""
+    fallbacks: list[str]
+    model_name: str
+
+
+ToEngine = Submit | Cancel | Describe | GetTokenizer | EncodeChat | Finished
+FromEngine = Ready | Accepted | Deltas | Failed | Answer | Report

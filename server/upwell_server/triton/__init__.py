@@ -1,0 +1,1 @@
+"""What the Triton models share. It runs inside Triton's Python stub, and never imports torch."""

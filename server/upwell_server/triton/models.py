@@ -1,0 +1,100 @@
+"""The life cycle that the LLM models share: each links to the one engine, and may publish its metrics."""
+
+import functools
+import json
+import queue
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_server.engine_process.link import EngineLink, Event
+from upwell_server.triton.calls import Call
+from upwell_server.triton.metrics import Metrics
+from upwell_server.triton.responder import Inbox, Responder
+from upwell_server.triton.settings_file import read_settings
+from upwell_server.triton.tensors import Inputs, Outputs, as_engine_error, error_response, response
+
+
+class LinkedModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        self.name = args["model_name"]
+        self.config = json.loads(args["model_config"])
+        try:
+            self.check_config()
+            self.settings = read_settings(Path(args["model_repository"]).parent)
+            self._metrics = Metrics()
+            self.link = EngineLink(self.settings, self.on_events, self._metrics.publish)
+            self.start()
+        except (EngineError, OSError) as error:
+            raise pb_utils.TritonModelException(f"upwell: {' '.join(str(error).split())}") from None
+
+    def finalize(self) -> None:
+        # In this order, because the engine hands the metrics to another model when the link closes.
+        self._metrics.close()
+        self.link.close()
+
+    def check_config(self) -> None:
+        """Raises LoadError if config.pbtxt was edited in a way that the model cannot honour."""
+
+    def start(self) -> None:
+        """Called once the engine is ready."""
+
+    def on_events(self, events: list[Event]) -> None:
+        pass
+
+
+class ImmediateModel(LinkedModel, ABC):
+    """Answers each request inside `execute`."""
+
+    @abstractmethod
+    def answer(self, inputs: Inputs, request: Any) -> Outputs: ...
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._respond(request) for request in requests]
+
+    def _respond(self, request: Any) -> Any:
+        try:
+            inputs = Inputs(request)
+            return response(self.answer(inputs, request), inputs.requested_outputs)
+        except Exception as error:
+            return error_response(as_engine_error(error))
+
+
+class GeneratingModel(LinkedModel, ABC):
+    """Hands each request to the engine and answers later, so that many share a batch, decoupled or not."""
+
+    RESPONSE_SECONDS = 0.0005
+    """Roughly the CPU time of one response, here, in Triton and in a client."""
+
+    def __init__(self) -> None:
+        self._inbox: Inbox = queue.SimpleQueue()
+
+    @abstractmethod
+    def read(self, inputs: Inputs) -> Call: ...
+
+    @property
+    def decoupled(self) -> bool:
+        return bool(self.config.get("model_transaction_policy", {}).get("decoupled"))
+
+    def start(self) -> None:
+        self.responder = Responder(self.link, self._inbox, self.RESPONSE_SECONDS)
+
+    def on_events(self, events: list[Event]) -> None:
+        self._inbox.put(events)
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self.responder.serve(request.get_response_sender(), functools.partial(self._read, request))
+
+    def finalize(self) -> None:
+        self.responder.close()
+        super().finalize()
+
+    def _read(self, request: Any) -> Call:
+        inputs = Inputs(request)
+        if not self.decoupled and "stream" in inputs.tensors and inputs.tensors["stream"].any():
+            raise InvalidArgument("stream must be false on a unary model; the one without _unary streams")
+        return self.read(inputs)

@@ -1,0 +1,196 @@
+"""Carries calls to the engine, and its tokens back to Triton.
+
+One thread owns every open call, which keeps each stream in order and needs no lock. A first token, a
+last token and an error go out at once. The tokens between them merge and go out in paced rounds,
+because a response costs Triton and the client far more than a token costs the engine.
+"""
+
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from upwell_engine.errors import EngineError, Unavailable
+from upwell_engine.host import cpu_quota
+from upwell_server.engine_process import protocol
+from upwell_server.engine_process.link import EngineLink, Event, Lost
+from upwell_server.triton.calls import Call, Generation
+from upwell_server.triton.metrics import OUTCOMES, SUCCESS
+from upwell_server.triton.tensors import as_engine_error, error_response, response
+
+FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+LONGEST_PAUSE = 0.25
+MAX_CALLS_WHILE_DOWN = 256
+
+Opening = tuple[Call, Any]
+Inbox = queue.SimpleQueue[list[Event] | Opening | None]
+
+
+def sending_share(device: str) -> float:
+    """How much of one core paced responses may take. An engine on the CPU needs the cores itself."""
+    return min(0.5, 0.03 * cpu_quota()) if device == "cpu" else 0.5
+
+
+class Responder:
+    def __init__(self, link: EngineLink, inbox: Inbox, response_seconds: float) -> None:
+        """`inbox` is where the link puts its events. `response_seconds` is the CPU time of a response."""
+        self._link = link
+        self._inbox = inbox
+        self._pause_per_response = response_seconds / sending_share(link.info.device)
+        self._senders: dict[Call, Any] = {}
+        self._generations: dict[str, tuple[Call, Generation]] = {}
+        self._due: dict[Call, None] = {}
+        self._next_round = self._next_poll = 0.0
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
+        self._thread.start()
+
+    def serve(self, sender: Any, read: Callable[[], Call]) -> None:
+        """Answers through `sender` with the call that `read` makes, or with what it raises. Any thread."""
+        try:
+            self._inbox.put((read(), sender))
+        except Exception as raised:
+            error = as_engine_error(raised)
+            self._link.post(protocol.Finished(OUTCOMES[error.code]), urgent=False)
+            _send_last(sender, error_response(error))
+
+    def close(self) -> None:
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closed:
+            wake = min(self._next_round, self._next_poll) if self._due else self._next_poll
+            self._read_inbox(max(0.0, wake - time.monotonic()) if self._senders else None)
+            if self._due and time.monotonic() >= self._next_round:
+                self._send_round()
+            if self._senders and time.monotonic() >= self._next_poll:
+                self._poll_cancels()
+        self._fail_all(Unavailable("the model is unloading"))
+
+    def _send_round(self) -> None:
+        began, sent = time.monotonic(), 0
+        for call in list(self._due):
+            if call in self._due:
+                sent += self._flush(call)
+                self._read_inbox(0)
+        self._next_round = began + min(LONGEST_PAUSE, sent * self._pause_per_response)
+
+    def _poll_cancels(self) -> None:
+        # Each question is a round trip to Triton, so a crowd is asked less often.
+        self._next_poll = time.monotonic() + min(0.6, 0.2 + 0.002 * len(self._senders))
+        for call in list(self._senders):
+            if call in self._senders and self._senders[call].is_cancelled():
+                self._fail(call, protocol.Cancelled())
+            self._read_inbox(0)
+
+    def _read_inbox(self, timeout: float | None) -> None:
+        """Waits for one item, and takes whatever else has come by then."""
+        try:
+            items = [self._inbox.get(timeout=timeout)]
+        except queue.Empty:
+            return
+        items += [self._inbox.get() for _ in range(self._inbox.qsize())]
+        touched: dict[Call, None] = {}
+        for item in items:
+            if item is None:
+                self._closed = True
+            elif isinstance(item, tuple):
+                self._open(*item)
+            else:
+                for event in item:
+                    self._absorb(event, touched)
+        for call in touched:
+            self._schedule(call)
+
+    def _open(self, call: Call, sender: Any) -> None:
+        self._senders[call] = sender
+        if not self._link.connected and len(self._senders) > MAX_CALLS_WHILE_DOWN:
+            self._fail(call, Unavailable("the engine is restarting; try again"))
+            return
+        for each in call.generations:
+            self._generations[each.id] = call, each
+            self._link.post(protocol.Submit(each.id, each.prompt, each.params.to_dict(), each.echo))
+
+    def _absorb(self, event: Event, touched: dict[Call, None]) -> None:
+        if isinstance(event, protocol.Deltas):
+            for delta in event.deltas:
+                if found := self._generations.get(delta.request_id):
+                    found[1].add(delta)
+                    touched[found[0]] = None
+        elif isinstance(event, Lost):
+            self._fail_all(Unavailable(event.reason))
+        elif found := self._generations.get(event.id):
+            call, generation = found
+            if isinstance(event, protocol.Failed):
+                self._fail(call, protocol.error_from(event.code, event.message))
+            else:
+                generation.prompt_tokens = event.prompt_tokens
+                generation.prompt_text = event.prompt_text or generation.prompt_text
+                touched[call] = None
+
+    def _schedule(self, call: Call) -> None:
+        if call not in self._senders or not any(each.started for each in call.generations):
+            return
+        call.first_token_at = call.first_token_at or time.monotonic()
+        if any(each.prompt_tokens is None for each in call.generations):
+            return  # The first tokens overtook the engine's acceptance, which is on its way.
+        if call.done or (call.stream and not call.responded):
+            self._flush(call)
+        elif call.stream:
+            self._due[call] = None
+
+    def _flush(self, call: Call) -> int:
+        self._due.pop(call, None)
+        try:
+            responses = [response(outputs, call.requested_outputs) for outputs in call.render()]
+            last = responses.pop() if call.done else None
+            for each in responses:
+                self._senders[call].send(each)
+                call.responded = True
+        except Exception as error:
+            self._fail(call, as_engine_error(error))
+            return 0
+        if last is not None:
+            self._end(call, last, None)
+        return len(responses)
+
+    def _fail_all(self, error: EngineError) -> None:
+        for call in list(self._senders):
+            self._fail(call, error)
+
+    def _fail(self, call: Call, error: EngineError) -> None:
+        for generation in call.generations:
+            if not generation.done and generation.id in self._generations:
+                self._link.post(protocol.Cancel(generation.id))
+        outputs = call.render_error(error)
+        self._end(
+            call, response(outputs, call.requested_outputs) if outputs else error_response(error), error
+        )
+
+    def _end(self, call: Call, last: Any, error: EngineError | None) -> None:
+        self._due.pop(call, None)
+        for generation in call.generations:
+            self._generations.pop(generation.id, None)
+        try:
+            call.on_end(error)
+        except Exception as raised:
+            error = as_engine_error(raised)
+            last = error_response(error)
+        _send_last(self._senders.pop(call), last)
+        finished = (
+            protocol.Finished(OUTCOMES[error.code]) if error else protocol.Finished(SUCCESS, call.timing())
+        )
+        self._link.post(finished, urgent=False)
+
+
+def _send_last(sender: Any, last: Any) -> None:
+    try:
+        sender.send(last, FINAL)
+    except pb_utils.TritonModelException:
+        # The sender is closed either way, and the other calls must go on.
+        traceback.print_exc()
