@@ -1,0 +1,1 @@
+"""`upwell bench`: standard workloads, measured against Upwell or an OpenAI-style server."""
