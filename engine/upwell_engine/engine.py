@@ -118,7 +118,7 @@ class Engine:
     def _refuse_if_full(self) -> None:
         if len(self._open) >= self.capacity:
             raise Unavailable(
-                f"the queue is full, at {self.capacity} requests (max_num_seqs plus max_queue_size); try again"
+                f"the queue is full at {self.capacity} requests (max_num_seqs + max_queue_size); try again"
             )
 
     def _read_inbox(self) -> None:
