@@ -1,4 +1,4 @@
-"""Gives a command one flag for each field of `EngineSettings`."""
+"""Gives a command one flag for each field of `EngineSettings`, or of another `Options` class."""
 
 import dataclasses
 import functools
@@ -9,54 +9,66 @@ from typing import Annotated, Any
 import typer
 
 from upwell_engine.errors import InvalidArgument
+from upwell_engine.options import Options
 from upwell_engine.settings import EngineSettings
 
-FIELDS = dataclasses.fields(EngineSettings)
-METAVARS = {int: "N", int | None: "N", float: "X"}
+Command = Callable[..., None]
+METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "X"}
 
 
 def flag_of(setting: str) -> str:
     return "--" + setting.replace("_", "-")
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces the command's parameter `engine` with flags, and passes it a dict of those that were given.
+def with_flags(options: type[Options], parameter: str, panel: str) -> Callable[[Command], Command]:
+    """Replaces a command's `parameter` with flags, and passes it a dict of those that were given.
 
-    The values are checked, and the dict suits `EngineSettings.from_dict`. Where the command has a parameter
-    with a setting's name, such as a positional `model`, that parameter stands in for the flag.
+    The values are checked, and the dict suits `options.from_dict`. Where the command has a parameter
+    with a field's name, such as a positional `model`, that parameter stands in for the flag.
     """
-    own = inspect.signature(command, eval_str=True).parameters
-    added = [field for field in FIELDS if field.name not in own]
+    fields = dataclasses.fields(options)
 
-    @functools.wraps(command)
-    def run(**arguments: Any) -> None:
-        engine = {}
-        for field in FIELDS:
-            value = arguments[field.name] if field.name in own else arguments.pop(field.name)
-            if value is not None:
-                name = flag_of(field.name) if field in added else field.name
-                try:
-                    engine[field.name] = field.metadata["check"](name, value)
-                except InvalidArgument as error:
-                    typer.echo(f"upwell: {error}", err=True)
-                    raise typer.Exit(2) from None
-        command(engine=engine, **arguments)
+    def decorate(command: Command) -> Command:
+        own = inspect.signature(command, eval_str=True).parameters
 
-    parameters = [*(each for each in own.values() if each.name != "engine"), *map(_parameter, added)]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            given = {}
+            for field in fields:
+                is_own = field.name in own
+                value = arguments[field.name] if is_own else arguments.pop(field.name)
+                if value is not None:
+                    given[field.name] = _checked(field, field.name if is_own else flag_of(field.name), value)
+            command(**{parameter: given}, **arguments)
+
+        parameters = [each for each in own.values() if each.name != parameter]
+        parameters += [_parameter(field, panel) for field in fields if field.name not in own]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
 
 
-def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+with_engine_flags = with_flags(EngineSettings, "engine", "Engine")
+
+
+def _checked(field: dataclasses.Field[Any], name: str, value: Any) -> Any:
+    try:
+        return field.metadata["check"](name, value)
+    except InvalidArgument as error:
+        typer.echo(f"upwell: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
+def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     flag, is_switch = flag_of(field.name), field.type is bool
-    has_default = field.default and not is_switch
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if field.default is True else flag,
-        help=field.metadata["help"] + (f" Default: {field.default}." if has_default else ""),
+        help=field.metadata["help"] + (f" Default: {field.default}." if field.default else ""),
         metavar=None if is_switch else METAVARS.get(field.type, "TEXT"),
         show_default=False,
-        rich_help_panel="Engine",
+        rich_help_panel=panel,
     )
     # Values stay text, because each field casts and checks its own.
     annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]

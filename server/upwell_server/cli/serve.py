@@ -7,12 +7,13 @@ from typing import Annotated, Any
 import typer
 
 from upwell_engine.errors import EngineError
-from upwell_engine.settings import DEFAULT_MODEL, EngineSettings
+from upwell_engine.settings import DEFAULT_MODEL
+from upwell_server.chat.settings import ChatSettings
 from upwell_server.cli import require_extra
-from upwell_server.cli.engine_flags import flag_of, with_engine_flags
+from upwell_server.cli.engine_flags import flag_of, with_engine_flags, with_flags
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.launch import Launch
-from upwell_server.launcher.repository import packaged_repository, read_settings
+from upwell_server.launcher.repository import LlmSettings, packaged_repository
 
 
 def _port(help: str) -> Any:
@@ -23,9 +24,11 @@ def _triton(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False, rich_help_panel="Triton")
 
 
+@with_flags(ChatSettings, "chat", "Conversations")
 @with_engine_flags
 def command(
     engine: dict[str, Any],
+    chat: dict[str, Any],
     model: Annotated[
         str | None,
         typer.Argument(help=f"A Hugging Face name or a checkpoint folder. Default: {DEFAULT_MODEL}."),
@@ -53,7 +56,7 @@ def command(
     require_extra("engine" if tritonserver else "server", "upwell serve")
     try:
         Launch(
-            settings=_settings(engine, no_llm, bool(model_repository)),
+            settings=_settings(engine, chat, no_llm, bool(model_repository)),
             repositories=model_repository or [],
             host=host,
             http_port=http_port,
@@ -67,12 +70,14 @@ def command(
         sys.exit(f"upwell: {error}")
 
 
-def _settings(engine: dict[str, Any], no_llm: bool, has_repositories: bool) -> EngineSettings | None:
+def _settings(
+    engine: dict[str, Any], chat: dict[str, Any], no_llm: bool, has_repositories: bool
+) -> LlmSettings | None:
     if not no_llm:
-        return read_settings(packaged_repository(), engine)
+        return LlmSettings.read(packaged_repository(), engine, chat)
     if not has_repositories:
         raise LaunchError("--no-llm leaves nothing to serve; add --model-repository DIR")
-    if engine:
-        given = ", ".join("MODEL" if name == "model" else flag_of(name) for name in engine)
+    if engine or chat:
+        given = ", ".join("MODEL" if name == "model" else flag_of(name) for name in engine | chat)
         raise LaunchError(f"--no-llm starts no engine, so it cannot take {given}")
     return None

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from upwell_engine.settings import EngineSettings
 from upwell_server.launcher import network, repository
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.installation import find_installation
@@ -25,7 +24,7 @@ EXAMPLE_REQUEST = {
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    settings: EngineSettings | None
+    settings: repository.LlmSettings | None
     """None serves the user's repositories alone."""
     repositories: Sequence[Path]
     host: str
@@ -84,11 +83,10 @@ class Launch:
         if self.settings is None:
             return links
         # Downloading ahead of Triton lets the progress bar reach the terminal.
-        checkpoints = [self.settings.model]
-        if self.settings.speculative and self.settings.speculative != "ngram":
-            checkpoints.append(self.settings.speculative)
+        model, draft = self.settings.engine.model, self.settings.engine.speculative
+        checkpoints = [model, draft] if draft and draft != "ngram" else [model]
         supervisor.run_step("the download", [sys.executable, "-P", "-m", DOWNLOAD_SCRIPT, *checkpoints])
-        print(f"upwell: loading {self.settings.model}", file=sys.stderr, flush=True)
+        print(f"upwell: loading {model}", file=sys.stderr, flush=True)
         return [repository.write_repository(supervisor.directory / "model_repository", self.settings), *links]
 
     def _triton_flags(self, address: str, shared_memory_prefix: str) -> list[str]:

@@ -3,12 +3,14 @@
 import json
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from upwell_engine.errors import InvalidArgument
 from upwell_engine.settings import EngineSettings
+from upwell_server.chat.settings import CHAT_SETTINGS_FILE, ChatSettings, read_chat_settings
 from upwell_server.launcher.errors import LaunchError
+from upwell_server.triton.settings_file import read_settings
 
 SETTINGS_FILE = "llm/1/model.json"
 
@@ -20,22 +22,28 @@ def packaged_repository() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parents[1] / "model_repository"
 
 
-def read_settings(repository: Path, overrides: Mapping[str, Any]) -> EngineSettings:
-    """The repository's model.json, with `overrides` on top."""
-    path = repository / SETTINGS_FILE
-    try:
-        stored = json.loads(path.read_bytes())
-        if not isinstance(stored, dict):
-            raise InvalidArgument("it must hold a JSON object")
-        EngineSettings.from_dict(stored)
-    except (OSError, ValueError, RecursionError) as error:
-        raise LaunchError(f"cannot use {path}: {error}") from None
-    return EngineSettings.from_dict({**stored, **overrides})
+@dataclass(frozen=True)
+class LlmSettings:
+    engine: EngineSettings
+    chat: ChatSettings
+
+    @classmethod
+    def read(cls, repository: Path, engine: Mapping[str, Any], chat: Mapping[str, Any]) -> Self:
+        """The repository's own settings, with the given ones on top."""
+        return cls(
+            replace(read_settings(repository), **engine), replace(read_chat_settings(repository), **chat)
+        )
 
 
-def write_repository(destination: Path, settings: EngineSettings) -> Path:
+def write_repository(destination: Path, settings: LlmSettings) -> Path:
     shutil.copytree(packaged_repository(), destination, ignore=shutil.ignore_patterns("__pycache__"))
-    (destination / SETTINGS_FILE).write_text(json.dumps(settings.to_dict(), indent=2))
+    for name, options in ((SETTINGS_FILE, settings.engine), (CHAT_SETTINGS_FILE, settings.chat)):
+        path = destination / name
+        if path.parent.is_dir():
+            # A Redis URL may hold a password.
+            path.touch()
+            path.chmod(0o600)
+            path.write_text(json.dumps(options.to_dict(), indent=2))
     return destination
 
 

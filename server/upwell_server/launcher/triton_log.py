@@ -11,10 +11,13 @@ FAILED_MODEL = re.compile(
     r"(?:failed to load|Poll failed for model directory) '(?P<model>.+?)'"
     r"(?: version \d+: [A-Z][a-z ]+)?: (?P<cause>.*)"
 )
-# The CUDA error is logged at every start on a machine without a GPU.
-ERROR = re.compile(r"(?:E\d{4} [^\]]*\] |error: )(?!CudaDriverHelper)(?P<cause>.+)")
+ERROR = re.compile(r"(?:E\d{4} [^\]]*\] |error: )(?P<cause>.+)")
 USAGE = "Usage: tritonserver"
-SIGNAL_NOTICE = re.compile(r"Signal \(15\) received\.")
+# What Triton says at every stop, and at every start on a machine without a GPU.
+ROUTINE = re.compile(
+    r"^Signal \(15\) received|^Error: Failed to initialize NVML"
+    r"|^E\d{4} [^\]]*\] (?:CudaDriverHelper has not|unable to create stream for)"
+)
 
 
 class TritonLog:
@@ -28,10 +31,15 @@ class TritonLog:
         self._last_line: str | None = None
 
     def take(self, line: str) -> None:
-        if self._verbose or line.startswith(OURS) or (self.ready and not SIGNAL_NOTICE.fullmatch(line)):
+        routine = ROUTINE.match(line)
+        if self._verbose or line.startswith(OURS) or (self.ready and not routine):
             # A closed terminal must not stop the reading, or Triton would block on a full pipe.
             with contextlib.suppress(OSError):
                 print(line, file=sys.stderr, flush=True)
+        if not routine and not self.ready:
+            self._look_for_cause(line)
+
+    def _look_for_cause(self, line: str) -> None:
         if self.failed_model is None and (failed := FAILED_MODEL.search(line)):
             _, ours, message = failed["cause"].partition(OURS)
             self.failed_model = message if ours else f"cannot load {failed['model']}: {failed['cause']}"

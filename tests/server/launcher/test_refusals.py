@@ -32,6 +32,7 @@ def refusal(*arguments, **options):
         (["--tritonserver", "/no/such/tritonserver"], "--tritonserver /no/such/tritonserver is not an exec"),
         (["--model-repository", "/no/such/models"], "/no/such/models is not a folder"),
         (["--model-repository", packaged_repository() / "llm"], "is one model"),
+        (["--session-ttl", 0], "--session-ttl must be an integer from 1"),
         (["--no-llm"], "add --model-repository DIR"),
         (["gpt2", "--no-llm", "--model-repository", ".", "--enforce-eager"], "take MODEL, --enforce-eager"),
     ],

@@ -6,14 +6,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from upwell_engine.errors import LoadError
 from upwell_engine.settings import DEFAULT_MODEL, EngineSettings
 from upwell_server.cli import serve
 from upwell_server.cli.engine_flags import with_engine_flags
-from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.repository import (
     SETTINGS_FILE,
+    LlmSettings,
     packaged_repository,
-    read_settings,
     write_repository,
 )
 
@@ -58,15 +58,15 @@ def test_the_manual_lists_exactly_the_flags_of_serve():
 
 
 def test_the_shipped_settings_name_the_default_model():
-    assert read_settings(packaged_repository(), {}).model == DEFAULT_MODEL
+    assert LlmSettings.read(packaged_repository(), {}, {}).engine.model == DEFAULT_MODEL
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_flags_override_model_json_even_with_a_default_value(tmp_path, encoding):
     stored = '{"model": "modèle", "block_size": 64, "max_num_seqs": "2"}'.encode(encoding)
-    settings = read_settings(repository_with(tmp_path / "shipped", stored), {"block_size": 16})
-    assert settings == EngineSettings(model="modèle", block_size=16, max_num_seqs=2)
-    assert read_settings(write_repository(tmp_path / "run", settings), {}) == settings
+    settings = LlmSettings.read(repository_with(tmp_path / "shipped", stored), {"block_size": 16}, {})
+    assert settings.engine == EngineSettings(model="modèle", block_size=16, max_num_seqs=2)
+    assert LlmSettings.read(write_repository(tmp_path / "run", settings), {}, {}) == settings
 
 
 @pytest.mark.parametrize(
@@ -79,5 +79,5 @@ def test_flags_override_model_json_even_with_a_default_value(tmp_path, encoding)
     ],
 )
 def test_a_bad_model_json_is_named_with_its_fault(tmp_path, content, cause):
-    with pytest.raises(LaunchError, match=f"model.json: .*{cause}"):
-        read_settings(repository_with(tmp_path, content), {})
+    with pytest.raises(LoadError, match=f"model.json: .*{cause}"):
+        LlmSettings.read(repository_with(tmp_path, content), {}, {})
