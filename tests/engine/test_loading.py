@@ -115,13 +115,14 @@ from upwell_engine.settings import EngineSettings
 def kilobytes(field):
     return int(Path("/proc/self/status").read_text().split(field + ":")[1].split()[0])
 
-load_engine(EngineSettings(model=sys.argv[1], device="cpu"))  # Brings in every library.
+# The first load brings in every library. All are kept, so that none reuses another's memory.
+kept = [load_engine(EngineSettings(model=sys.argv[1], device="cpu"))]
 for model, quantization in [(sys.argv[2], None), (sys.argv[2], "int8"), (sys.argv[3], None)]:
     Path("/proc/self/clear_refs").write_text("5")
     before = kilobytes("VmRSS")
-    engine = load_engine(EngineSettings(model=model, device="cpu", quantization=quantization))
-    print((kilobytes("VmHWM") - before) * 1024 / (fetch_checkpoint(model) / "model.safetensors").stat().st_size)
-    globals()[model + str(quantization)] = engine
+    kept.append(load_engine(EngineSettings(model=model, device="cpu", quantization=quantization)))
+    weights = fetch_checkpoint(model) / "model.safetensors"
+    print((kilobytes("VmHWM") - before) * 1024 / weights.stat().st_size)
 """
 
 
