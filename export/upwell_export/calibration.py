@@ -1,0 +1,89 @@
+"""Reads the samples from which static quantisation learns each activation's range."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from upwell_export.errors import ExportError
+from upwell_export.source import Arrays, Source
+
+MAX_SAMPLES = 256
+
+
+def read_calibration(path: Path, source: Source) -> list[Arrays]:
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".npz":
+            return _read_arrays(path, source)
+        if suffix not in (".txt", ".jsonl"):
+            raise ValueError("its name must end in .txt, .jsonl or .npz")
+        if source.tokenizer is None or source.from_ids is None:
+            raise ValueError("this model has no tokenizer, so give its inputs as arrays in an .npz file")
+        rows = [source.tokenizer.encode(text).ids for text in _spread(read_texts(path))]
+        return [source.from_ids([ids]) for ids in rows if ids]
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise ExportError(f"Cannot calibrate with {path}: {error}.") from error
+
+
+def read_texts(path: Path) -> list[str]:
+    """One text a line: bare in a .txt file, and under "text" in a .jsonl file."""
+    try:
+        content = path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8") from error
+    if "\0" in content:
+        raise ValueError("it is not UTF-8 text. Save it as UTF-8")
+    lines = [(number, line.strip()) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
+    is_json = path.suffix.lower() == ".jsonl"
+    texts = [_text_field(number, line) if is_json else line for number, line in lines]
+    if not any(texts):
+        raise ValueError("it holds no text")
+    return texts
+
+
+def _text_field(number: int, line: str) -> str:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {number} is not JSON: {error.msg}") from error
+    if not isinstance(record, dict) or not isinstance(record.get("text"), str):
+        raise ValueError(f'line {number} is not an object with a string "text"')
+    return record["text"].encode(errors="replace").decode()  # JSON can spell half a surrogate pair.
+
+
+def _read_arrays(path: Path, source: Source) -> list[Arrays]:
+    with path.open("rb") as file:
+        if not zipfile.is_zipfile(file):
+            raise ValueError("it is not an .npz archive")
+    with np.load(path) as archive:
+        arrays = dict(archive)
+    if source.from_ids and set(arrays) == {"input_ids"} and arrays["input_ids"].ndim == 2:
+        arrays = source.from_ids(arrays["input_ids"].tolist())
+    for tensor in source.inputs:
+        array = arrays.get(tensor.name)
+        fits = array is not None and array.ndim == len(tensor.shape)
+        if array is None or not fits or not np.can_cast(array.dtype, tensor.dtype, "same_kind"):
+            raise ValueError(f"it needs an array {tensor.name} of {tensor.dtype} {tensor.shape}")
+        if any(
+            size != axis
+            for size, axis in zip(array.shape, tensor.shape, strict=True)
+            if isinstance(axis, int)
+        ):
+            raise ValueError(f"{tensor.name} is {list(array.shape)}, and the model takes {tensor.shape}")
+        if not np.isfinite(array).all():
+            raise ValueError(f"{tensor.name} holds NaN or infinity")
+    arrays = {tensor.name: arrays[tensor.name].astype(tensor.dtype) for tensor in source.inputs}
+    if any(tensor.shape[:1] != ["batch"] for tensor in source.inputs):
+        return [arrays]
+    counts = {len(array) for array in arrays.values()}
+    if len(counts) > 1 or 0 in counts:
+        raise ValueError("its arrays must have the same number of rows, and at least one")
+    rows = _spread(list(range(counts.pop())))
+    return [{name: array[row : row + 1] for name, array in arrays.items()} for row in rows]
+
+
+def _spread(samples: list) -> list:
+    """A file may be sorted by class or length, so its start would not stand for it."""
+    return samples[:: -(-len(samples) // MAX_SAMPLES)]

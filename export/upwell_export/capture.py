@@ -1,0 +1,115 @@
+"""Chooses between tracing and scripting, so that no branch of the model is frozen unnoticed."""
+
+import ast
+import linecache
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from upwell_export.errors import ExportError, cause_of
+from upwell_export.source import Source
+
+Place = tuple[str, int]
+VALUE_READS = {
+    *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "__iter__"),
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+}
+# Their branches on sizes choose between equal ways to compute one thing.
+TRUSTED_LIBRARIES = {"torch", "transformers"}
+
+
+class _ValueReads(torch.overrides.TorchFunctionMode):
+    """Records where Python reads what a tensor holds. Outside a trace, sizes are plain integers."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.places: set[Place] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") in VALUE_READS:
+            frame = sys._getframe(1)
+            while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
+                frame = frame.f_back
+            self.places.add((frame.f_code.co_filename, frame.f_lineno))
+        return function(*args, **(kwargs or {}))
+
+
+def capture(source: Source, method: str) -> tuple[torch.jit.ScriptModule, str]:
+    """The model as TorchScript, and the method that made it."""
+    if method == "script" or isinstance(source.scriptable, torch.jit.ScriptModule):
+        return _script(source), "script"
+    traced, on_values, on_sizes = _trace(source)
+    if method == "auto" and (on_values or on_sizes):
+        try:
+            return _script(source), "script"
+        except ExportError as error:
+            if on_values:
+                raise ExportError(f"{_frozen(on_values)} {error}") from error
+    if on_values:
+        raise ExportError(f"{_frozen(on_values)} Use --method script.")
+    if on_sizes:
+        source.notes.append(f"The trace fixed what Python made of a size at {_quote(on_sizes)}.")
+    return traced, "trace"
+
+
+def _script(source: Source) -> torch.jit.ScriptModule:
+    if source.scriptable is None:
+        raise ExportError(
+            "Only your own module can be scripted, if it takes its inputs in order and nests no outputs."
+        )
+    try:
+        return torch.jit.script(source.scriptable)
+    except Exception as error:
+        raise ExportError(f"TorchScript cannot compile the model. {cause_of(error)}") from error
+
+
+def _trace(source: Source) -> tuple[torch.jit.ScriptModule, list[Place], list[Place]]:
+    """The trace, and the places where it froze something that depends on values, and on sizes."""
+    with _ValueReads() as reads, torch.no_grad():
+        source.module(*source.arguments(source.example))
+    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
+        warnings.simplefilter("always")
+        try:
+            traced = torch.jit.trace(source.module, source.arguments(source.example), check_trace=False)
+        except Exception as error:
+            raise ExportError(
+                f"The model cannot be traced. Try --method script. {cause_of(error)}"
+            ) from error
+    frozen = {
+        (warning.filename, warning.lineno)
+        for warning in caught
+        if warning.category is torch.jit.TracerWarning
+        and "registered as constants" not in str(warning.message)
+    }
+    places = sorted(place for place in frozen if not _only_validates(place))
+    on_sizes = [place for place in places if place not in reads.places and not _is_trusted(place[0])]
+    return traced, [place for place in places if place in reads.places], on_sizes
+
+
+def _is_trusted(file: str) -> bool:
+    folders = (sys.modules[name].__path__[0] for name in TRUSTED_LIBRARIES if name in sys.modules)
+    return any(Path(file).is_relative_to(folder) for folder in folders)
+
+
+def _only_validates(place: Place) -> bool:
+    """Whether the line is an assert, or an `if` that only raises. Freezing those changes no answer."""
+    file, line = place
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return False
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Assert | ast.If) and node.lineno <= line <= (node.test.end_lineno or 0):
+            return isinstance(node, ast.Assert) or isinstance(node.body[0], ast.Raise)
+    return False
+
+
+def _frozen(places: list[Place]) -> str:
+    return f"The model's control flow depends on its data, and a trace would freeze it: {_quote(places)}."
+
+
+def _quote(places: list[Place]) -> str:
+    return "; ".join(f"{file}:{line} `{linecache.getline(file, line).strip()}`" for file, line in places[:3])

@@ -1,0 +1,243 @@
+"""Loads a user's own `nn.Module` for export, and makes inputs of other shapes from its example."""
+
+import copy
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from upwell_export.errors import ExportError, cause_of
+from upwell_export.source import MASK, Arrays, Source, Tensor, flatten, to_array
+
+FACTORY_KEYS = ("model", "example_inputs", "dynamic_axes", "output_names", "labels")
+# Rows, and how to scale each other dynamic axis.
+PROBE_SHAPES = ((1, 1.0), (3, 2.0), (7, 0.5), (4, 1.6), (1, 4.2), (2, 0.0))
+
+
+class _ByName(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, names: list[str], in_order: bool) -> None:
+        super().__init__()
+        self.module, self.names, self.in_order = module, names, in_order
+
+    def call(self, *tensors: torch.Tensor) -> Any:
+        if self.in_order:
+            return self.module(*tensors)
+        return self.module(**dict(zip(self.names, tensors, strict=True)))
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return flatten(self.call(*tensors))
+
+
+def call_factory(reference: str) -> dict[str, Any]:
+    """What the function in `file.py:factory` returns, as arguments of `load_module`."""
+    file, _, name = reference.rpartition(":")
+    path = Path(file).expanduser().resolve()
+    spec = importlib.util.spec_from_file_location(f"_exported_{path.stem}", path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise ExportError(f"There is no file {file}.")
+    # TorchScript finds a class's source through sys.modules, and the file may import its neighbours.
+    code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.parent))
+    try:
+        spec.loader.exec_module(code)
+        made = getattr(code, name)()
+    except Exception as error:
+        raise ExportError(f"{reference} failed. {cause_of(error)}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+    if isinstance(made, torch.nn.Module):
+        made = (made,)
+    if isinstance(made, tuple):
+        made = dict(zip(FACTORY_KEYS, made, strict=False))
+    is_known = isinstance(made, dict) and set(made) <= set(FACTORY_KEYS)
+    if not is_known or not isinstance(made.get("model"), torch.nn.Module):
+        raise ExportError(f"{reference} must return (model, example_inputs), or a dict of {FACTORY_KEYS}.")
+    return made
+
+
+def load_module(
+    model: torch.nn.Module,
+    example_inputs: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+    output_names: Sequence[str] | None = None,
+    labels: Sequence[str] | None = None,
+    *,
+    weights: Path | None = None,
+    max_length: int | None,
+) -> Source:
+    model = copy.deepcopy(model).cpu().eval()
+    if weights:
+        _load_weights(model, weights)
+    parameters = _parameter_names(model)
+    example, *others = _read_examples(example_inputs, parameters)
+    names = list(example)
+    inputs = _describe(example, dynamic_axes)
+    # Names that the module does not know are only labels for its positional arguments.
+    in_order = names == parameters[: len(names)] or not (set(names) & set(parameters) or "**" in parameters)
+    module = _ByName(model, names, in_order).eval()
+    source = Source(module, inputs, [], example, others, labels=[str(label) for label in labels or ()])
+    result = _run_example(source, module)
+    source.output_names = _name_outputs(result, output_names, names)
+    is_flat = len(flatten(result)) == (1 if isinstance(result, torch.Tensor) else len(result))
+    source.scriptable = model if in_order and is_flat else None
+    if max_length:
+        if "length" not in source.axis_sizes(example):
+            raise ExportError('--max-length limits the dynamic axis named "length", and no input has one.')
+        source.max_sizes = {"length": max_length}
+    source.probes += _vary(source)
+    return source
+
+
+def _load_weights(model: torch.nn.Module, path: Path) -> None:
+    try:
+        if path.suffix == ".safetensors":
+            safetensors.torch.load_model(model, path)
+            return
+        state = torch.load(path, "cpu", weights_only=True)
+        # A training checkpoint holds the weights beside the optimiser's state.
+        nested = [state[key] for key in ("state_dict", "model_state_dict", "model") if key in state]
+        model.load_state_dict(nested[0] if nested else state)
+    except Exception as error:
+        raise ExportError(f"Cannot load the weights {path}. {cause_of(error)}") from error
+
+
+def _parameter_names(model: torch.nn.Module) -> list[str]:
+    if isinstance(model, torch.jit.ScriptModule):
+        return [argument.name for argument in model.forward.schema.arguments[1:]]
+    parameters = inspect.signature(model.forward).parameters.values()
+    return ["**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
+
+
+def _read_examples(given: Any, parameters: list[str]) -> list[Arrays]:
+    if isinstance(given, torch.Tensor | np.ndarray):
+        given = (given,)
+    if isinstance(given, tuple | list) and given and not isinstance(given[0], Mapping):
+        if len(given) > len(parameters):
+            raise ExportError(f"There are {len(given)} example inputs for the arguments {parameters}.")
+        given = dict(zip(parameters, given, strict=False))
+    examples = [given] if isinstance(given, Mapping) else given
+    if not examples or not examples[0] or any(set(each) != set(examples[0]) for each in examples):
+        raise ExportError(
+            "A module needs example_inputs: a dict of tensors by name, or a list of such dicts."
+        )
+    order = sorted(examples[0], key=lambda name: [*parameters, name].index(name))
+    return [{name: to_array(name, each[name]) for name in order} for each in examples]
+
+
+def _describe(example: Arrays, dynamic_axes: Mapping[str, Mapping[int, str]] | None) -> list[Tensor]:
+    if dynamic_axes is None:
+        dynamic_axes = {
+            name: {0: "batch", 1: "length"} if _is_sequence(name, array) else {0: "batch"}
+            for name, array in example.items()
+            if array.ndim
+        }
+    inputs = {name: Tensor(name, array.dtype.name, list(array.shape)) for name, array in example.items()}
+    sizes: dict[str, int] = {}
+    for name, axes in dynamic_axes.items():
+        if name not in inputs or not isinstance(axes, Mapping):
+            raise ExportError(
+                f"dynamic_axes maps inputs ({', '.join(inputs)}) to {{axis: name}}, unlike {name}."
+            )
+        for index, axis in axes.items():
+            if index not in range(-example[name].ndim, example[name].ndim):
+                raise ExportError(f"dynamic_axes names axis {index} of {name}, which has no such axis.")
+            size = example[name].shape[index]
+            if sizes.setdefault(axis, size) != size:
+                raise ExportError(
+                    f"The axis {axis} is {size} in {name} and {sizes[axis]} in another input. "
+                    "Name each input's axes with dynamic_axes."
+                )
+            inputs[name].shape[index] = axis
+    if MASK in inputs and inputs[MASK].shape == ["batch", "length"] and len(inputs) > 1:
+        inputs[MASK].default = "ones"
+    return list(inputs.values())
+
+
+def _is_sequence(name: str, array: np.ndarray) -> bool:
+    return array.ndim == 2 and (array.dtype.kind == "i" or name == MASK)
+
+
+def _run_example(source: Source, module: _ByName) -> Any:
+    """Runs the example, and learns the range of each input that indexes an embedding table."""
+    arguments = source.arguments(source.example)
+    tensor_at = {each.data_ptr(): tensor for each, tensor in zip(arguments, source.inputs, strict=True)}
+
+    def note_bound(table: Any, received: tuple[torch.Tensor, ...]) -> None:
+        if received and (tensor := tensor_at.get(received[0].data_ptr())):
+            tensor.bound = min(table.num_embeddings, tensor.bound or table.num_embeddings)
+
+    tables = [
+        part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
+    ]
+    hooks = [table.register_forward_pre_hook(note_bound) for table in tables]
+    try:
+        with torch.no_grad():
+            return module.call(*arguments)
+    except Exception as error:
+        raise ExportError(f"The model fails on its own example inputs. {cause_of(error)}") from error
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _name_outputs(result: Any, given: Sequence[str] | None, inputs: list[str]) -> list[str]:
+    count = len(flatten(result))
+    own = list(result) if isinstance(result, dict) else list(getattr(result, "_fields", ()))
+    if len(own) != count:
+        own = ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+    names = list(given or own)
+    if len(names) != count or len({*names, *inputs}) != count + len(inputs):
+        raise ExportError(f"The model has {count} outputs, which need names of their own. It has {names}.")
+    return names
+
+
+def _vary(source: Source) -> list[Arrays]:
+    """Inputs of other shapes and values. Those that the module itself refuses are left out."""
+    random = np.random.default_rng(0)
+    traced = source.axis_sizes(source.example)
+    probes = []
+    for rows, scale in PROBE_SHAPES:
+        # Odd scales also move the axes apart, which shows the one that each output follows.
+        sizes = {
+            axis: max(1, round(size * scale) + (0 if scale % 0.5 == 0 else 1 + index))
+            for index, (axis, size) in enumerate(traced.items())
+        } | {"batch": rows}
+        sizes |= {axis: min(sizes[axis], limit) for axis, limit in source.max_sizes.items()}
+        probe = {each.name: _resize(each, source.example[each.name], sizes, random) for each in source.inputs}
+        for tensor in source.inputs:
+            if axis := _axis_measured_by(tensor, source.example[tensor.name], traced):
+                lengths = np.linspace(sizes[axis], 1, rows)
+                probe[tensor.name] = (np.roll(lengths, 1) if rows == 4 else lengths).astype(tensor.dtype)
+        try:
+            source.run(probe)
+        except Exception:
+            continue
+        probes.append(probe)
+    return probes
+
+
+def _resize(
+    tensor: Tensor, array: np.ndarray, sizes: dict[str, int], random: np.random.Generator
+) -> np.ndarray:
+    for index, axis in tensor.dynamic_axes.items():
+        array = array.take(np.arange(sizes[axis]), index, mode="wrap")
+    if tensor.bound:
+        return np.asarray(random.integers(tensor.bound, size=array.shape), tensor.dtype)
+    if array.dtype.kind == "f" and "mask" not in tensor.name:
+        # Scaling keeps each value's sign. An example of zeros would prove nothing, so it gets noise.
+        varied = array * random.uniform(0.5, 1, array.shape) if array.any() else random.random(array.shape)
+        return np.asarray(varied, tensor.dtype)
+    return array
+
+
+def _axis_measured_by(tensor: Tensor, array: np.ndarray, sizes: dict[str, int]) -> str | None:
+    """For an input such as `lengths`, the axis that its values must fit."""
+    if tensor.shape != ["batch"] or array.dtype.kind != "i" or "len" not in tensor.name.lower():
+        return None
+    return next((axis for axis, size in sizes.items() if axis != "batch" and array.max() <= size), None)

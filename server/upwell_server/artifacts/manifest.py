@@ -1,0 +1,64 @@
+"""`upwell.json`, which says what an exported model version is. Every earlier format must keep loading."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from upwell_engine.errors import LoadError
+
+FORMAT_VERSION = 1
+MASK = "attention_mask"
+# In a mask, marks the places that only square off a batch of texts. They are never computed.
+FILLER = -1
+
+
+class Tensor(msgspec.Struct):
+    name: str
+    dtype: str
+    shape: list[int | str]  # A string names a dynamic axis.
+    bound: int | None = None  # Values lie in range(bound).
+    default: Literal["zeros", "ones", "positions", "empty"] | None = None
+    pad: int = 0
+
+
+class Network(msgspec.Struct, tag_field="role", tag="network"):
+    format: Literal["onnx", "torchscript"]
+    file: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    batched: bool  # The first axis of every tensor counts rows that do not affect each other.
+    padded_axes: list[str] = []  # Masked padding at the end of these changes no answer.
+    max_sizes: dict[str, int] = {}
+    axis_sums: dict[str, list[str]] = {}
+    provider: Literal["auto", "cpu", "cuda", "tensorrt"] = "auto"
+
+
+class Tokenize(msgspec.Struct, tag_field="role", tag="tokenize"):
+    file: str
+    pad_id: int
+    pad_mask: int
+
+
+class Classify(msgspec.Struct, tag_field="role", tag="classify"):
+    labels: list[str]
+    activation: Literal["softmax", "sigmoid", "none"]
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+
+
+def read_manifest(folder: Path) -> Network | Tokenize | Classify:
+    path = folder / "upwell.json"
+    try:
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Header).format_version
+        if version > FORMAT_VERSION:
+            raise LoadError(
+                f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade Upwell."
+            )
+        return msgspec.json.decode(content, type=Network | Tokenize | Classify)
+    except (OSError, msgspec.DecodeError) as error:
+        raise LoadError(f"Cannot read {path}: {error}") from error

@@ -1,0 +1,73 @@
+"""The steps of a `NAME_text` ensemble that come before and after the network."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+
+from upwell_engine.errors import InvalidArgument
+from upwell_server.artifacts.batching import Answer
+from upwell_server.artifacts.inputs import Arrays
+from upwell_server.artifacts.manifest import MASK, Classify, Tokenize
+
+# A text is tokenized whole before it is truncated, and everyone else waits meanwhile.
+MAX_TEXT_BYTES = 2**20
+
+
+class TokenizeStep:
+    def __init__(self, manifest: Tokenize, folder: Path) -> None:
+        self._manifest = manifest
+        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / manifest.file))
+
+    def answer(self, requests: list[Arrays], wanted: set[str]) -> Iterator[Answer]:
+        return _one_by_one(self._tokenize, requests)
+
+    def _tokenize(self, request: Arrays) -> Arrays:
+        encodings = [self._encode(row, text) for row, text in enumerate(request["text"].ravel())]
+        shape = (len(encodings), max(map(len, encodings)))
+        ids = np.full(shape, self._manifest.pad_id, np.int64)
+        mask = np.full(shape, self._manifest.pad_mask, np.int64)
+        types = np.zeros(shape, np.int64)
+        for row, encoding in enumerate(encodings):
+            ids[row, : len(encoding)] = encoding.ids
+            mask[row, : len(encoding)] = 1
+            types[row, : len(encoding)] = encoding.type_ids
+        counts = np.array([[len(encoding)] for encoding in encodings], np.int32)
+        return {"input_ids": ids, MASK: mask, "token_type_ids": types, "num_tokens": counts}
+
+    def _encode(self, row: int, text: bytes) -> tokenizers.Encoding:
+        if len(text) > MAX_TEXT_BYTES:
+            raise InvalidArgument(f"text {row} has {len(text)} bytes, over the limit of {MAX_TEXT_BYTES}")
+        try:
+            encoding = self._tokenizer.encode(text.decode())
+        except UnicodeDecodeError as error:
+            raise InvalidArgument(f"text {row} is not UTF-8: {error}") from error
+        if not len(encoding):
+            raise InvalidArgument(f"text {row} has no tokens")
+        return encoding
+
+
+class ClassifyStep:
+    def __init__(self, manifest: Classify) -> None:
+        self._activation = manifest.activation
+        self._labels = np.array([label.encode() for label in manifest.labels], object)
+
+    def answer(self, requests: list[Arrays], wanted: set[str]) -> Iterator[Answer]:
+        return _one_by_one(self._classify, requests)
+
+    def _classify(self, request: Arrays) -> Arrays:
+        scores = logits = request["logits"]
+        if self._activation == "softmax":
+            scores = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+        elif self._activation == "sigmoid":
+            scores = np.exp(-np.logaddexp(0, -logits))
+        return {"label": self._labels[logits.argmax(axis=1)][:, None], "probabilities": scores}
+
+
+def _one_by_one(step: Callable[[Arrays], Arrays], requests: list[Arrays]) -> Iterator[Answer]:
+    for index, request in enumerate(requests):
+        try:
+            yield index, step(request)
+        except InvalidArgument as error:
+            yield index, error

@@ -1,0 +1,53 @@
+"""`upwell export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+
+def command(
+    model: Annotated[str, Argument(help="A hub name, a folder, or your own module as file.py:factory.")],
+    name: Annotated[str, Option(help="The Triton model's name. Using it again adds the next version.")],
+    repository: Annotated[Path, Option(help="The model repository to write into.")],
+    format: Annotated[Literal["onnx", "torchscript"], Option(help="The artifact's format.")] = "onnx",
+    task: Annotated[
+        Literal["classify", "embed", "generate"] | None,
+        Option(help="What a checkpoint does. Default: read from its config."),
+    ] = None,
+    weights: Annotated[Path | None, Option(help="A .safetensors or torch.save file for your module.")] = None,
+    method: Annotated[
+        Literal["auto", "trace", "script"], Option(help="auto traces, and scripts a model that branches.")
+    ] = "auto",
+    optimize: Annotated[bool, Option("--optimize", help="Fuse operators and fold constants.")] = False,
+    dtype: Annotated[Literal["float32", "float16"], Option(help="The type of the weights.")] = "float32",
+    quantize: Annotated[Literal["dynamic", "static"] | None, Option(help="Convert to int8.")] = None,
+    calibration: Annotated[
+        Path | None, Option(help="Samples for --quantize static: .txt, .jsonl or .npz.")
+    ] = None,
+    tolerance: Annotated[
+        float, Option(help="The largest difference allowed in float32, as a share of the largest output.")
+    ] = 1e-4,
+    min_cosine: Annotated[
+        float | None, Option(help="The least cosine allowed. Default: 0.99 for int8, 0.999 for float16.")
+    ] = None,
+    max_length: Annotated[
+        int | None, Option(help="Refuse longer inputs, and truncate texts to this.")
+    ] = None,
+    max_batch_size: Annotated[int, Option(help="The most rows in one request or batch.")] = 64,
+    provider: Annotated[
+        Literal["auto", "cpu", "cuda", "tensorrt"], Option(help="Where it runs. auto takes CUDA if usable.")
+    ] = "auto",
+    native: Annotated[
+        bool, Option("--native", help="Write a config for Triton's own onnxruntime or pytorch backend.")
+    ] = False,
+) -> None:
+    """Export a model to ONNX or TorchScript, check it against its source, and write it as a Triton model."""
+    options = dict(locals())
+    from upwell_export import ExportError, export
+
+    try:
+        print(export(**options))
+    except ExportError as error:
+        sys.exit(f"upwell export: {error}\nThe repository is unchanged.")
