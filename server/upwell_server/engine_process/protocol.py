@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument, Unavailable
+from upwell_engine.errors import EngineError, from_code
 from upwell_engine.messages import Delta, EngineInfo, Stats
 
 
@@ -16,8 +16,7 @@ class Cancelled(EngineError):
 
 
 def error_from(code: str, message: str) -> EngineError:
-    kinds = {kind.code: kind for kind in (InvalidArgument, Unavailable, DeadlineExceeded, Cancelled)}
-    return kinds.get(code, EngineError)(message)
+    return Cancelled(message) if code == Cancelled.code else from_code(code, message)
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):

@@ -3,6 +3,7 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from upwell_engine.errors import EngineError
@@ -85,8 +86,12 @@ class Call(ABC):
         """A last response to send in place of the error, if the contract needs one."""
         return None
 
-    def on_end(self, error: EngineError | None) -> None:  # noqa: B027
-        """Called once, just before the last response goes out. It must not block."""
+    def end(self, error: EngineError | None, finish: Callable[[EngineError | None], None]) -> None:
+        """Must neither block nor raise. `finish` sends the last response, or the error that it is given.
+
+        An override can first do slow work on another thread, and call `finish` once from there.
+        """
+        finish(None)
 
     def timing(self) -> Timing:
         now = time.monotonic()

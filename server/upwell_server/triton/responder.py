@@ -53,10 +53,13 @@ class Responder:
         """Answers through `sender` with the call that `read` makes, or with what it raises. Any thread."""
         try:
             self._inbox.put((read(), sender))
-        except Exception as raised:
-            error = as_engine_error(raised)
-            self._link.post(protocol.Finished(OUTCOMES[error.code]), urgent=False)
-            _send_last(sender, error_response(error))
+        except Exception as error:
+            self.refuse(sender, error)
+
+    def refuse(self, sender: Any, raised: Exception) -> None:
+        """Ends a request with an error. Any thread."""
+        error = as_engine_error(raised)
+        self._send_last(sender, error_response(error), protocol.Finished(OUTCOMES[error.code]))
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -176,21 +179,23 @@ class Responder:
         self._due.pop(call, None)
         for generation in call.generations:
             self._generations.pop(generation.id, None)
-        try:
-            call.on_end(error)
-        except Exception as raised:
-            error = as_engine_error(raised)
-            last = error_response(error)
-        _send_last(self._senders.pop(call), last)
-        finished = (
-            protocol.Finished(OUTCOMES[error.code]) if error else protocol.Finished(SUCCESS, call.timing())
-        )
+        sender = self._senders.pop(call)
+
+        def finish(late: EngineError | None) -> None:
+            if late:
+                self.refuse(sender, late)
+            elif error:
+                self._send_last(sender, last, protocol.Finished(OUTCOMES[error.code]))
+            else:
+                self._send_last(sender, last, protocol.Finished(SUCCESS, call.timing()))
+
+        call.end(error, finish)
+
+    def _send_last(self, sender: Any, last: Any, finished: protocol.Finished) -> None:
+        # Posted first, because Triton may unload the model as soon as its last request has ended.
         self._link.post(finished, urgent=False)
-
-
-def _send_last(sender: Any, last: Any) -> None:
-    try:
-        sender.send(last, FINAL)
-    except pb_utils.TritonModelException:
-        # The sender is closed either way, and the other calls must go on.
-        traceback.print_exc()
+        try:
+            sender.send(last, FINAL)
+        except pb_utils.TritonModelException:
+            # The sender is closed either way, and the other calls must go on.
+            traceback.print_exc()

@@ -1,0 +1,32 @@
+import socket
+
+from upwell_server.engine_process import protocol
+from upwell_server.engine_process.channel import LENGTH, Channel
+
+
+def test_posting_never_waits_for_the_reader_and_keeps_order():
+    writer, reader = (Channel(end, protocol.ToEngine) for end in socket.socketpair())
+    sent = [
+        protocol.Submit(str(n), "猫" * 10_000, {"seed": 2**64 - 1, "logit_bias": {5: 1.0}})
+        for n in range(200)
+    ]
+    for number, message in enumerate(sent):
+        writer.post(message, urgent=number % 7 == 0)
+    writer.post(None)
+    received = reader.receive(1)
+    assert len(received) == 1
+    while messages := reader.receive():
+        received += messages
+    assert received == sent
+    writer.close()
+    reader.close()
+
+
+def test_a_peer_that_dies_in_mid_frame_reads_as_gone():
+    dying, end = socket.socketpair()
+    with dying:
+        dying.sendall(LENGTH.pack(100) + b"half")
+    reader = Channel(end, protocol.ToEngine)
+    assert reader.receive() == []
+    reader.post(protocol.Cancel("nobody hears this"))
+    reader.close()
