@@ -1,5 +1,6 @@
 """Turns the scheduler's steps into tensors, and runs them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -7,34 +8,50 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from upwell_engine.devices import using
 from upwell_engine.kernels.interface import Batch, Forward, Kernels
+from upwell_engine.parallel.group import ALONE, Group
 from upwell_engine.sampling.sampler import Picks
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
 from upwell_engine.transfer import to_device
 
+Packet = NDArray[np.int32]
+"""A step in one buffer, which makes one transfer: a header, the fields of `Batch`, then pages to copy.
+
+The header says whether any id is still being sampled, and how long each of the other parts is.
+"""
+HEADER_LENGTH = 9
+
 
 class Runner:
-    def __init__(self, kernels: Kernels, forward: Forward, cache: Tensor, page_size: int) -> None:
+    def __init__(
+        self, kernels: Kernels, forward: Forward, cache: Tensor, page_size: int, group: Group = ALONE
+    ) -> None:
         """`cache` is [layers, pages, ...]."""
-        self._kernels, self._forward, self._page_size = kernels, forward, page_size
+        self._kernels, self._forward, self._page_size, self._group = kernels, forward, page_size, group
         # As bytes, because PyTorch cannot index fp8 on every device.
         self._pages = cache.view(torch.uint8)
         self._previous_tokens = torch.empty(0)
+        self.tell_other_ranks: Callable[[Packet], None] = lambda packet: None
 
     @torch.inference_mode()
     def launch(self, step: Step) -> Picks | None:
         """Queues the step on the device. None if it has no logits."""
-        if step.copies:
-            sources, targets = to_device(np.array(step.copies).T, self._kernels.device)
-            self._pages[:, targets] = self._pages[:, sources]
-        batch, logit_positions = self._flatten(step)
-        logits = self._forward(batch)
-        if len(logit_positions) == 0:
-            return None
-        picks = Picks(self._kernels, step, logits, logit_positions)
+        packet, logit_positions = self._flatten(step)
+        self.tell_other_ranks(packet)
+        with using(self._kernels.device):
+            logits = self._run(packet)
+            if len(logit_positions) == 0:
+                return None
+            picks = Picks(self._kernels, step, logits, logit_positions)
         self._previous_tokens = picks.tokens
         return picks
+
+    @torch.inference_mode()
+    def follow(self, packet: Packet) -> None:
+        """Takes part in a step that rank 0 has launched."""
+        self._run(packet)
 
     def drain(self, scheduler: Scheduler) -> None:
         """Runs every sequence of a scheduler to its limit."""
@@ -42,7 +59,7 @@ class Runner:
             if picks := self.launch(step):
                 scheduler.commit(step, picks.wait()[0])
 
-    def _flatten(self, step: Step) -> tuple[Batch, NDArray[Any]]:
+    def _flatten(self, step: Step) -> tuple[Packet, NDArray[Any]]:
         starts, ends, logit_counts = np.array([step.starts, step.ends, step.logit_counts], np.int32)
         counts = ends - starts
         offsets = np.zeros(len(counts) + 1, np.int32)
@@ -53,23 +70,22 @@ class Runner:
         table = np.frombuffer(step.page_table, np.int32).reshape(len(counts), -1)
         slots = table[owner, positions // self._page_size] * self._page_size + positions % self._page_size
         logit_rows = np.flatnonzero(positions >= (ends - logit_counts)[owner])
+        copies = np.array(step.copies, np.int32).ravel()
 
-        parts = {
-            "ids": ids,
-            "positions": positions,
-            "slots": slots,
-            "query_offsets": offsets,
-            "context_lengths": ends,
-            "logit_rows": logit_rows,
-            "page_table": table.ravel(),
-        }
-        # One buffer makes one transfer.
-        joined = to_device(np.concatenate(list(parts.values()), dtype=np.int32), self._kernels.device)
-        fields = dict(
-            zip(parts, joined.split_with_sizes([len(part) for part in parts.values()]), strict=True)
+        parts = [ids, positions, slots, offsets, ends, table.ravel(), logit_rows, copies]
+        header = [int(ids.min() < 0), *map(len, parts)]
+        return np.concatenate([header, *parts], dtype=np.int32), positions[logit_rows]
+
+    def _run(self, packet: Packet) -> Tensor:
+        has_pending_ids, *lengths = packet[:HEADER_LENGTH].tolist()
+        parts = to_device(packet[HEADER_LENGTH:], self._kernels.device).split_with_sizes(lengths)
+        ids, positions, slots, offsets, ends, table, logit_rows, copies = parts
+        if lengths[-1]:
+            self._pages[:, copies[1::2]] = self._pages[:, copies[::2]]
+        if has_pending_ids:
+            if self._group.rank == 0:
+                ids = torch.where(ids < 0, self._previous_tokens[(-1 - ids).clamp_(min=0)], ids)
+            ids = self._group.from_leader(ids)
+        return self._forward(
+            Batch(ids, positions, slots, offsets, ends, table.view(len(ends), -1), logit_rows)
         )
-        fields["page_table"] = fields["page_table"].view(table.shape)
-        if ids.min() < 0:
-            sampled = self._previous_tokens[(-1 - fields["ids"]).clamp_(min=0)]
-            fields["ids"] = torch.where(fields["ids"] < 0, sampled, fields["ids"])
-        return Batch(**fields), positions[logit_rows]

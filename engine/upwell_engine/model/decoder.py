@@ -5,6 +5,8 @@ from torch import Tensor
 from upwell_engine.kernels.interface import Attention, Batch, Kernels
 from upwell_engine.model.architecture import Architecture
 from upwell_engine.model.weights import Weights
+from upwell_engine.parallel.group import ALONE, Group
+from upwell_engine.parallel.shards import split_model
 
 
 class Decoder:
@@ -16,8 +18,12 @@ class Decoder:
         context: int,
         pages: int,
         page_size: int,
+        group: Group = ALONE,
     ) -> None:
-        self._weights, self._kernels = weights, kernels
+        self._weights, self._kernels, self._group = weights, kernels, group
+        self._vocab_size = model.vocab_size
+        model = split_model(model, group.size)
+        self._own_vocab_size = model.vocab_size
         self.cache = kernels.new_cache((model.layers, pages, 2, model.kv_heads, page_size, model.head_dim))
         rope = model.rope_table(context)
         if rope is not None:
@@ -38,8 +44,8 @@ class Decoder:
         ]
 
     def forward(self, batch: Batch) -> Tensor:
-        kernels, weights = self._kernels, self._weights
-        x = kernels.embed(batch.ids, weights.tokens)
+        kernels, weights, group = self._kernels, self._weights, self._group
+        x = self._embed(batch.ids)
         residual = None if weights.positions is None else kernels.embed(batch.positions, weights.positions)
         for layer, attention in zip(weights.layers, self._attention, strict=True):
             x, residual = kernels.add_norm(x, residual, layer.attention_norm)
@@ -49,7 +55,15 @@ class Decoder:
                 # Every K and V is written by now, so only the rows that give logits still matter.
                 x = kernels.take_rows(x, batch.logit_rows)
                 residual = kernels.take_rows(residual, batch.logit_rows)
-            x, residual = kernels.add_norm(kernels.linear(x, layer.attention_out), residual, layer.mlp_norm)
-            x = kernels.linear(kernels.linear(x, layer.mlp_in), layer.mlp_out)
+            x = group.sum(kernels.linear(x, layer.attention_out))
+            x, residual = kernels.add_norm(x, residual, layer.mlp_norm)
+            x = group.sum(kernels.linear(kernels.linear(x, layer.mlp_in), layer.mlp_out))
         x, _ = kernels.add_norm(x, residual, weights.final_norm)
-        return kernels.linear(x, weights.head)
+        return group.join_columns(kernels.linear(x, weights.head), self._vocab_size)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        if self._group.size == 1:
+            return self._kernels.embed(ids, self._weights.tokens)
+        x = self._kernels.embed(ids % self._own_vocab_size, self._weights.tokens)
+        elsewhere = ids // self._own_vocab_size != self._group.rank
+        return self._group.sum(x.masked_fill_(elsewhere[:, None], 0))

@@ -1,14 +1,17 @@
 """Moves a checkpoint's tensors into the form that the kernels want, a matrix at a time."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from upwell_engine.kernels.interface import Kernels, Norm, Packed
 from upwell_engine.model.architecture import Architecture
 from upwell_engine.model.checkpoint import Checkpoint
+from upwell_engine.parallel.group import ALONE, Group
+from upwell_engine.parallel.shards import split_model
 
 HEAD = "lm_head.weight"
 
@@ -34,10 +37,23 @@ class Weights:
     head: Packed
 
 
+class Width(NamedTuple):
+    whole: int
+    own: int
+    """How much of it one rank holds."""
+
+
 class WeightLoader:
     def __init__(
-        self, checkpoint: Checkpoint, model: Architecture, kernels: Kernels, dtype: torch.dtype
+        self,
+        checkpoint: Checkpoint,
+        model: Architecture,
+        kernels: Kernels,
+        dtype: torch.dtype,
+        group: Group = ALONE,
     ) -> None:
+        """Tensors are views of mapped files, so a rank copies only the part that it keeps."""
+        self._group, self._part = group, split_model(model, group.size)
         self._checkpoint, self._model, self._kernels, self._dtype = checkpoint, model, kernels, dtype
 
     def load(self) -> Weights:
@@ -61,16 +77,20 @@ class WeightLoader:
         if tied and HEAD in self._checkpoint:
             # As in transformers, a head that was saved with other values outranks the config.
             tied = torch.equal(self._table(HEAD, rows), self._table(name, rows))
-        head = kernels.pack_head(self._table(name if tied else HEAD, rows))
-        return kernels.pack_embedding(self._table(name, rows), head if tied else None), head
+        head = kernels.pack_head(self._own_vocabulary(name if tied else HEAD))
+        return kernels.pack_embedding(self._own_vocabulary(name), head if tied else None), head
+
+    def _own_vocabulary(self, name: str) -> Tensor:
+        rows, model = self._part.vocab_size, self._model
+        table = self._checkpoint.read(name, model.vocab_size, model.hidden_size)
+        own = table[self._group.rank * rows :][:rows].to(self._dtype)
+        return own if len(own) == rows else F.pad(own, (0, 0, 0, rows - len(own)))
 
     def _layer(self, prefix: str) -> LayerWeights:
-        model, family = self._model, self._model.family
-        hidden, queries, keys = (
-            model.hidden_size,
-            model.heads * model.head_dim,
-            model.kv_heads * model.head_dim,
-        )
+        model, part, family, hidden = self._model, self._part, self._model.family, self._model.hidden_size
+        queries = Width(model.heads * model.head_dim, part.heads * model.head_dim)
+        keys = Width(model.kv_heads * model.head_dim, part.kv_heads * model.head_dim)
+        mlp = Width(model.mlp_size, part.mlp_size)
         query_norm = key_norm = None
         if family.query_key_norms:
             query_norm, key_norm = (
@@ -78,23 +98,20 @@ class WeightLoader:
             )
         return LayerWeights(
             attention_norm=self._norm(prefix + family.attention_norm, hidden),
-            qkv=self._linear(prefix, family.qkv, hidden, [queries, keys, keys], model.qkv_bias),
+            qkv=self._spreading(prefix, family.qkv, [queries, keys, keys], model.qkv_bias),
             query_norm=query_norm,
             key_norm=key_norm,
-            attention_out=self._linear(
-                prefix, (family.attention_out,), queries, [hidden], model.attention_out_bias
-            ),
+            attention_out=self._collecting(prefix + family.attention_out, queries, model.attention_out_bias),
             mlp_norm=self._norm(prefix + family.mlp_norm, hidden),
-            mlp_in=self._linear(
+            mlp_in=self._spreading(
                 prefix,
                 family.mlp_in,
-                hidden,
-                [model.mlp_size] * len(family.mlp_in),
+                [mlp] * len(family.mlp_in),
                 model.mlp_bias,
                 activation=model.activation,
                 gated=len(family.mlp_in) == 2,
             ),
-            mlp_out=self._linear(prefix, (family.mlp_out,), model.mlp_size, [hidden], model.mlp_bias),
+            mlp_out=self._collecting(prefix + family.mlp_out, mlp, model.mlp_bias),
         )
 
     def _norm(self, name: str, size: int) -> Norm:
@@ -106,28 +123,37 @@ class WeightLoader:
         bias = vector("bias") if self._model.family.norms_have_bias else None
         return Norm(vector("weight"), bias, self._model.norm_eps)
 
-    def _linear(
-        self,
-        prefix: str,
-        names: tuple[str, ...],
-        inputs: int,
-        outputs: list[int],
-        has_bias: bool,
-        **epilogue: Any,
+    def _spreading(
+        self, prefix: str, names: tuple[str, ...], widths: list[Width], has_bias: bool, **epilogue: Any
     ) -> Packed:
-        """Joins projections of `outputs` rows each, which the checkpoint holds apart or already joined."""
-        stored = list(zip(names, outputs if len(names) > 1 else [sum(outputs)], strict=True))
-        weight = _joined([self._matrix(f"{prefix}{name}.weight", rows, inputs) for name, rows in stored])
+        """Projections of the hidden state, joined into one. A rank keeps some of each one's outputs."""
+        sizes, hidden = [width.whole for width in widths], self._model.hidden_size
+        stored = list(zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True))
+
+        def joined(tensors: list[Tensor]) -> Tensor:
+            if len(tensors) == 1 == self._group.size:
+                return tensors[0]
+            apart = tensors if len(tensors) > 1 else tensors[0].split_with_sizes(sizes)
+            return torch.cat([self._own(each, 0, width) for each, width in zip(apart, widths, strict=True)])
+
+        weight = joined([self._matrix(f"{prefix}{name}.weight", rows, hidden) for name, rows in stored])
         bias = None
         if has_bias:
-            bias = _joined([self._checkpoint.read(f"{prefix}{name}.bias", rows) for name, rows in stored])
+            bias = joined([self._checkpoint.read(f"{prefix}{name}.bias", rows) for name, rows in stored])
         return self._kernels.pack_linear(weight.to(self._dtype), bias, **epilogue)
+
+    def _collecting(self, name: str, inputs: Width, has_bias: bool) -> Packed:
+        """A projection to the hidden state. A rank keeps some inputs, and the ranks' results are summed."""
+        hidden = self._model.hidden_size
+        weight = self._own(self._matrix(f"{name}.weight", hidden, inputs.whole), 1, inputs)
+        bias = self._checkpoint.read(f"{name}.bias", hidden) if has_bias else None
+        return self._kernels.pack_linear(weight.to(self._dtype), bias if self._group.rank == 0 else None)
+
+    def _own(self, tensor: Tensor, dimension: int, width: Width) -> Tensor:
+        piece = self._group.rank * (width.whole // width.own) // self._group.size
+        return tensor.narrow(dimension, piece * width.own, width.own)
 
     def _matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
         if self._model.family.inputs_first:
             return self._checkpoint.read(name, inputs, outputs).T
         return self._checkpoint.read(name, outputs, inputs)
-
-
-def _joined(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -17,7 +17,11 @@ _rank = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, pages: int, page_size: int, max_sequences: int, token_budget: int) -> None:
+    def __init__(
+        self, pages: int, page_size: int, max_sequences: int, token_budget: int, logit_budget: int = 0
+    ) -> None:
+        """`logit_budget` bounds a step's rows of logits, which prompt logprobs make as many as its tokens."""
+        self.logit_budget = logit_budget or token_budget
         self.pool = PagePool(pages)
         self.page_size, self.max_sequences, self.token_budget = page_size, max_sequences, token_budget
         # Both stay sorted by rank. Only running sequences hold pages.
@@ -97,7 +101,7 @@ class Scheduler:
         ids: list[int] = []
         copies: list[tuple[int, int]] = []
         budget, index, rows = self.token_budget, 0, 0
-        while budget > 0:
+        while budget > 0 and rows < self.logit_budget:
             if waiting and (index == len(running) or waiting[0].rank < running[index].rank):
                 self._admit(index)
             if index == len(running):
@@ -109,6 +113,8 @@ class Scheduler:
             if known >= sequence.limit:
                 continue
             end = min(known + len(sequence.drafts), start + budget, sequence.limit - 1)
+            if end - sequence.first_logit > self.logit_budget - rows:
+                end = sequence.first_logit + self.logit_budget - rows
             needs_pages = sequence.forked or end > len(sequence.pages) * page_size
             if needs_pages and not self._make_writable(sequence, end, copies):
                 break

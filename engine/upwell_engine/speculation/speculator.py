@@ -53,7 +53,7 @@ class Speculator:
         only_decoding = not scheduler.waiting and all(len(s.tokens) - s.computed == 1 for s in running)
         fresh = self._steps - measured < TIMING_GOOD_FOR_STEPS
         # Drafts must never cost another sequence its turn or its pages.
-        room = min(LONGEST_DRAFT, scheduler.token_budget // max(1, len(running)) - 1)
+        room = min(LONGEST_DRAFT, scheduler.logit_budget // max(1, len(running)) - 1)
         has_room = room > 0 and scheduler.pool.free >= 2 * len(running)
         wanted = {}
         if only_decoding and fresh and has_room and self._credit >= 0:

@@ -1,0 +1,60 @@
+"""Decides how much of a GPU is left for the KV pool, and refuses a model that leaves too little."""
+
+from upwell_engine.errors import LoadError
+from upwell_engine.kernels.gpu.hardware import Gpu
+from upwell_engine.model.architecture import Architecture
+from upwell_engine.settings import EngineSettings
+
+GIB = 2**30
+# Never spent, even at a utilisation of 1: the driver takes memory when a kernel is first launched.
+SPARE_BYTES = 256 * 2**20
+BYTES_PER_WEIGHT = {None: 2, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 64}
+
+
+def weight_bytes(model: Architecture, quantization: str | None) -> tuple[int, int]:
+    """Of the layers' matrices, which can be offloaded, and of the embedding and the output layer."""
+    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
+    mlp = (len(model.family.mlp_in) + 1) * model.mlp_size
+    layers = model.layers * model.hidden_size * (attention + mlp) * BYTES_PER_WEIGHT[quantization]
+    per_entry = BYTES_PER_WEIGHT[quantization and "int8"] + (0 if model.tied_head else 2)
+    return int(layers), int(model.vocab_size * model.hidden_size * per_entry)
+
+
+class MemoryBudget:
+    """Make it before loading anything. Memory that other processes hold does not count against our share."""
+
+    def __init__(self, gpu: Gpu, settings: EngineSettings, models: list[Architecture]) -> None:
+        self._gpu, self._settings = gpu, settings
+        gpu.release_unused_memory()
+        self._free, self._total = gpu.memory()
+        share = int(self._total * settings.gpu_memory_utilization)
+        self._allowed = max(0, min(share, self._free - SPARE_BYTES))
+        layers, tables = map(sum, zip(*(weight_bytes(m, settings.quantization) for m in models), strict=True))
+        self._weights = tables + max(0, layers - int(settings.cpu_offload_gb * GIB))
+        if self._weights >= self._allowed:
+            raise self.refusal("before any room for a step or the KV pool")
+
+    def affordable_pages(self, page_bytes: int, at_least: int) -> int:
+        """Call while everything but the pool is in memory, and the largest step has run."""
+        used = self._free - self._gpu.memory()[0]
+        pages = (self._allowed - used) // page_bytes
+        if pages < at_least:
+            raise self.refusal(
+                f"the largest step and the graphs {_size(max(0, used - self._weights))}, "
+                f"and {at_least} KV pages {_size(at_least * page_bytes)}"
+            )
+        return pages
+
+    def refusal(self, what_else: str) -> LoadError:
+        settings = self._settings
+        return LoadError(
+            f"{settings.model} does not fit on {self._gpu.device}: its weights take {_size(self._weights)}, "
+            f"{what_else}; but only {_size(self._allowed)} may be used ({_size(self._free)} free of "
+            f"{_size(self._total)}, at --gpu-memory-utilization {settings.gpu_memory_utilization:g}). "
+            "Try --quantization int8 or int4, --tensor-parallel-size, --cpu-offload-gb, --enforce-eager, "
+            "--kv-cache-dtype fp8, or a lower --max-model-len, --max-num-batched-tokens or --num-kv-blocks"
+        )
+
+
+def _size(size: int) -> str:
+    return f"{size / GIB:.2f} GiB" if size >= GIB / 10 else f"{size / 2**20:.2f} MiB"

@@ -1,0 +1,122 @@
+"""The `Kernels` interface on a GPU. Any part that fails its self-check is left to the reference."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from upwell_engine.kernels.gpu import attention as paged
+from upwell_engine.kernels.gpu import rowwise, sampling
+from upwell_engine.kernels.gpu.graphs import GraphedForward
+from upwell_engine.kernels.gpu.hardware import Gpu
+from upwell_engine.kernels.gpu.matmul import matmul
+from upwell_engine.kernels.gpu.self_check import Fallbacks, check_replay
+from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+from upwell_engine.kernels.quantization import Quantized
+from upwell_engine.kernels.reference import Linear, ReferenceKernels
+
+
+@dataclass(frozen=True)
+class Offloaded(Linear):
+    """Its weight lives in pinned host memory, and visits the GPU for each use."""
+
+
+class GpuKernels(ReferenceKernels):
+    name = "triton"
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        dtype: torch.dtype,
+        cache_dtype: torch.dtype | None = None,
+        quantization: str | None = None,
+        *,
+        deterministic: bool = False,
+        graphs: bool = True,
+        offload_bytes: int = 0,
+        fallbacks: Fallbacks | None = None,
+    ) -> None:
+        super().__init__(gpu.device, dtype, cache_dtype, quantization)
+        self.gpu, self.deterministic = gpu, deterministic
+        self.fallbacks = fallbacks or Fallbacks()
+        # A step that streams weights waits for the bus, not for Python.
+        self._graphs = graphs and not offload_bytes
+        self._bytes_to_offload = offload_bytes
+
+    def pack_linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Linear:
+        packed = super().pack_linear(weight, bias, activation=activation, gated=gated)
+        if self._bytes_to_offload <= 0:
+            return packed
+        return Offloaded(_moved(packed.weight, self._offload), packed.bias, activation, gated)
+
+    def _offload(self, tensor: Tensor) -> Tensor:
+        self._bytes_to_offload -= tensor.nbytes
+        return self.gpu.pin(tensor)
+
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+        if "norm" in self.fallbacks:
+            return super().add_norm(x, residual, norm)
+        return rowwise.add_norm(x, residual, norm)
+
+    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+        weight = weights.weight
+        if isinstance(weights, Offloaded):
+            weight = _moved(weight, lambda tensor: tensor.to(self.device, non_blocking=True))
+        if isinstance(weight, Tensor) and not self.deterministic:
+            y = F.linear(x, weight, weights.bias)
+        elif "matmul" in self.fallbacks:
+            return super().linear(x, replace(weights, weight=weight))
+        else:
+            y = matmul(x, weight, self.gpu, self.deterministic)
+            if weights.bias is not None:
+                y += weights.bias
+        if weights.activation:
+            y = self.activate(y, weights.activation, weights.gated)
+        return y.float() if weights.float32_output else y
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if "activation" in self.fallbacks:
+            return super().activate(x, activation, gated)
+        return rowwise.activate(x, activation, gated)
+
+    def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        if "rope" in self.fallbacks:
+            return super().rope_and_store(qkv, attention, batch)
+        return rowwise.rope_and_store(qkv, attention, batch)
+
+    def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        if "attention" in self.fallbacks:
+            return super().attend(query, attention, batch)
+        return paged.attend(query, attention, batch, self.gpu, self.deterministic)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        if draws.all_greedy or "sampling" in self.fallbacks:
+            return super().sample(logits, draws)
+        return sampling.sample(logits, draws)
+
+    def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
+        fallbacks = self.fallbacks
+        if not self._graphs:
+            return forward
+        if "rope" in fallbacks or "attention" in fallbacks:
+            fallbacks.add("cuda_graphs", "the reference's rope and attention wait for the GPU")
+        graphed = fallbacks.attempt("cuda_graphs", lambda: GraphedForward(forward, limits, self.gpu))
+        if graphed:
+            fallbacks.attempt("cuda_graphs", lambda: check_replay(self, graphed, forward))
+        return graphed if graphed and "cuda_graphs" not in fallbacks else forward
+
+
+def _moved(weight: Tensor | Quantized, move: Callable[[Tensor], Tensor]) -> Tensor | Quantized:
+    if isinstance(weight, Tensor):
+        return move(weight)
+    offsets = None if weight.offsets is None else move(weight.offsets)
+    return Quantized(move(weight.codes), move(weight.scales), offsets, weight.shape)

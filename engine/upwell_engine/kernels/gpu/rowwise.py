@@ -1,0 +1,138 @@
+"""The kernels that treat each row alone: add with norm, activation, and rope with the KV write."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from upwell_engine.kernels.gpu.formats import narrow, saturate
+from upwell_engine.kernels.interface import Activation, Attention, Batch, Norm
+
+ELEMENTS_PER_PROGRAM = 1024
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add_norm(
+    x, residual, weight, bias, normed, total, rows, width, eps, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < width)
+    place = row.to(tl.int64) * width + column
+    value = saturate(tl.load(x + place, inside, 0.0).to(tl.float32), x.dtype.element_ty)
+    if residual is not None:
+        value += tl.load(residual + place, inside, 0.0)
+    tl.store(total + place, value, inside)
+    if bias is not None:
+        value = tl.where(inside, value - tl.sum(value, 1)[:, None] / width, 0.0)
+    value *= tl.rsqrt(tl.sum(value * value, 1)[:, None] / width + eps)
+    value *= tl.load(weight + column, column < width, 0.0)
+    if bias is not None:
+        value += tl.load(bias + column, column < width, 0.0)
+    tl.store(normed + place, narrow(value, normed.dtype.element_ty), inside)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
+    """The sum is float32: it grows with depth, and in some models past the range of float16."""
+    rows, width = x.shape
+    normed, total = torch.empty_like(x), torch.empty_like(x, dtype=torch.float32)
+    columns = triton.next_power_of_2(width)
+    tile_rows = max(1, ELEMENTS_PER_PROGRAM // columns)
+    _add_norm[(triton.cdiv(rows, tile_rows),)](
+        x, None if residual is None else residual.float(), norm.weight, norm.bias, normed, total,
+        rows, width, norm.eps, ROWS=tile_rows, COLUMNS=columns, num_warps=4 if columns <= 2048 else 8,
+    )  # fmt: skip
+    return normed, total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _activate(
+    x, y, rows, width, KIND: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside = (row < rows) & (column < width)
+    source = x + row * width * (2 if GATED else 1) + column
+    value = saturate(tl.load(source, inside, 0.0).to(tl.float32), x.dtype.element_ty)
+    if KIND == "silu":
+        value *= tl.sigmoid(value)
+    elif KIND == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        # (1 + tanh(z)) / 2 is sigmoid(2z).
+        value *= tl.sigmoid(1.5957691216057308 * (value + 0.044715 * value * value * value))
+    else:
+        value = tl.maximum(value, 0.0)
+    if GATED:
+        value *= saturate(tl.load(source + width, inside, 0.0).to(tl.float32), x.dtype.element_ty)
+    tl.store(y + row * width + column, narrow(value, y.dtype.element_ty), inside)
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    rows, width = len(x), x.shape[1] // (1 + gated)
+    y = x.new_empty(rows, width)
+    columns = min(triton.next_power_of_2(width), ELEMENTS_PER_PROGRAM)
+    tile_rows = ELEMENTS_PER_PROGRAM // columns
+    _activate[(triton.cdiv(rows, tile_rows), triton.cdiv(width, columns))](
+        x, y, rows, width, KIND=activation, GATED=gated, ROWS=tile_rows, COLUMNS=columns
+    )
+    return y
+
+
+@triton.jit
+def _norm_weights(query_weight, key_weight, is_query, column, inside):
+    return tl.where(is_query, tl.load(query_weight + column, inside), tl.load(key_weight + column, inside))
+
+
+@triton.jit(do_not_specialize=["positions", "slots", "tokens", "heads", "kv_heads", "page_size"])
+def _rope_and_store(
+    qkv, query, cache, positions, slots, rope, query_weight, key_weight, eps,
+    tokens, heads, kv_heads, page_size, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    # A row is one head of one token, be it of Q, K or V. Its two halves are held apart.
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    token, head = row // (heads + 2 * kv_heads), row % (heads + 2 * kv_heads)
+    is_query, is_value = head < heads, head >= heads + kv_heads
+    inside = (token < tokens) & (column < HALF)
+    source = qkv + row.to(tl.int64) * (2 * HALF) + column
+    first = saturate(tl.load(source, inside, 0.0).to(tl.float32), qkv.dtype.element_ty)
+    second = saturate(tl.load(source + HALF, inside, 0.0).to(tl.float32), qkv.dtype.element_ty)
+    if query_weight is not None:
+        gain = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF) + eps)
+        first_weight = _norm_weights(query_weight, key_weight, is_query, column, column < HALF)
+        second_weight = _norm_weights(query_weight, key_weight, is_query, column + HALF, column < HALF)
+        first = tl.where(is_value, first, first * gain * first_weight)
+        second = tl.where(is_value, second, second * gain * second_weight)
+    if rope is not None:
+        angles = rope + tl.load(positions + token, token < tokens, 0).to(tl.int64) * (2 * HALF) + column
+        cos, sin = tl.load(angles, inside & ~is_value, 1.0), tl.load(angles + HALF, inside & ~is_value, 0.0)
+        first, second = first * cos - second * sin, second * cos + first * sin
+
+    target = query + (token.to(tl.int64) * heads + head) * (2 * HALF) + column
+    tl.store(target, narrow(first, query.dtype.element_ty), inside & is_query)
+    tl.store(target + HALF, narrow(second, query.dtype.element_ty), inside & is_query)
+
+    slot = tl.load(slots + token, token < tokens, -1)
+    # A page holds the K heads and then the V heads, just as the row does.
+    plane = (slot // page_size).to(tl.int64) * (2 * kv_heads) + head - heads
+    stored = cache + (plane * page_size + slot % page_size) * (2 * HALF) + column
+    kept = inside & ~is_query & (slot >= 0)
+    tl.store(stored, narrow(first, cache.dtype.element_ty), kept)
+    tl.store(stored + HALF, narrow(second, cache.dtype.element_ty), kept)
+
+
+def rope_and_store(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+    tokens, heads, half = len(qkv), attention.heads, attention.head_dim // 2
+    query, cache = qkv.new_empty(tokens, heads * attention.head_dim), attention.cache
+    norms = (None, None, 0.0)
+    if attention.query_norm and attention.key_norm:
+        norms = (attention.query_norm.weight, attention.key_norm.weight, attention.query_norm.eps)
+    columns = triton.next_power_of_2(half)
+    tile_rows = max(1, ELEMENTS_PER_PROGRAM // columns)
+    _rope_and_store[(triton.cdiv(tokens * (heads + 2 * attention.kv_heads), tile_rows),)](
+        qkv, query, cache.view(torch.uint8) if cache.itemsize == 1 else cache,
+        batch.positions, batch.slots, attention.rope, *norms,
+        tokens, heads, attention.kv_heads, cache.shape[3], HALF=half, ROWS=tile_rows, COLUMNS=columns,
+    )  # fmt: skip
+    return query

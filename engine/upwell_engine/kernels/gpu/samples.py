@@ -1,0 +1,84 @@
+"""Small random inputs for kernels, the same on every run and on every rank."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from upwell_engine.kernels.interface import Attention, Batch, Draws, Norm
+
+
+class Samples:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(dtype or self._dtype).to(self._device)
+
+    def integers(self, values: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self._device)
+
+    def norm(self, width: int, has_bias: bool = False) -> Norm:
+        weight, bias = (self.normal(width, dtype=torch.float32) / 4 for _ in range(2))
+        return Norm(1 + weight, bias if has_bias else None, 1e-5)
+
+    def batch(self, spans: Sequence[tuple[int, int]], page_size: int = 16) -> Batch:
+        """Sequence i computes the positions in range(*spans[i]). Its pages are scattered, and 0 is none's."""
+        needs = [-(-end // page_size) for _, end in spans]
+        free = iter((1 + torch.randperm(sum(needs), generator=self._generator)).tolist())
+        table = [[*itertools.islice(free, need), *[0] * (max(needs) - need)] for need in needs]
+        places = [(pages, at) for pages, span in zip(table, spans, strict=True) for at in range(*span)]
+        offsets = [0, *itertools.accumulate(end - start for start, end in spans)]
+        return Batch(
+            ids=self.integers([at % 7 for _, at in places]),
+            positions=self.integers([at for _, at in places]),
+            slots=self.integers(
+                [pages[at // page_size] * page_size + at % page_size for pages, at in places]
+            ),
+            query_offsets=self.integers(offsets),
+            context_lengths=self.integers([end for _, end in spans]),
+            page_table=self.integers(table),
+            logit_rows=self.integers([offset - 1 for offset in offsets[1:]]),
+        )
+
+    def attention(
+        self,
+        batch: Batch,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        cache_dtype: torch.dtype,
+        *,
+        window: int | None = None,
+        has_rope: bool = True,
+        has_norms: bool = False,
+        page_size: int = 16,
+    ) -> Attention:
+        """A layer whose pages hold `batch`'s contexts, and NaN in every other slot."""
+        table, lengths = batch.page_table.cpu().long(), batch.context_lengths.tolist()
+        shape = (int(table.max()) + 1, 2, kv_heads, page_size, head_dim)
+        cache = torch.randn(shape, generator=self._generator)
+        cache[0] = torch.nan
+        for pages, length in zip(table, lengths, strict=True):
+            if length % page_size:
+                cache[pages[length // page_size], :, :, length % page_size :] = torch.nan
+        angles = 3 * self.normal(max(lengths), head_dim // 2, dtype=torch.float32)
+        return Attention(
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            window=window,
+            rope=torch.cat([angles.cos(), angles.sin()], dim=1) if has_rope else None,
+            query_norm=self.norm(head_dim) if has_norms else None,
+            key_norm=self.norm(head_dim) if has_norms else None,
+            cache=cache.to(cache_dtype).to(self._device),
+        )
+
+    def draws(self, rows: Sequence[tuple[float, int, float, float]]) -> Draws:
+        """Each row is a temperature, top-k, top-p and min-p."""
+        temperature, top_k, top_p, min_p = torch.tensor(rows, device=self._device).T.contiguous()
+        keys = torch.randint(-(2**62), 2**62, [len(rows)], generator=self._generator).to(self._device)
+        return Draws(temperature, top_k.int(), top_p, min_p, keys, all_greedy=False, any_filter=True)

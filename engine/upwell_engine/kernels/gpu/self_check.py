@@ -1,0 +1,172 @@
+"""At start-up, compares each fast part with the reference, in the shapes of the model to be served."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+from torch import Tensor
+
+from upwell_engine.kernels.gpu.attention import TALL_FROM_ROWS
+from upwell_engine.kernels.gpu.graphs import GraphedForward
+from upwell_engine.kernels.gpu.matmul import tiles
+from upwell_engine.kernels.gpu.samples import Samples
+from upwell_engine.kernels.interface import Attention, Batch, Forward
+from upwell_engine.kernels.quantization import quantize
+from upwell_engine.kernels.reference import Linear
+
+if TYPE_CHECKING:
+    from upwell_engine.kernels.gpu.kernels import GpuKernels
+    from upwell_engine.model.architecture import Architecture
+
+Result = TypeVar("Result")
+# Of a row's length. bfloat16 rounds by up to 0.4%, and a wrong index or mask is off by far more.
+TOLERANCE = 0.03
+
+
+class Fallbacks:
+    """The parts that are left to the reference, each with its reason."""
+
+    def __init__(self, on_every_rank: Callable[[bool], bool] = bool) -> None:
+        self.reasons: dict[str, str] = {}
+        self._on_every_rank = on_every_rank
+        self._all = False
+
+    def __contains__(self, part: str) -> bool:
+        return self._all or part in self.reasons
+
+    def add(self, part: str, reason: str) -> None:
+        self.reasons.setdefault(part, reason)
+
+    def attempt(self, part: str, action: Callable[[], Result]) -> Result | None:
+        """None if the part fails. Ranks fall back together, or their collectives would not match."""
+        if part in self:
+            return None
+        result, reason = None, None
+        try:
+            result = action()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The compiler, the driver and PyTorch each raise kinds of their own.
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+        if self._on_every_rank(reason is None):
+            return result
+        self.add(part, reason or "it failed on another rank")
+        return None
+
+    @contextmanager
+    def everything(self) -> Iterator[None]:
+        self._all = True
+        try:
+            yield
+        finally:
+            self._all = False
+
+
+def row_error(got: Tensor, expected: Tensor) -> float:
+    """The largest distance between two rows, as a share of the expected one's length."""
+    got, expected = got.float(), expected.float()
+    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
+
+
+def check_kernels(kernels: "GpuKernels", model: "Architecture") -> None:
+    for part, cases in CASES.items():
+        kernels.fallbacks.attempt(part, functools.partial(_compare, kernels, model, cases))
+
+
+def _compare(kernels: "GpuKernels", model: "Architecture", cases: "Cases") -> None:
+    def results() -> list[Tensor]:
+        return list(cases(kernels, model, Samples(kernels.device, kernels.dtype)))
+
+    with kernels.fallbacks.everything():
+        expected = results()
+    for got, wanted in zip(results(), expected, strict=True):
+        # Two nearly equal numbers may round to fp8 values an eighth apart.
+        tolerance = 0.125 if wanted.itemsize == 1 else TOLERANCE
+        if not (error := row_error(got, wanted)) <= tolerance:
+            raise ArithmeticError(f"its result is {error:.0%} away from the reference's")
+
+
+def check_replay(kernels: "GpuKernels", graphed: GraphedForward, forward: Forward) -> None:
+    """Runs the whole model on a padded batch, in page 0, which no sequence holds yet."""
+    tokens = min(3, graphed.sizes[-1])
+    batch = Samples(kernels.device, kernels.dtype).batch([(0, 2), (0, 1)] if tokens == 3 else [(0, 1)])
+    # The second sequence reads the slot that the first writes.
+    batch.slots.copy_(batch.positions)[2:] = -1
+    batch.page_table.zero_()
+    replayed = graphed(batch).clone()
+    launched = forward(batch)
+    with kernels.fallbacks.everything():
+        expected = forward(batch)
+    # Rounding adds up over the layers, so the measure is how near the same kernels come without a graph.
+    error = row_error(replayed, expected)
+    if not replayed.isfinite().all() or error > 2 * row_error(launched, expected) + TOLERANCE:
+        raise ArithmeticError(f"a replay's logits are {error:.0%} away from the reference's")
+
+
+def _norms(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+    norm = samples.norm(model.hidden_size, model.family.norms_have_bias)
+    for residual in (None, samples.normal(3, model.hidden_size)):
+        yield from kernels.add_norm(samples.normal(3, model.hidden_size), residual, norm)
+
+
+def _activations(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+    halves = len(model.family.mlp_in)
+    yield kernels.activate(samples.normal(3, halves * model.mlp_size), model.activation, halves == 2)
+
+
+def _matmuls(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+    weight = samples.normal(48, model.hidden_size) / 8
+    # With any quantisation the output layer is int8.
+    methods = sorted({kernels.quantization, "int8"}) if kernels.quantization else []
+    for packed in [quantize(weight, method, kernels.device) for method in methods] or [weight]:
+        for fewer in [0, *tiles(kernels.gpu)][:-1]:
+            yield kernels.linear(samples.normal(fewer + 1, model.hidden_size), Linear(packed))
+
+
+def _layer(kernels: "GpuKernels", model: "Architecture", samples: Samples, batch: Batch) -> Attention:
+    kv_heads = min(2, model.kv_heads)
+    return samples.attention(
+        batch,
+        kv_heads * (model.heads // model.kv_heads),
+        kv_heads,
+        model.head_dim,
+        kernels.cache_dtype,
+        has_rope=model.rope_frequencies is not None,
+        has_norms=model.family.query_key_norms is not None,
+    )
+
+
+def _ropes(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+    batch = samples.batch([(13, 16), (31, 32)])
+    layer = _layer(kernels, model, samples, batch)
+    qkv = samples.normal(len(batch.ids), (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
+    yield kernels.rope_and_store(qkv, layer, batch)
+    yield layer.cache[1:]
+
+
+def _attentions(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+    long_enough_for_tall_tiles = 2 + TALL_FROM_ROWS * model.kv_heads // model.heads
+    for spans, window in ([(149, 150)], None), ([(5, 5 + long_enough_for_tall_tiles), (70, 71)], 40):
+        batch = samples.batch(spans)
+        layer = replace(_layer(kernels, model, samples, batch), window=window)
+        yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
+
+
+def _draws(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+    draws = samples.draws([(0, 0, 1, 0), (1, 0, 1, 0), (4, 5, 1, 0), (4, 9, 0.5, 0), (4, 0, 1, 0.7)])
+    tokens = kernels.sample(samples.normal(5, model.vocab_size, dtype=torch.float32), draws)
+    yield torch.nn.functional.one_hot(tokens.long().cpu(), model.vocab_size)
+
+
+Cases = Callable[["GpuKernels", "Architecture", Samples], Iterator[Tensor]]
+CASES: dict[str, Cases] = {
+    "norm": _norms,
+    "activation": _activations,
+    "matmul": _matmuls,
+    "rope": _ropes,
+    "attention": _attentions,
+    "sampling": _draws,
+}

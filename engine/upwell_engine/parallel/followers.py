@@ -1,0 +1,134 @@
+"""Rank 0's hold on the other ranks: it starts them, sends them each step, and notices when one dies."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from upwell_engine.engine import Engine, Outputs
+from upwell_engine.errors import EngineError, LoadError
+from upwell_engine.parallel import group
+from upwell_engine.settings import EngineSettings
+
+# A collective can fail a moment before the exit that caused it is seen.
+SECONDS_TO_SEE_AN_EXIT = 5
+SECONDS_TO_UNBLOCK = 15
+
+
+class Followers:
+    def __init__(self, settings: EngineSettings) -> None:
+        if torch.distributed.is_initialized():
+            raise LoadError("tensor parallel needs torch.distributed, which this process is using already")
+        self._settings = settings
+        self._store = group.open_rendezvous(settings.tensor_parallel_size)
+        self._death = ""
+        self._died, self._closed = threading.Event(), False
+        self._in_use, self._closing = threading.Lock(), threading.Lock()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[Any] = []
+        for rank in range(1, settings.tensor_parallel_size):
+            self._start(rank)
+
+    def _start(self, rank: int) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        errors, reporter = os.pipe()
+        arguments = [rank, self._store.port, theirs.fileno(), reporter]
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "upwell_engine.parallel.follow", *map(str, arguments)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno(), reporter],
+                # Out of the reach of Ctrl-C. It ends when its pipe closes.
+                start_new_session=True,
+            )
+        os.close(reporter)
+        self._processes.append(process)
+        self._pipes.append(ours)
+        threading.Thread(target=self._watch, args=(rank, process, errors), daemon=True).start()
+
+    def join(self, device: torch.device) -> group.Group:
+        settings = self._settings
+        for pipe in self._pipes:
+            pipe.send_bytes(json.dumps(settings.to_dict()).encode())
+        # Unlike the rendezvous, this wait ends if the rank does.
+        for pipe in self._pipes:
+            pipe.recv_bytes()
+        return group.join(self._store, 0, settings.tensor_parallel_size, device, settings.deterministic)
+
+    def send(self, packet: NDArray[Any]) -> None:
+        for pipe in self._pipes:
+            pipe.send_bytes(packet)
+
+    @contextmanager
+    def needed(self, kind: type[EngineError] = EngineError) -> Iterator[None]:
+        """For work that takes every rank. If one dies it raises `kind`, whatever the work gave."""
+        self.raise_if_dead(kind)
+        with self._in_use:
+            try:
+                yield
+            except EngineError:
+                raise
+            except Exception:
+                if not self._died.wait(SECONDS_TO_SEE_AN_EXIT):
+                    raise
+        self.raise_if_dead(kind)
+
+    def raise_if_dead(self, kind: type[EngineError] = EngineError) -> None:
+        if self._died.is_set():
+            raise kind(self._death)
+
+    def close(self) -> None:
+        with self._closing:
+            if self._closed:
+                return
+            self._closed = True
+            for process in self._processes:
+                process.kill()
+                process.wait()
+            # On a thread, because NCCL does not return while a graph that uses it exists.
+            leaving = threading.Thread(target=group.leave, daemon=True)
+            with suppress(RuntimeError):  # No thread can start while Python exits.
+                leaving.start()
+                leaving.join(SECONDS_TO_SEE_AN_EXIT)
+
+    def _watch(self, rank: int, process: "subprocess.Popen[bytes]", errors: int) -> None:
+        with open(errors, "rb") as reports:
+            reason = reports.read().decode(errors="replace")
+        status = process.wait()
+        if self._closed or self._died.is_set():
+            return
+        ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+        self._death = f"tensor parallel rank {rank} " + (f"failed: {reason}" if reason else ending)
+        self._died.set()
+        self.close()
+        if not self._in_use.acquire(timeout=SECONDS_TO_UNBLOCK):
+            # Nothing can interrupt a thread that waits for a GPU, and to hang would be worse.
+            print(f"upwell: {self._death}, and rank 0 is stuck waiting for it", file=sys.stderr, flush=True)
+            os._exit(1)
+        self._in_use.release()
+
+
+class LeadingEngine(Engine):
+    """An engine that fails once a rank has died, be it busy or idle."""
+
+    def __init__(self, followers: Followers, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options, on_close=weakref.finalize(self, followers.close))
+        self._followers = followers
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._followers.raise_if_dead()
+        return super().wait(timeout)
+
+    def step(self) -> Outputs:
+        with self._followers.needed():
+            return super().step()
