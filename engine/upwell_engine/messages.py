@@ -39,7 +39,7 @@ class Delta:
     text: str
     token_ids: list[int]
     finish_reason: str | None = None
-    """Set on a choice's last delta: `stop` or `length`."""
+    """Set on a choice's last delta: `stop`, `length` or `content_filter`."""
     last: bool = False
     """No delta of this request follows."""
     logprobs: list[Logprobs] | None = None

@@ -51,4 +51,8 @@ class EngineSettings(Options):
     deterministic: bool = option(
         False, boolean, "Give the same tokens in any batch on a GPU, at a cost in speed."
     )
+    guard_file: str | None = option(None, text, "A file of terms and patterns that no reply may contain.")
+    guard_action: str | None = option(
+        None, one_of("mask", "stop"), "What the guard does at a match: mask (the default) or stop."
+    )
     speculative: str | None = option(None, text, "Speculative decoding: ngram, or a draft model.")

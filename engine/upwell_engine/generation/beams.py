@@ -115,4 +115,7 @@ class BeamSearch:
         deltas = [replace(beam.so_far, index=index) for index, beam in enumerate(self._finished[:wanted])]
         deltas[0].prompt_logprobs = self.generation.take_prompt_logprobs()
         deltas[-1].last = True
+        for delta in deltas:
+            if screen := self.generation.job.screen():
+                screen.filter(delta)
         return deltas

@@ -7,12 +7,12 @@ from upwell_engine.scheduler.sequence import Sequence
 
 
 class Choice:
-    __slots__ = ("_count", "_cumulative_logprob", "_index", "_stream", "generation", "policy")
+    __slots__ = ("_count", "_cumulative_logprob", "_index", "_screen", "_stream", "generation", "policy")
 
     def __init__(self, generation: Generation, index: int) -> None:
         self.generation, self._index = generation, index
         self.policy = generation.job.policy(index)
-        self._stream = generation.job.text_stream()
+        self._stream, self._screen = generation.job.text_stream(), generation.job.screen()
         self._count = 0
         self._cumulative_logprob = 0.0
 
@@ -48,6 +48,10 @@ class Choice:
                 for score in kept:
                     self._cumulative_logprob += score.logprob
                 delta.cumulative_logprob = self._cumulative_logprob
+        if self._screen:
+            self._screen.filter(delta)
+            if not (delta.token_ids or delta.finish_reason or delta.prompt_logprobs):
+                return []
         if delta.finish_reason:
             generation.drop(sequence)
             delta.last = not generation.sequences

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from upwell_engine.errors import InvalidArgument
+from upwell_engine.guard.screen import Guard, Screen
 from upwell_engine.messages import Request
 from upwell_engine.options import integer, refusal, text
 from upwell_engine.sampling.policy import Policy, draw_record
@@ -32,6 +33,7 @@ class Job:
     bad_phrases: list[list[int]]
     grammar: "Grammar | None"
     arrival: float
+    guard: Guard | None = None
 
     @property
     def due(self) -> float:
@@ -51,6 +53,9 @@ class Job:
             candidates=candidates,
         )
 
+    def screen(self) -> Screen | None:
+        return None if self.guard is None else Screen(self.guard, self)
+
     def text_stream(self) -> TextStream:
         params = self.params
         return TextStream(
@@ -68,9 +73,10 @@ class Intake:
         eos_token_ids: frozenset[int],
         context: int,
         limited_by: str,
+        guard: Guard | None = None,
     ) -> None:
         """`limited_by` tells the user what sets `context`."""
-        self.tokenizer = tokenizer
+        self.tokenizer, self._guard = tokenizer, guard
         self._vocab_size, self._context, self._limited_by = vocab_size, context, limited_by
         self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
         self._most_characters = context * max(map(len, tokenizer.vocabulary()))
@@ -99,6 +105,7 @@ class Intake:
             bad_phrases=[phrase for phrase in phrases if phrase and max(phrase) < self._vocab_size],
             grammar=self._grammar(params),
             arrival=arrival,
+            guard=self._guard,
         )
 
     def _prompt_ids(self, prompt: str | list[int]) -> list[int]:

@@ -1,0 +1,97 @@
+"""Reads a guard file: one blocked term on a line, or `re:` and a pattern."""
+
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+import regex
+
+from upwell_engine.errors import LoadError
+
+PATTERN_PREFIX = "re:"
+MAX_TERM_LENGTH = 128
+
+# In these scripts nothing marks where a word ends, so a term may start and end anywhere.
+_UNSPACED = "".join(
+    rf"\p{{scx={script}}}" for script in ("Han", "Hira", "Kana", "Hang", "Thai", "Laoo", "Khmr", "Mymr")
+)
+_LETTER = rf"[^\W_{_UNSPACED}]"
+_WORD_EDGE = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
+_SPELLINGS = {" ": r"\s+", "'": "['’]", "’": "['’]"}
+
+Trie = dict[str, "Trie"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    pattern: regex.Pattern
+    unsettled: regex.Pattern
+    """Matches only partially, and does so wherever more text could change what `pattern` finds."""
+
+    @classmethod
+    def compile(cls, name: str, source: str) -> "Rule":
+        pattern = regex.compile(source)
+        # Partial matching takes the end of the text for a real word edge, unless a character is asked for.
+        patient = regex.sub(r"\\.", lambda m: rf"(?=[\s\S]){m[0]}" if m[0][1] in "bBmM" else m[0], source)
+        return cls(name, pattern, regex.compile(rf"(?:{patient})[\s\S](*FAIL)"))
+
+
+def read_rules(path: Path) -> list[Rule]:
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise LoadError(f"cannot read the guard file {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise LoadError(
+            f"the guard file {path} is not UTF-8 at byte {error.start}; save it as UTF-8"
+        ) from None
+    rules, terms = [], []
+    for number, line in enumerate(map(str.strip, lines), start=1):
+        try:
+            if "\0" in line:
+                raise ValueError("it holds a zero byte; save the file as UTF-8")
+            if line.lower().startswith(PATTERN_PREFIX):
+                rules.append(_pattern_rule(f"pattern on line {number}", line[len(PATTERN_PREFIX) :].lstrip()))
+            elif line and line.split()[0] != "#":
+                terms.append(_term(line))
+        except (ValueError, regex.error, RecursionError, OverflowError) as error:
+            raise LoadError(f"cannot use line {number} of the guard file {path}: {error}") from None
+    if any(terms):
+        rules.append(_terms_rule(terms))
+    if not rules:
+        raise LoadError(f"the guard file {path} holds no term and no pattern")
+    return rules
+
+
+def _pattern_rule(name: str, source: str) -> Rule:
+    rule = Rule.compile(name, source)
+    if rule.pattern.match(""):
+        raise ValueError("the pattern matches the empty text")
+    return rule
+
+
+def _term(line: str) -> str:
+    # Pasted lists bring these along unseen, and the term would then never match.
+    term = " ".join(regex.sub("[\u200b\u200e\u200f\u00ad\ufeff]", "", line).split())
+    if len(term) > MAX_TERM_LENGTH:
+        raise ValueError(f"a term may have at most {MAX_TERM_LENGTH} characters, not {len(term)}")
+    return term
+
+
+def _terms_rule(terms: list[str]) -> Rule:
+    """All in one pattern, shaped as a trie, so that a long list costs little more than a short one."""
+    trie: Trie = {}
+    for spelling in {unicodedata.normalize(form, term) for term in terms if term for form in ("NFC", "NFD")}:
+        node = trie
+        for character in spelling:
+            # One branch for both cases, so that the longest term wins.
+            lower = character.lower() if len(character.lower()) == 1 else character
+            node = node.setdefault(_SPELLINGS.get(lower) or regex.escape(lower), {})
+        node[""] = {}
+    return Rule.compile("list of terms", f"{_WORD_EDGE}(?i:{_alternatives(trie)}){_WORD_EDGE}")
+
+
+def _alternatives(trie: Trie) -> str:
+    branches = [atom + _alternatives(trie[atom]) for atom in sorted(trie, reverse=True)]
+    return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)
