@@ -1,0 +1,110 @@
+"""What a conversation store does, the record that it keeps, and the store in memory."""
+
+import json
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Protocol
+
+from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_server.chat.messages import Message, to_json
+
+FORMAT_VERSION = 1
+ENTRY_OVERHEAD = 256
+
+
+class Store(Protocol):
+    """A claim keeps other servers out of a conversation. Within one server, `Lines` does."""
+
+    def read(self, session_id: str) -> bytes | None: ...
+
+    def claim(self, session_id: str, owner: str) -> bool:
+        """False while someone else has it."""
+
+    def renew(self, session_id: str, owner: str) -> None:
+        """Raises Unavailable if the claim has lapsed."""
+
+    def write(self, session_id: str, owner: str, record: bytes | None) -> None:
+        """Replaces the record, or deletes it. Raises Unavailable if the claim has lapsed."""
+
+    def release(self, session_id: str, owner: str) -> None:
+        """Never raises."""
+
+
+def to_record(messages: list[Message]) -> bytes | None:
+    return to_json({"version": FORMAT_VERSION, "messages": messages}).encode() if messages else None
+
+
+def from_record(record: bytes | None) -> list[Message]:
+    match _parsed(record) if record is not None else {"version": FORMAT_VERSION, "messages": []}:
+        case {"version": int(version)} if version > FORMAT_VERSION:
+            raise EngineError(
+                f"this conversation is stored in format version {version}, and this server reads up to "
+                f"{FORMAT_VERSION}; upgrade Upwell, or delete the conversation"
+            )
+        case {"version": 1, "messages": list(messages)} if all(map(_is_message, messages)):
+            return messages
+    raise EngineError("this conversation's stored record is damaged; delete the conversation")
+
+
+def _parsed(record: bytes) -> object:
+    try:
+        return json.loads(record)
+    except (ValueError, RecursionError):
+        return None
+
+
+def _is_message(item: object) -> bool:
+    return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+
+
+class MemoryStore:
+    """Records stand in the order of their writing, which is also the order in which they expire."""
+
+    def __init__(self, ttl: float, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._ttl, self._capacity, self._clock = ttl, capacity, clock
+        self._entries: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def read(self, session_id: str) -> bytes | None:
+        with self._lock:
+            self._prune()
+            return self._entries[session_id][1] if session_id in self._entries else None
+
+    def write(self, session_id: str, owner: str, record: bytes | None) -> None:
+        if record is not None and _size(session_id, record) > self._capacity:
+            raise InvalidArgument(
+                f"the conversation takes {len(record)} bytes, more than session_memory_mb allows for all"
+            )
+        with self._lock:
+            self._forget(session_id)
+            if record is not None:
+                self._entries[session_id] = self._clock() + self._ttl, record
+                self._used += _size(session_id, record)
+            self._prune()
+
+    def claim(self, session_id: str, owner: str) -> bool:
+        return True
+
+    def renew(self, session_id: str, owner: str) -> None:
+        pass
+
+    def release(self, session_id: str, owner: str) -> None:
+        pass
+
+    def _prune(self) -> None:
+        while self._entries:
+            oldest, (expiry, _) = next(iter(self._entries.items()))
+            if expiry > self._clock() and self._used <= self._capacity:
+                return
+            self._forget(oldest)
+
+    def _forget(self, session_id: str) -> None:
+        if entry := self._entries.pop(session_id, None):
+            self._used -= _size(session_id, entry[1])
+
+
+def _size(session_id: str, record: bytes) -> int:
+    return len(session_id.encode()) + len(record) + ENTRY_OVERHEAD

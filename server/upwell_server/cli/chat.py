@@ -1,0 +1,165 @@
+"""`upwell chat`."""
+
+import re
+import sys
+import time
+import uuid
+from contextlib import closing, suppress
+from typing import Annotated, Any
+
+import typer
+
+from upwell_client import Client, Completion, Unreachable, UpwellError
+from upwell_client.protocol import DEFAULT_URL
+
+HELP = """\
+/history      show what the model remembers
+/reset        forget the turns, and keep the system message
+/system TEXT  set the system message, from the next turn on
+/exit         leave; Ctrl-D does too
+End a line with \\ to go on in the next. Ctrl-C stops a reply."""
+ENDINGS = {"length": "cut at the token limit", "content_filter": "ended by the output guard"}
+CONNECT_SECONDS = 10
+
+# A model's text must not move the cursor or retitle the window.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
+
+
+def command(
+    url: Annotated[str, typer.Option(help="Triton, as http://host:8000 or grpc://host:8001.")] = DEFAULT_URL,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    session: Annotated[
+        str | None, typer.Option(help="Go on with the conversation of this id, and keep it on leaving.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply. Default: no limit.")] = None,
+    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
+    top_p: Annotated[
+        float, typer.Option(help="Choose among the likeliest tokens that add up to this.")
+    ] = 0.9,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Chat with a running server."""
+    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    try:
+        with Client(url) as client:
+            chat = Chat(client, uuid.uuid4().hex if session is None else session, system, sampling)
+            chat.greet()
+            try:
+                chat.run()
+            finally:
+                if session is None:
+                    chat.forget()
+    except Unreachable as error:
+        sys.exit(f"upwell: {error}. Is `upwell serve` running there?")
+    except UpwellError as error:
+        sys.exit(f"upwell: {error}")
+
+
+class Chat:
+    """With piped input there is no one to try again, so it shows only replies and ends at an error."""
+
+    def __init__(self, client: Client, session_id: str, system: str | None, sampling: dict[str, Any]) -> None:
+        self._client, self._session_id = client, session_id
+        self._system, self._sampling = system, sampling
+        self._interactive = sys.stdin.isatty()
+
+    def greet(self) -> None:
+        model = self._client.info(timeout=CONNECT_SECONDS)["model"]
+        earlier = self._client.read_session(self._session_id)
+        if self._interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401  Importing it gives `input` line editing and history.
+            self._note(f"Chatting with {model}. /help lists the commands, and Ctrl-D leaves.")
+            _show_messages(earlier)
+
+    def run(self) -> None:
+        while True:
+            try:
+                if not self._obey(self._read().strip()):
+                    return
+            except EOFError:
+                return self._note("")
+            except KeyboardInterrupt:
+                if not self._interactive:
+                    raise
+                self._note("\nCtrl-D or /exit leaves.")
+            except (UpwellError, UnicodeDecodeError) as error:
+                if not self._interactive:
+                    sys.exit(f"upwell: {error}")
+                typer.secho(_printable(str(error)), fg="red", err=True)
+
+    def forget(self) -> None:
+        with suppress(UpwellError):
+            self._client.delete_session(self._session_id)
+
+    def _read(self) -> str:
+        lines = [input("\n> " if self._interactive else "")]
+        while lines[-1].endswith("\\"):
+            lines[-1] = lines[-1][:-1]
+            lines.append(input("  " if self._interactive else ""))
+        return "\n".join(lines)
+
+    def _obey(self, line: str) -> bool:
+        """Whether to go on."""
+        match found.groups() if (found := _COMMAND.fullmatch(line)) else None:
+            case None:
+                if line:
+                    self._say(line)
+            case ("/exit" | "/quit", None):
+                return False
+            case ("/history", None):
+                _show_messages(self._client.read_session(self._session_id))
+            case ("/reset", None):
+                self._client.reset_session(self._session_id)
+                self._note("The conversation starts afresh.")
+            case ("/system", str(text)):
+                self._system = text
+            case _:
+                typer.echo(HELP, err=True)
+        return True
+
+    def _say(self, text: str) -> None:
+        messages = [] if self._system is None else [{"role": "system", "content": self._system}]
+        messages.append({"role": "user", "content": text})
+        chunks, began = [], time.monotonic()
+        stream = self._client.stream_chat(messages, session_id=self._session_id, **self._sampling)
+        try:
+            with closing(stream):
+                for chunk in stream:
+                    chunks.append(chunk)
+                    print(_printable(chunk.text), end="", flush=True)
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            return self._note("\nStopped. The model will not remember this turn.")
+        except UpwellError:
+            print(end="\n" if chunks else "")
+            raise
+        print(flush=True)
+        self._note(_summary(Completion.join(chunks), time.monotonic() - began))
+
+    def _note(self, text: str) -> None:
+        if self._interactive:
+            typer.secho(_printable(text), dim=True, err=True)
+
+
+def _summary(reply: Completion, seconds: float) -> str:
+    notes = [f"{reply.num_output_tokens} tokens in {seconds:.1f} s"]
+    if reply.finish_reason in ENDINGS:
+        notes.append(ENDINGS[reply.finish_reason])
+    if reply.dropped_turns:
+        notes.append(f"oldest turns dropped to make room: {reply.dropped_turns}")
+    return f"({'; '.join(notes)})"
+
+
+def _show_messages(messages: list[dict[str, Any]]) -> None:
+    for message in messages:
+        typer.echo(
+            typer.style(_printable(f"{message['role']}: "), bold=True) + _printable(message["content"])
+        )
+
+
+def _printable(text: str) -> str:
+    encoding = sys.stdout.encoding
+    return _CONTROL_CHARACTERS.sub("", text).encode(encoding, "replace").decode(encoding)
