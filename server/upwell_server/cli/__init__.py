@@ -29,7 +29,7 @@ COMMANDS = {
 }
 MODULES_OF_EXTRA = {
     "engine": ("torch", "transformers", "msgspec", "redis"),
-    "server": ("torch", "transformers", "msgspec", "fastapi", "uvicorn"),
+    "server": ("torch", "transformers", "msgspec", "fastapi", "uvicorn", "cachetools"),
     "export": ("torch", "transformers", "onnx", "onnxruntime"),
 }
 

@@ -5,8 +5,12 @@ import re
 import sys
 
 OURS = "upwell: "
-# With this, Triton writes messages as they are, not as JSON strings.
-LOG_ENVIRONMENT = {"TRITON_SERVER_ESCAPE_LOG_MESSAGES": "0", "PYTHONUNBUFFERED": "1"}
+LOG_ENVIRONMENT = {
+    # Triton would otherwise write each message as a JSON string.
+    "TRITON_SERVER_ESCAPE_LOG_MESSAGES": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
 FAILED_MODEL = re.compile(
     r"(?:failed to load|Poll failed for model directory) '(?P<model>.+?)'"
     r"(?: version \d+: [A-Z][a-z ]+)?: (?P<cause>.*)"
