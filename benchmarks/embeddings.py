@@ -5,9 +5,10 @@ batch size and threading. The server gets one text a request from 32 clients, wh
 """
 
 import argparse
+import asyncio
 import itertools
+import json
 import os
-import queue
 import random
 import statistics
 import sys
@@ -20,14 +21,13 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import tokenizers
-import tritonclient.grpc
 
 from tests.support.serving import serve
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CLIENTS = 32
 BAR = 0.85
-BATCH_SIZES = (1, 4, 16)
+BATCH_SIZES = (1, 2, 4, 16)
 
 
 def make_texts(tokenizer: tokenizers.Tokenizer, count: int, shortest: int, longest: int) -> list[str]:
@@ -50,6 +50,7 @@ def in_process(artifact: Path, rows: list[list[int]], batch_size: int, workers: 
     """Texts a second, with the cores divided among `workers` threads that each run their own batches."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0)) // workers
+    options.enable_mem_pattern = False  # As in the server: it does not suit changing shapes.
     run = partial(
         onnxruntime.InferenceSession(artifact, options, ["CPUExecutionProvider"]).run, ["embedding"]
     )
@@ -62,26 +63,34 @@ def in_process(artifact: Path, rows: list[list[int]], batch_size: int, workers: 
         return len(rows) / (time.perf_counter() - start)
 
 
-def served(address: str, texts: list[str], passes: int) -> float:
+def served(port: int, texts: list[str], passes: int) -> float:
     """Texts a second, from an idle server until the last answer."""
-    answers: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
-    with tritonclient.grpc.InferenceServerClient(address) as client:
+    waiting = iter([encode_request(text) for text in texts] * passes)
 
-        def send(text: str) -> None:
-            tensor = tritonclient.grpc.InferInput("text", [1, 1], "BYTES")
-            tensor.set_data_from_numpy(np.array([[text.encode()]], object))
-            client.async_infer("minilm_text", [tensor], lambda result, error: answers.put(error))
+    # Bare sockets, because a client library's time would come out of the server's cores.
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        for request in waiting:
+            writer.write(request)
+            head = (await reader.readuntil(b"\r\n\r\n")).lower()
+            body = await reader.readexactly(int(head.split(b"\ncontent-length:")[1].split()[0]))
+            if not head.startswith(b"http/1.1 200"):
+                raise RuntimeError(body.decode())
+        writer.close()
 
-        waiting = iter(texts * passes)
+    async def all_clients() -> float:
         start = time.perf_counter()
-        for text in itertools.islice(waiting, CLIENTS):
-            send(text)
-        for _ in range(len(texts) * passes):
-            if error := answers.get():
-                raise error
-            if text := next(waiting, ""):
-                send(text)
+        await asyncio.gather(*(client() for _ in range(CLIENTS)))
         return len(texts) * passes / (time.perf_counter() - start)
+
+    return asyncio.run(all_clients())
+
+
+def encode_request(text: str) -> bytes:
+    inputs = [{"name": "text", "shape": [1, 1], "datatype": "BYTES", "data": [text]}]
+    body = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
+    head = f"POST /v2/models/minilm_text/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
 
 
 def measure(repository: Path, arguments: argparse.Namespace) -> float:
@@ -103,10 +112,10 @@ def measure(repository: Path, arguments: argparse.Namespace) -> float:
 
     ratios = []
     with serve("--no-llm", "--model-repository", repository) as server:
-        served(server.grpc_address, texts[: 2 * CLIENTS], passes=1)
+        served(server.http_port, texts[: 2 * CLIENTS], passes=1)
         # Taking turns keeps a change in the machine's speed out of the ratio.
         for _ in range(arguments.rounds):
-            ours, theirs = served(server.grpc_address, texts, passes=2), baseline(*best)
+            ours, theirs = served(server.http_port, texts, passes=2), baseline(*best)
             ratios.append(ours / theirs)
             print(f"served {ours:.0f} texts/s, best in process {theirs:.0f} texts/s: {ratios[-1]:.0%}")
     return statistics.median(ratios)

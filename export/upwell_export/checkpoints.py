@@ -36,6 +36,7 @@ PROSE = (
     "Sales fell by 12 percent in March, and the company closed two of its factories.",
     "She planted beans along the south wall, where the sun stays until the evening.",
 )
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 PROBE_SHAPES = ((1, 1), (1, 5), (3, 33), (7, 14), (1, 130))
 
 
@@ -180,7 +181,8 @@ def _describe_past(decoder: torch.nn.Module) -> list[Tensor]:
 
 def _load_tokenizer(model: str, limit: int | None) -> tokenizers.Tokenizer | None:
     """The checkpoint's tokenizer, set to truncate at its own maximum length and never to pad."""
-    if not any(find_file(model, name) for name in ("tokenizer_config.json", "tokenizer.json", "vocab.txt")):
+    # Without any of these, transformers makes up a tokenizer that knows no words.
+    if not any(find_file(model, name) for name in TOKENIZER_FILES):
         return None
     loaded = transformers.AutoTokenizer.from_pretrained(model)
     if not hasattr(loaded, "backend_tokenizer"):

@@ -43,8 +43,20 @@ def quantize(path: Path, mode: str, samples: list[Arrays], check: Callable[[Path
             except CheckFailed:
                 if kept == counts[-1]:
                     raise
-        onnx_graph.save(onnx.load(trial), path)
-    return f"{len(layers) - kept} of {len(layers)} layers are int8."
+        model = onnx.load(trial)
+        converted = _count_int8_layers(model)
+        onnx_graph.save(model, path)
+    return f"{converted} of {len(layers)} layers are int8."
+
+
+def _count_int8_layers(model: onnx.ModelProto) -> int:
+    weights = {each.name for each in model.graph.initializer if each.data_type == onnx.TensorProto.INT8}
+    weights |= {
+        node.output[0]
+        for node in model.graph.node
+        if node.op_type == "DequantizeLinear" and node.input[0] in weights
+    }
+    return sum(node.input[1] in weights for node in model.graph.node if len(node.input) > 1)
 
 
 def _rank_layers(path: Path, scratch: Path, operators: tuple[str, ...], samples: list[Arrays]) -> list[str]:
@@ -73,7 +85,8 @@ def _convert(path: Path, target: Path, mode: str, layers: list[str], samples: li
     data = target.with_name(f"{target.name}.data")
     data.unlink(missing_ok=True)  # ONNX would append to it.
     common = {
-        "nodes_to_quantize": layers,
+        # The dynamic quantiser first turns each Gemm into a MatMul, which it renames.
+        "nodes_to_quantize": [name for layer in layers for name in (layer, f"{layer}_MatMul")],
         "op_types_to_quantize": list(OPERATORS[mode]),
         "per_channel": True,
         "weight_type": quantization.QuantType.QInt8,

@@ -89,6 +89,8 @@ def load_module(
     if max_length:
         if "length" not in source.axis_sizes(example):
             raise ExportError('--max-length limits the dynamic axis named "length", and no input has one.')
+        if source.axis_sizes(example)["length"] > max_length:
+            raise ExportError("The example, which also warms the model up, is longer than --max-length.")
         source.max_sizes = {"length": max_length}
     source.probes += _vary(source)
     return source

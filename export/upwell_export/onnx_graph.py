@@ -1,13 +1,17 @@
 """Writes, rewrites and opens ONNX files."""
 
+import contextlib
+import io
 import shutil
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnxruntime
 import torch
+from torch.nn.utils import rnn
 
 from upwell_export.source import Arrays, Run, Source, Tensor
 
@@ -17,7 +21,30 @@ FUSED_DOMAIN = "com.microsoft"
 MAX_INLINE_BYTES = 2 * 10**9
 
 
+class _KeepPackedOutputs(torch.nn.Module):
+    """The exporter crashes on an RNN whose packed output goes unused. `write` drops these outputs."""
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        extras = []
+
+        def keep(layer: Any, received: Any, result: Any) -> None:
+            if isinstance(result[0], rnn.PackedSequence):
+                extras.append(rnn.pad_packed_sequence(result[0])[0])
+
+        with contextlib.ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, torch.nn.RNNBase):
+                    hooks.enter_context(layer.register_forward_hook(keep))
+            return (*self.module(*inputs), *extras)
+
+
 def write(source: Source, module: torch.nn.Module, outputs: list[Tensor], path: Path) -> None:
+    if not isinstance(module, torch.jit.ScriptModule):
+        module = _KeepPackedOutputs(module).eval()
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch, torch.no_grad():
         raw = Path(scratch, path.name)
         # The TorchScript-based exporter keeps a scripted module's branches, and takes seconds.
@@ -70,8 +97,10 @@ def optimize(path: Path, heads: int, width: int, *, fuse_attention: bool) -> Non
     # Left to themselves, these assume that positions count from 0 and that all padding is on the right.
     fusions.use_raw_attention_mask(True)
     fusions.enable_embed_layer_norm = False
+    fusions.enable_layer_norm = False  # Its RMS norm fails ONNX's checker. The runtime fuses that on loading.
     fusions.enable_attention = fuse_attention
-    fused = optimizer.optimize_by_fusion(onnx.load(path), "bert", heads, width, fusions)
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints each fusion that it has to give up.
+        fused = optimizer.optimize_by_fusion(onnx.load(path), "bert", heads, width, fusions)
     fused.topological_sort()
     if all(opset.domain != FUSED_DOMAIN for opset in fused.model.opset_import):
         fused.model.opset_import.add(domain=FUSED_DOMAIN, version=1)

@@ -8,8 +8,7 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from upwell_engine.errors import EngineError
-from upwell_server.artifacts.batching import Batcher
-from upwell_server.artifacts.inputs import Arrays
+from upwell_server.artifacts.batching import Answer, Batcher
 from upwell_server.artifacts.manifest import Classify, Tokenize, read_manifest
 from upwell_server.artifacts.runtimes import load_runtime
 from upwell_server.artifacts.text import ClassifyStep, TokenizeStep
@@ -33,30 +32,19 @@ class TritonPythonModel:
             pb_utils.Logger.log_info(f"{args['model_name']} runs on {runtime.device}")
             self._step = Batcher(manifest, runtime)
 
-    def execute(self, requests: list[Any]) -> None:
-        """Sends each answer when it is ready, so that the next step and the client overlap with the rest."""
-        unanswered = dict(enumerate(requests))
-        try:
-            inputs = [{each.name(): each.as_numpy() for each in request.inputs()} for request in requests]
-            wanted = {name for request in requests for name in request.requested_output_names()}
-            for index, answer in self._step.answer(inputs, wanted):
-                self._send(requests[index], answer)
-                del unanswered[index]
-        except Exception as error:
-            for request in unanswered.values():
-                self._send(request, EngineError(f"{type(error).__name__}: {error}"))
+    def execute(self, requests: list[Any]) -> list[Any]:
+        # Sending each answer as soon as it is ready doubles the time spent outside the model.
+        inputs = [{each.name(): each.as_numpy() for each in request.inputs()} for request in requests]
+        wanted = {name for request in requests for name in request.requested_output_names()}
+        return list(map(self._response, requests, self._step.answer(inputs, wanted)))
 
-    def _send(self, request: Any, answer: Arrays | EngineError) -> None:
+    def _response(self, request: Any, answer: Answer) -> Any:
         if isinstance(answer, EngineError):
             code = getattr(pb_utils.TritonError, answer.code)
-            response = pb_utils.InferenceResponse(
-                error=pb_utils.TritonError(f"{answer.code}: {answer}", code)
-            )
-        else:
-            # Up to 24.11, Triton can crash when it drops an output that was not requested.
-            names = request.requested_output_names()
-            response = pb_utils.InferenceResponse([self._tensor(name, answer[name]) for name in names])
-        request.get_response_sender().send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+            return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{answer.code}: {answer}", code))
+        # Up to 24.11, Triton can crash when it drops an output that was not requested.
+        names = request.requested_output_names()
+        return pb_utils.InferenceResponse([self._tensor(name, answer[name]) for name in names])
 
     def _tensor(self, name: str, array: np.ndarray) -> Any:
         is_scalar = array.ndim == self._batch_axes

@@ -1,8 +1,7 @@
 """Runs the requests of one Triton batch in groups of similar length, and gives each its own answer."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,17 +11,16 @@ from upwell_server.artifacts.inputs import Arrays, Sizes, axis_sizes, complete
 from upwell_server.artifacts.manifest import FILLER, MASK, Network, Tensor
 from upwell_server.artifacts.runtimes import Runtime
 
-Answer = tuple[int, Arrays | EngineError]
+Answer = Arrays | EngineError
 
 
 @dataclass(eq=False)
 class _Piece:
     """Rows of one request that run together: all of them, or one text."""
 
-    request: int
     inputs: Arrays
     sizes: Sizes
-    outputs: Arrays | EngineError | None = field(default=None, init=False)
+    outputs: Answer = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -37,44 +35,37 @@ class Batcher:
     def __init__(self, network: Network, runtime: Runtime) -> None:
         self._network = network
         self._runtime = runtime
-        self._pool = ThreadPoolExecutor(runtime.parallel_runs)
+        self._pool = ThreadPoolExecutor(runtime.lanes)
         self._has_mask = any(tensor.name == MASK and tensor.default for tensor in network.inputs)
 
-    def answer(self, requests: list[Arrays], wanted: set[str]) -> Iterator[Answer]:
-        """Yields each request's index with its outputs or its error, as soon as it is known."""
+    def answer(self, requests: list[Arrays], wanted: set[str]) -> list[Answer]:
         outputs = [tensor for tensor in self._network.outputs if tensor.name in wanted]
-        pieces_of: dict[int, list[_Piece]] = {}
-        for index, given in enumerate(requests):
+        work: list[list[_Piece] | EngineError] = []
+        for given in requests:
             try:
-                pieces_of[index] = self._split(index, complete(self._network, given))
+                work.append(self._split(complete(self._network, given)))
             except InvalidArgument as error:
-                yield index, error
-        groups = self._group([piece for pieces in pieces_of.values() for piece in pieces])
-        for _ in self._run_all(groups, outputs):
-            for index, pieces in list(pieces_of.items()):
-                if all(piece.outputs is not None for piece in pieces):
-                    yield index, self._reassemble(pieces_of.pop(index), outputs)
+                work.append(error)
+        groups = self._group([piece for each in work if isinstance(each, list) for piece in each])
+        # Where there are enough groups, giving each a core beats dividing every operator among the cores.
+        if self._runtime.lanes > 1 and len(groups) > self._runtime.lanes // 2:
+            list(self._pool.map(lambda group: self._run(group, outputs, in_lane=True), groups))
+        else:
+            for group in groups:
+                self._run(group, outputs, in_lane=False)
+        return [self._reassemble(each, outputs) if isinstance(each, list) else each for each in work]
 
-    def _run_all(self, groups: list[list[_Piece]], outputs: list[Tensor]) -> Iterator[None]:
-        """Yields each time that a group ends."""
-        if len(groups) == 1:
-            self._run(groups[0], outputs)
-            yield
-            return
-        for run in as_completed([self._pool.submit(self._run, group, outputs) for group in groups]):
-            yield run.result()
-
-    def _split(self, request: int, arrays: Arrays) -> list[_Piece]:
+    def _split(self, arrays: Arrays) -> list[_Piece]:
         sizes = axis_sizes(self._network, arrays)
         if not self._has_mask or arrays[MASK].min() != FILLER:
-            return [_Piece(request, arrays, sizes)]
+            return [_Piece(arrays, sizes)]
         pieces = []
         for row, mask in enumerate(arrays[MASK]):
             length = int((mask != FILLER).sum())
             if length == 0 or FILLER in mask[:length] or self._network.axis_sums:
                 raise InvalidArgument(f"{MASK} holds {FILLER}, outside the range 0 to 1")
-            own = {"batch": 1, "length": length}
-            pieces.append(_Piece(request, _cut(arrays, self._network.inputs, row, own), own))
+            own = sizes | {"batch": 1, "length": length}
+            pieces.append(_Piece(_cut(arrays, self._network.inputs, row, own), own))
         return pieces
 
     def _group(self, pieces: list[_Piece]) -> list[list[_Piece]]:
@@ -96,17 +87,17 @@ class Batcher:
         tokens = longest * sum(member.rows for member in (*group, piece))
         return padding <= self._runtime.max_padding and tokens <= self._runtime.max_tokens
 
-    def _run(self, group: list[_Piece], outputs: list[Tensor]) -> None:
+    def _run(self, group: list[_Piece], outputs: list[Tensor], in_lane: bool) -> None:
         try:
             inputs = _stack([piece.inputs for piece in group], self._network.inputs)
-            results = self._runtime.run(inputs, [tensor.name for tensor in outputs])
+            results = self._runtime.run(inputs, [tensor.name for tensor in outputs], in_lane)
         except Exception as error:
             if len(group) == 1:
                 group[0].outputs = _explain(error)
                 return
             # Only the request at fault may fail.
             for piece in group:
-                self._run([piece], outputs)
+                self._run([piece], outputs, in_lane)
             return
         row = 0
         for piece in group:
@@ -117,12 +108,12 @@ class Batcher:
             row += piece.rows
 
     @staticmethod
-    def _reassemble(pieces: list[_Piece], outputs: list[Tensor]) -> Arrays | EngineError:
+    def _reassemble(pieces: list[_Piece], outputs: list[Tensor]) -> Answer:
         parts = []
         for piece in pieces:
             if isinstance(piece.outputs, EngineError):
                 return piece.outputs
-            parts.append(piece.outputs or {})
+            parts.append(piece.outputs)
         return _stack(parts, outputs)
 
 

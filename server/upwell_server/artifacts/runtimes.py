@@ -11,10 +11,13 @@ from upwell_engine.errors import LoadError
 from upwell_server.artifacts.inputs import Arrays
 from upwell_server.artifacts.manifest import Network
 
+# A session's thread count is fixed, so lanes need a second session, with its own copy of the weights.
+MAX_DOUBLED_BYTES = 512 * 2**20
+
 
 class Runtime(ABC):
     device = "cpu"
-    parallel_runs = 1
+    lanes = 1  # How many runs may go on at once, each on one core.
 
     @property
     def max_padding(self) -> int:
@@ -24,10 +27,10 @@ class Runtime(ABC):
     @property
     def max_tokens(self) -> int:
         """Past this, a larger run is no faster, and only keeps its requests waiting."""
-        return 512 if self.device == "cpu" else 32768
+        return 256 if self.device == "cpu" else 32768
 
     @abstractmethod
-    def run(self, inputs: Arrays, outputs: list[str]) -> Arrays: ...
+    def run(self, inputs: Arrays, outputs: list[str], in_lane: bool = False) -> Arrays: ...
 
 
 def load_runtime(network: Network, folder: Path, gpu: int | None) -> Runtime:
@@ -49,8 +52,8 @@ class OnnxRuntime(Runtime):
         options.log_severity_level = 3
         # Triton and the other steps share these cores, and spinning would take their time.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
-        self.parallel_runs = len(os.sched_getaffinity(0))
+        options.intra_op_num_threads = cores = len(os.sched_getaffinity(0))
+        options.enable_mem_pattern = False  # It plans for one shape, and every batch has another.
         providers: list[Any] = []
         # Asking for CUDA where there is no GPU fills the log with errors.
         if gpu is not None and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
@@ -62,9 +65,14 @@ class OnnxRuntime(Runtime):
         self.device = self._session.get_providers()[0].removesuffix("ExecutionProvider").lower()
         if network.provider not in ("auto", self.device):
             raise LoadError(f"ONNX Runtime could not start {network.provider}. The log above says why.")
+        weights = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
+        if self.device == "cpu" and cores > 1 and weights <= MAX_DOUBLED_BYTES:
+            options.intra_op_num_threads, self.lanes = 1, cores
+            self._lane_session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
-    def run(self, inputs: Arrays, outputs: list[str]) -> Arrays:
-        return dict(zip(outputs, self._session.run(outputs, inputs), strict=True))
+    def run(self, inputs: Arrays, outputs: list[str], in_lane: bool = False) -> Arrays:
+        session = self._lane_session if in_lane else self._session
+        return dict(zip(outputs, session.run(outputs, inputs), strict=True))
 
 
 class TorchScriptRuntime(Runtime):
@@ -80,7 +88,7 @@ class TorchScriptRuntime(Runtime):
         if self.device != "cpu":
             move_traced_constants(self._module, self.device)
 
-    def run(self, inputs: Arrays, outputs: list[str]) -> Arrays:
+    def run(self, inputs: Arrays, outputs: list[str], in_lane: bool = False) -> Arrays:
         import torch
 
         arguments = [torch.from_numpy(np.array(inputs[each.name])) for each in self._network.inputs]

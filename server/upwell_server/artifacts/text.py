@@ -1,6 +1,5 @@
 """The steps of a `NAME_text` ensemble that come before and after the network."""
 
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +19,14 @@ class TokenizeStep:
         self._manifest = manifest
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / manifest.file))
 
-    def answer(self, requests: list[Arrays], wanted: set[str]) -> Iterator[Answer]:
-        return _one_by_one(self._tokenize, requests)
+    def answer(self, requests: list[Arrays], wanted: set[str]) -> list[Answer]:
+        return [self._tokenize(request) for request in requests]
 
-    def _tokenize(self, request: Arrays) -> Arrays:
-        encodings = [self._encode(row, text) for row, text in enumerate(request["text"].ravel())]
+    def _tokenize(self, request: Arrays) -> Answer:
+        try:
+            encodings = [self._encode(row, text) for row, text in enumerate(request["text"].ravel())]
+        except InvalidArgument as error:
+            return error
         shape = (len(encodings), max(map(len, encodings)))
         ids = np.full(shape, self._manifest.pad_id, np.int64)
         mask = np.full(shape, self._manifest.pad_mask, np.int64)
@@ -43,6 +45,8 @@ class TokenizeStep:
             encoding = self._tokenizer.encode(text.decode())
         except UnicodeDecodeError as error:
             raise InvalidArgument(f"text {row} is not UTF-8: {error}") from error
+        except Exception as error:  # The only type that tokenizers raises.
+            raise InvalidArgument(f"text {row} cannot be tokenized: {error}") from error
         if not len(encoding):
             raise InvalidArgument(f"text {row} has no tokens")
         return encoding
@@ -53,8 +57,8 @@ class ClassifyStep:
         self._activation = manifest.activation
         self._labels = np.array([label.encode() for label in manifest.labels], object)
 
-    def answer(self, requests: list[Arrays], wanted: set[str]) -> Iterator[Answer]:
-        return _one_by_one(self._classify, requests)
+    def answer(self, requests: list[Arrays], wanted: set[str]) -> list[Answer]:
+        return [self._classify(request) for request in requests]
 
     def _classify(self, request: Arrays) -> Arrays:
         scores = logits = request["logits"]
@@ -63,11 +67,3 @@ class ClassifyStep:
         elif self._activation == "sigmoid":
             scores = np.exp(-np.logaddexp(0, -logits))
         return {"label": self._labels[logits.argmax(axis=1)][:, None], "probabilities": scores}
-
-
-def _one_by_one(step: Callable[[Arrays], Arrays], requests: list[Arrays]) -> Iterator[Answer]:
-    for index, request in enumerate(requests):
-        try:
-            yield index, step(request)
-        except InvalidArgument as error:
-            yield index, error

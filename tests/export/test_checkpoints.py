@@ -1,0 +1,118 @@
+import json
+
+import onnx
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch.nn.functional import normalize
+from torch.testing import assert_close
+
+from tests.export.sources import write_encoder
+from tests.support.checkpoints import load_reference, write_tiny_checkpoint
+from upwell_export import ExportError
+
+
+def encoder_inputs(rows, length):
+    ids = torch.randint(3, 200, (rows, length))
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("mistral", {}), ("qwen3", {"optimize": True}), ("gpt2", {"format": "torchscript"})],
+)
+def test_a_causal_lm_decodes_the_reference_tokens_through_its_cache(exported, tmp_path, family, options):
+    folder = write_tiny_checkpoint(tmp_path / "source", family)
+    report, run = exported(folder, **options)
+    assert report.tokens == (20, 20)
+    reference, _ = load_reference(folder)
+    ids = torch.randint(3, 200, (1, 21))  # Decoding then passes the edge of Mistral's window.
+    expected = reference.generate(ids, max_new_tokens=8, min_new_tokens=8, do_sample=False, eos_token_id=None)
+    names = [f"past_key_values.{layer}.{part}" for layer in range(2) for part in ("key", "value")]
+    past = [layer.keys[:, :, :0].detach() for layer in reference(ids).past_key_values.layers for _ in "kv"]
+    for _ in range(8):
+        known = past[0].shape[2]
+        logits, *past = run(
+            input_ids=ids[:, known:],
+            attention_mask=torch.ones_like(ids),
+            position_ids=torch.arange(known, ids.shape[1])[None],
+            **dict(zip(names, past, strict=True)),
+        )
+        ids = torch.cat([ids, logits[:, -1:].argmax(dim=-1)], dim=1)
+    assert ids.tolist() == expected.tolist()
+
+
+def test_optimising_fuses_attention_and_changes_no_answer(exported, tmp_path):
+    reference = write_encoder(tmp_path / "source")
+    report, run = exported(tmp_path / "source", optimize=True)
+    assert [node.op_type for node in onnx.load(report.artifact).graph.node].count("Attention") == 2
+    inputs = encoder_inputs(4, 50)
+    assert_close(run(**inputs)[0], reference(**inputs)[0], atol=1e-4, rtol=0)
+
+
+POOLED = {
+    "cls_token": lambda states: states[:, 0],
+    "max_tokens": lambda states: states.amax(dim=1),
+    "mean_sqrt_len_tokens": lambda states: states.sum(dim=1) / 7**0.5,
+    "weightedmean_tokens": lambda states: (states * torch.arange(1, 8)[:, None]).sum(dim=1) / 28,
+    "lasttoken": lambda states: states[:, -1],
+}
+
+
+@pytest.mark.parametrize("mode", POOLED)
+def test_a_sentence_transformers_checkpoint_keeps_its_pooling_and_dense_layer(exported, tmp_path, mode):
+    folder = tmp_path / "source"
+    reference = write_encoder(folder, num_hidden_layers=1)
+    dense = torch.nn.Linear(32, 6)
+    tanh = "torch.nn.modules.activation.Tanh"
+    paths = {"Transformer": "", "Pooling": "pool", "Dense": "dense"}
+    files = {
+        "modules.json": [{"type": f"sentence_transformers.models.{k}", "path": v} for k, v in paths.items()],
+        "pool/config.json": {f"pooling_mode_{mode}": True, "pooling_mode_mean_tokens": False},
+        "dense/config.json": {
+            "in_features": 32,
+            "out_features": 6,
+            "bias": True,
+            "activation_function": tanh,
+        },
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content))
+    safetensors.torch.save_model(torch.nn.ModuleDict({"linear": dense}), folder / "dense/model.safetensors")
+    _, run = exported(folder)
+    inputs = encoder_inputs(2, 10)
+    expected = POOLED[mode](reference(inputs["input_ids"][:, :7])[0])
+    inputs["attention_mask"][:, 7:] = 0
+    assert_close(run(**inputs)[1], normalize(dense(expected).tanh()), atol=1e-4, rtol=0)
+
+
+def test_robertas_limit_allows_for_its_position_offset(exported, tmp_path):
+    write_encoder(tmp_path / "source", family="roberta", pad_token_id=1, max_position_embeddings=42)
+    report, run = exported(tmp_path / "source")
+    assert json.loads(report.artifact.with_name("upwell.json").read_text())["max_sizes"] == {"length": 40}
+    assert run(**encoder_inputs(1, 40))[0].shape == (1, 40, 32)
+
+
+def test_a_checkpoint_without_a_tokenizer_gets_no_ensemble(exported, tmp_path):
+    write_encoder(tmp_path / "source")
+    for file in (tmp_path / "source").glob("tokenizer*"):
+        file.unlink()
+    report, _ = exported(tmp_path / "source")
+    assert report.models == ["model"]
+    assert "no text ensemble" in str(report)
+
+
+def test_a_head_is_never_made_up_or_dropped(exported, tmp_path):
+    write_encoder(tmp_path / "bare")
+    with pytest.raises(ExportError, match=r"lacks weights .* classifier\.bias"):
+        exported(tmp_path / "bare", task="classify")
+    write_encoder(tmp_path / "tagger", transformers.AutoModelForTokenClassification)
+    with pytest.raises(ExportError, match="is a BertForTokenClassification"):
+        exported(tmp_path / "tagger")
+
+
+def test_a_folder_that_is_no_checkpoint_is_named(exported, tmp_path):
+    with pytest.raises(ExportError, match=f"Cannot load {tmp_path}"):
+        exported(tmp_path)

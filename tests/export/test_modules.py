@@ -1,0 +1,141 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from tests.export import sources
+from tests.export.sources import PACKED_EXAMPLE, VISION_OPTIONS, seeded
+from upwell_export import CheckFailed, ExportError
+
+FORMATS = ["onnx", "torchscript"]
+ROWS = torch.linspace(-1, 1, 8).view(2, 4)
+
+
+class UnpackedLstm(sources.PackedLstm):
+    def forward(self, tokens, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(self.embedding(tokens), lengths, True, False)
+        return nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], batch_first=True)[0].sum(dim=1)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("kind", [sources.PackedLstm, UnpackedLstm])
+def test_an_lstm_with_lengths_runs_at_other_batch_sizes(exported, format, kind):
+    model = seeded(kind)
+    _, run = exported(model, format=format, example_inputs=PACKED_EXAMPLE)
+    for lengths in ([9], [2, 9, 5], [1, 9, 3, 3, 8, 2, 7]):
+        inputs = {"tokens": torch.randint(50, (len(lengths), 9)), "lengths": torch.tensor(lengths)}
+        assert_close(run(**inputs)[0], model(**inputs), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_images_of_any_size_keep_their_names_and_types(exported, format):
+    model = seeded(sources.Vision)
+    report, run = exported(model, format=format, **VISION_OPTIONS)
+    assert [each.output for each in report.outputs] == ["scores", "features", "total"]
+    inputs = {"image": torch.randint(256, (5, 3, 31, 17), dtype=torch.uint8), "gain": torch.rand(5)}
+    assert_close(run(**inputs), list(model(**inputs).values()))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_branch_on_data_is_scripted(exported, format):
+    report, run = exported(sources.Branching(), format=format, example_inputs=ROWS)
+    assert report.method == "script"
+    assert_close(run(x=ROWS)[0], ROWS * 2)
+    assert_close(run(x=ROWS + 5000)[0], torch.full_like(ROWS, -1))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("model", "method"), [(sources.Branching, "trace"), (sources.Unscriptable, "auto")])
+def test_a_branch_on_data_is_never_traced(exported, repository, format, model, method):
+    with pytest.raises(ExportError, match=r"depends on its data.*sources\.py:\d+ `.*x\.max\(\)"):
+        exported(model(), format=format, method=method, example_inputs=ROWS)
+    assert not repository.exists()
+
+
+class Guarded(nn.Module):
+    def forward(self, x):
+        assert x.isfinite().all()
+        if x.shape[1] != 4:
+            raise ValueError
+        return x + 1
+
+
+class BranchOnSize(nn.Module):
+    def forward(self, x):
+        return x * 2 if x.shape[0] > 100 else x
+
+
+class FrozenCount(nn.Module):
+    def forward(self, x):
+        return x / len(x)
+
+
+def test_checks_that_only_raise_do_not_prevent_a_trace(exported):
+    report, _ = exported(Guarded(), example_inputs=ROWS)
+    assert (report.method, report.notes) == ("trace", [])
+
+
+def test_a_branch_on_size_is_scripted_or_reported(exported):
+    _, run = exported(BranchOnSize(), format="torchscript", example_inputs=ROWS)
+    assert_close(run(x=torch.ones(101, 4))[0], torch.full((101, 4), 2.0))
+    report, _ = exported(BranchOnSize(), format="torchscript", method="trace", example_inputs=ROWS)
+    assert "x.shape[0] > 100" in str(report)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_trace_that_is_right_only_at_its_own_shape_fails_the_check(exported, repository, format):
+    with pytest.raises(CheckFailed, match="max difference"):
+        exported(FrozenCount(), format=format, method="trace", example_inputs=ROWS)
+    assert not repository.exists()
+
+
+def test_an_axis_that_cannot_vary_is_not_called_dynamic(exported):
+    with pytest.raises(ExportError, match="no other size of the dynamic axis width"):
+        exported(nn.Linear(4, 2), example_inputs=ROWS, dynamic_axes={"input": {0: "batch", 1: "width"}})
+
+
+def test_the_callers_module_is_left_in_training_mode_and_dropout_is_off_in_the_export(exported):
+    model = nn.Sequential(nn.Linear(4, 3), nn.Dropout(0.9))
+    _, run = exported(model, example_inputs={"features": ROWS.numpy()})
+    assert model.training
+    assert_close(run(features=ROWS)[0], model[0](ROWS))
+
+
+@pytest.mark.parametrize("file", ["weights.safetensors", "weights.pt", "checkpoint.pt"])
+def test_a_factory_gets_its_weights(exported, tmp_path, file):
+    code = "import torch\ndef make():\n    return torch.nn.Linear(4, 2), torch.zeros(1, 4)\n"
+    (tmp_path / "my model.py").write_text(code)
+    trained = nn.Linear(4, 2)
+    safetensors.torch.save_model(trained, tmp_path / "weights.safetensors")
+    torch.save(trained.state_dict(), tmp_path / "weights.pt")
+    torch.save({"epoch": 3, "state_dict": trained.state_dict()}, tmp_path / "checkpoint.pt")
+    _, run = exported(f"{tmp_path}/my model.py:make", weights=tmp_path / file)
+    assert_close(run(input=ROWS)[0], trained(ROWS))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"example_inputs": None}, "needs example_inputs"),
+        ({"example_inputs": torch.ones(2, 5)}, "fails on its own example"),
+        ({"example_inputs": {"input": np.array(["a"])}}, "Use a tensor"),
+        ({"dynamic_axes": {"x": {0: "batch"}}}, "unlike x"),
+        ({"dynamic_axes": {"input": {2: "batch"}}}, "no such axis"),
+        ({"output_names": ["a", "b"]}, "has 1 outputs"),
+        ({"labels": ["a", "b", "c"]}, "3 labels"),
+        ({"weights": "absent.pt"}, "Cannot load the weights absent.pt"),
+        ({"max_length": 8}, 'axis named "length"'),
+        ({"name": "../up"}, "--name takes"),
+        ({"format": "tflite"}, "one of onnx, torchscript"),
+        ({"format": "torchscript", "quantize": "dynamic"}, "need --format onnx"),
+        ({"quantize": "static"}, "--calibration FILE"),
+        ({"tolerance": float("nan")}, "--tolerance"),
+        ({"min_cosine": 0}, "--min-cosine"),
+    ],
+)
+def test_a_wrong_option_is_named(exported, repository, options, message):
+    with pytest.raises(ExportError, match=message):
+        exported(nn.Linear(4, 2), **{"example_inputs": ROWS} | options)
+    assert not repository.exists()
