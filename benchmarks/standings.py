@@ -102,6 +102,7 @@ def _markdown(header: list[str], rows: list[list[str]]) -> str:
 def draw_chart(standings: Standings, path: Path) -> None:
     """A line for each contender through the workloads that differ only in their number of clients."""
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(8, 5), layout="constrained")
     axes = figure.subplots()
@@ -119,7 +120,10 @@ def draw_chart(standings: Standings, path: Path) -> None:
     axes.set(xscale="log", xlabel="Median seconds for a whole request", ylabel="Output tokens per second")
     axes.set_title("Throughput against latency: higher and further left is better")
     axes.set_ylim(bottom=0)
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter("")
+    axes.margins(x=0.1)
     axes.grid(alpha=0.3, which="both")
     axes.legend()
     figure.savefig(path, dpi=130)

@@ -19,7 +19,7 @@ from upwell_client import (
 PROMPT = 'A "cat", 猫\0\n🙂'
 SEEDED = {"max_tokens": 24, "seed": 5, "ignore_eos": True}
 # Work that takes far longer than a cancel does.
-LONG = {"max_tokens": 2000, "n": 16, "ignore_eos": True}
+LONG = {"max_tokens": 2000, "n": 60, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")

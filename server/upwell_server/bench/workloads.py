@@ -2,10 +2,10 @@
 
 import random
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Greedy text loops once EOS is ignored, which would flatter speculation.
-SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "ignore_eos": True}
+SAMPLING: dict[str, Any] = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "ignore_eos": True}
 
 # Ordinary tokens in common vocabularies, which keep their special ones at either end.
 FIRST_TOKEN = 110
