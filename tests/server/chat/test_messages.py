@@ -1,0 +1,75 @@
+import json
+
+import pytest
+
+from upwell_engine.errors import InvalidArgument
+from upwell_server.chat.messages import read_messages, read_tools
+from upwell_server.chat.prompts import Prompter
+
+CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+TOOL = {"type": "function", "function": {"name": "weather"}}
+
+
+def test_openai_forms_become_plain_strings():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    given = [
+        {"role": "developer", "content": parts},
+        {"role": "assistant", "content": None, "tool_calls": [CALL], "refusal": None},
+        {"role": "tool", "tool_call_id": "1", "content": "rain"},
+        {"role": "assistant", "content": "Rain.", "tool_calls": []},
+    ]
+    assert read_messages(json.dumps(given)) == [
+        {"role": "system", "content": "a\nb"},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+        given[2],
+        {"role": "assistant", "content": "Rain."},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spelled", "reason"),
+    [
+        ("Hello", "valid JSON"),
+        ("{}", "must be a list"),
+        ("[]", "at least one"),
+        ('["Hello"]', r"messages\[0\] must be an object"),
+        ('[{"content": "a"}]', r"messages\[0\].role must be one of"),
+        ('[{"role": "user"}]', r"messages\[0\].content must be a string"),
+        ('[{"role": "user", "content": [{"type": "image_url"}]}]', r"content\[0\] has the type 'image_url'"),
+        ('[{"role": "user", "content": "a", "images": ["AA=="]}]', "has images"),
+        ('[{"role": "user", "content": [{"type": "text"}]}]', r"content\[0\].text must be a string"),
+        ('[{"role": "user", "content": "\\ud800"}]', "surrogate"),
+        ('[{"role": "user", "content": "a", "x": NaN}]', "valid JSON"),
+        ('[{"role": "assistant", "tool_calls": [1]}]', r"tool_calls\[0\].function must be"),
+        pytest.param("[" * 65 + "]" * 65, "nests more than 64", id="deep"),
+        pytest.param("[" * 100_000, "nests more than 64", id="bottomless"),
+    ],
+)
+def test_bad_messages_are_refused_by_name(spelled, reason):
+    with pytest.raises(InvalidArgument, match=reason):
+        read_messages(spelled)
+
+
+def test_tools():
+    assert read_tools(None) == read_tools("[]") == []
+    assert read_tools(json.dumps([TOOL, TOOL["function"]])) == [TOOL, TOOL["function"]]
+    with pytest.raises(InvalidArgument, match=r"tools\[1\] must be a function with a name"):
+        read_tools(json.dumps([TOOL, {"type": "web_search"}]))
+
+
+def test_a_template_that_knows_tools_gets_them_with_arguments_as_objects():
+    prompter = Prompter(lambda *parts: [json.loads(part) for part in parts], context=100)
+    (message,), tools = prompter.encode([{"role": "assistant", "content": "", "tool_calls": [CALL]}], [TOOL])
+    assert message["tool_calls"] == [CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}]
+    assert tools == [TOOL]
+
+
+def test_a_template_that_skips_tools_gets_them_as_text():
+    prompter = Prompter(lambda messages, _: [each["content"] for each in json.loads(messages)], context=100)
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    ]
+    system, call = prompter.encode(messages, [TOOL])
+    assert system.startswith("Be brief.\n\n") and json.dumps(TOOL) in system
+    assert call == '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
