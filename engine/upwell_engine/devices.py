@@ -137,7 +137,7 @@ def _gpu_dtype(settings: EngineSettings, stored_dtype: str, gpu: Gpu) -> str:
     if dtype == "auto":
         dtype = stored_dtype if stored_dtype in possible else possible[0]
     if dtype not in possible:
-        raise InvalidArgument(f"dtype on this GPU must be auto, {' or '.join(possible)}, not {dtype}")
+        raise InvalidArgument(f"dtype on this GPU must be {' or '.join(['auto', *possible])}, not {dtype}")
     if settings.kv_cache_dtype not in ("auto", "fp8", dtype):
         raise InvalidArgument(
             f"kv_cache_dtype on a GPU must be auto, fp8 or {dtype}, not {settings.kv_cache_dtype}"

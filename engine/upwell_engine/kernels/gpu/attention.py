@@ -86,8 +86,9 @@ def _attend(
     to_values = (kv_heads << page_bits) * HEAD_DIM
     stride, end = splits * KEYS, earlier + last_token
     begin = tl.maximum(earlier + first_token - window + 1, 0) // stride * stride + split * KEYS
-    for first_key in range(begin, end, stride):
-        key = first_key + tl.arange(0, KEYS)
+    # With a step known only at run time, the compiler would neither widen nor prefetch the loads.
+    for block in range(tl.cdiv(end - begin, stride)):
+        key = begin + block * stride + tl.arange(0, KEYS)
         page = tl.load(pages + (key >> page_bits), key < end, 0).to(tl.int64)
         slot = ((page * 2 * kv_heads + kv_head) << page_bits) + (key & ((1 << page_bits) - 1))
         place = cache + slot[:, None] * HEAD_DIM + column

@@ -79,6 +79,6 @@ class Samples:
 
     def draws(self, rows: Sequence[tuple[float, int, float, float]]) -> Draws:
         """Each row is a temperature, top-k, top-p and min-p."""
-        temperature, top_k, top_p, min_p = torch.tensor(rows, device=self._device).T.contiguous()
+        temperature, top_k, top_p, min_p = torch.tensor(rows).float().T.contiguous().to(self._device)
         keys = torch.randint(-(2**62), 2**62, [len(rows)], generator=self._generator).to(self._device)
         return Draws(temperature, top_k.int(), top_p, min_p, keys, all_greedy=False, any_filter=True)

@@ -1,0 +1,114 @@
+"""`python -m tests.gpu.compile_for 80` compiles what we launch on that GPU, and prints JSON. It needs no GPU.
+
+The real launch code runs, so the compiler sees the arguments and specialisations that a GPU would.
+"""
+
+import itertools
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from upwell_engine.kernels.gpu.hardware import Gpu
+from upwell_engine.kernels.gpu.kernels import GpuKernels
+from upwell_engine.kernels.gpu.samples import Samples
+from upwell_engine.kernels.gpu.self_check import CASES
+from upwell_engine.kernels.reference import ACTIVATIONS
+from upwell_engine.model.families import FAMILIES
+
+CPU = torch.device("cpu")
+
+
+def shape(family, head_dim, hidden_size, activation, vocab_size):
+    return SimpleNamespace(
+        family=FAMILIES[family],
+        rope_frequencies=None if family == "gpt2" else True,
+        heads=8,
+        kv_heads=2,
+        head_dim=head_dim,
+        hidden_size=hidden_size,
+        mlp_size=2048,
+        activation=activation,
+        vocab_size=vocab_size,
+    )
+
+
+LLAMA = shape("llama", 128, 4096, "silu", 128256)
+MODELS = [LLAMA, shape("gpt2", 64, 768, "gelu_tanh", 50257), shape("qwen3", 128, 4096, "silu", 128256)]
+
+
+def compile_instead_of_launching(capability):
+    target, compiled, run = GPUTarget("cuda", capability, 32), {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    return compiled
+
+
+def launch_everything(gpu):
+    def launch(kernels, model, *parts):
+        for part in parts:
+            list(CASES[part](kernels, model, Samples(CPU, kernels.dtype)))
+
+    for dtype in [torch.float16] if gpu.is_before_ampere else [torch.float16, torch.bfloat16]:
+        for model, cache_dtype in itertools.product(MODELS, [None, torch.float8_e4m3fn]):
+            launch(GpuKernels(gpu, dtype, cache_dtype), model, "norm", "rope", "attention", "activation")
+        for activation in ACTIVATIONS:
+            launch(GpuKernels(gpu, dtype), shape("llama", 128, 4096, activation, 0), "activation")
+        launch(GpuKernels(gpu, dtype, None, "int4"), LLAMA, "matmul")
+        launch(GpuKernels(gpu, dtype, deterministic=True), LLAMA, "matmul")
+    for model in MODELS:
+        samples = Samples(CPU, torch.float32)
+        kernels = GpuKernels(gpu, torch.float16)
+        kernels.sample(samples.normal(1, model.vocab_size), samples.draws([(1, 0, 1, 0)]))
+
+
+def launch_other_steps(gpu):
+    """Sizes that are 1, or divide by 16, or neither, with the batch's tensors at odd addresses."""
+    kernels, samples = GpuKernels(gpu, torch.float16, None, "int8"), Samples(CPU, torch.float16)
+    packed = kernels.pack_linear(samples.normal(48, 4096))
+    for spans in [(0, 1)], [(255, 256)] * 16, [(0, 7), (20, 21)], [(0, 80)]:
+        batch = samples.batch(spans)
+        layer, tokens = samples.attention(batch, 16, 1, 128, torch.float16), len(batch.ids)
+        odd = {
+            name: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape)
+            for name, t in vars(batch).items()
+        }
+        batch = replace(batch, **odd)
+        kernels.attend(kernels.rope_and_store(samples.normal(tokens, 18 * 128), layer, batch), layer, batch)
+        x = samples.normal(tokens, 4096)
+        kernels.linear(kernels.add_norm(x, x, samples.norm(4096))[0], packed)
+        kernels.activate(x, "silu", True)
+
+
+def main(capability):
+    compiled, gpu = compile_instead_of_launching(capability), Gpu(CPU, capability, 100)
+    launch_everything(gpu)
+    at_start_up = set(compiled)
+    launch_other_steps(gpu)
+    return [
+        {
+            "name": kernel.name,
+            "shared": kernel.metadata.shared,
+            "tensor_cores": "mma.sync" in kernel.asm["ptx"] or "wgmma.mma_async" in kernel.asm["ptx"],
+            "prefetches": "cp.async.cg" in kernel.asm["ptx"],
+            "at_start_up": key in at_start_up,
+        }
+        for key, kernel in compiled.items()
+    ]
+
+
+if __name__ == "__main__":
+    print(json.dumps(main(int(sys.argv[1]))))

@@ -1,0 +1,57 @@
+"""What stands in for the CUDA runtime where there is none."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from upwell_engine.kernels.gpu.hardware import Gpu
+
+WAITS_FOR_THE_GPU = {"item", "tolist", "numpy", "nonzero", "__bool__", "__int__", "__float__", "tensor"}
+
+
+class Capturable(TorchFunctionMode):
+    """Refuses, as a capture would, the calls that read a tensor on the host or make one there."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        name = function.__name__
+        assert name not in WAITS_FOR_THE_GPU, f"{name} is illegal in a capture"
+        if name in ("__getitem__", "__setitem__"):
+            indices = arguments[1] if isinstance(arguments[1], tuple) else [arguments[1]]
+            assert all(getattr(index, "dtype", None) != torch.bool for index in indices), "so is a mask"
+        return function(*arguments, **(options or {}))
+
+
+class InterpretedGpu(Gpu):
+    """A replay runs the captured Python again, on the same static buffers."""
+
+    def __init__(self, capability=80, multiprocessors=2):
+        super().__init__(torch.device("cpu"), capability, multiprocessors)
+        self.free = self.total = 2**30
+
+    def memory(self):
+        return self.free, self.total
+
+    def release_unused_memory(self):
+        pass
+
+    def pin(self, tensor):
+        return tensor.clone()
+
+    def capture(self, works):
+        with Capturable():
+            works[-1]()
+        return list(works)
+
+
+def speed_up_the_interpreter():
+    """It patches the whole language again at each call of a helper, which is most of its time."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(self, *arguments, **options):
+        if self.fn in patched:
+            return self.rewrite()(*arguments, **options)
+        patched.add(self.fn)
+        return patch_and_call(self, *arguments, **options)
+
+    InterpretedFunction.__call__ = call

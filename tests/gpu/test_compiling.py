@@ -1,0 +1,42 @@
+"""Compiles every configuration that we launch, for three generations of GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+# 99 KiB is what the consumer GPUs of sm_80's and sm_90's time allow, and they take the same tiles.
+SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
+KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_attend", "_merge", "_matmul", "_sample"}
+
+
+def compile_for(capability):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
+    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
+    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_within_shared_memory(compiled, capability):
+    assert {kernel["name"] for kernel in compiled[capability]} == KERNELS
+    assert [kernel for kernel in compiled[capability] if kernel["shared"] > SHARED_BYTES[capability]] == []
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_attention_and_matmul_use_tensor_cores_and_prefetch_16_bytes_at_a_time(compiled, capability):
+    products = [kernel for kernel in compiled[capability] if kernel["name"] in ("_attend", "_matmul")]
+    assert {(kernel["tensor_cores"], kernel["prefetches"]) for kernel in products} == {(True, True)}
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_no_size_or_alignment_of_a_step_compiles_again(compiled, capability):
+    assert [kernel for kernel in compiled[capability] if not kernel["at_start_up"]] == []
