@@ -52,6 +52,7 @@ def masked(rules, text, cuts=None):
         ("don't", "don’t", "#######"),
         ("c++\na.b", "c++17 a.b axb", "###17 ### axb"),
         ("# a comment\n#tag", "a comment #tag", "a comment ####"),
+        ("cat  # an animal\nC# code", "cat, C# code", "###, #######"),
         (r"re:\d{3}-\d{4}", "call 555-0199 or 555-01", "call ######## or 555-01"),
         (r"re: sk-\w+", "sk-abc123 SK-abc", "######### SK-abc"),
         (r"re:(?i)sk-\w+", "SK-abc", "######"),

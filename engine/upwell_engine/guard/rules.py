@@ -17,6 +17,7 @@ _UNSPACED = "".join(
 )
 _LETTER = rf"[^\W_{_UNSPACED}]"
 _WORD_EDGE = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
+_COMMENT = regex.compile(r"(?:^|\s)#+(?:\s.*|$)")
 _SPELLINGS = {" ": r"\s+", "'": "['’]", "’": "['’]"}
 
 Trie = dict[str, "Trie"]
@@ -53,11 +54,11 @@ def read_rules(path: Path) -> list[Rule]:
                 raise ValueError("it holds a zero byte; save the file as UTF-8")
             if line.lower().startswith(PATTERN_PREFIX):
                 rules.append(_pattern_rule(f"pattern on line {number}", line[len(PATTERN_PREFIX) :].lstrip()))
-            elif line and line.split()[0] != "#":
-                terms.append(_term(line))
+            elif term := _term(_COMMENT.sub("", line)):
+                terms.append(term)
         except (ValueError, regex.error, RecursionError, OverflowError) as error:
             raise LoadError(f"cannot use line {number} of the guard file {path}: {error}") from None
-    if any(terms):
+    if terms:
         rules.append(_terms_rule(terms))
     if not rules:
         raise LoadError(f"the guard file {path} holds no term and no pattern")
@@ -82,7 +83,7 @@ def _term(line: str) -> str:
 def _terms_rule(terms: list[str]) -> Rule:
     """All in one pattern, shaped as a trie, so that a long list costs little more than a short one."""
     trie: Trie = {}
-    for spelling in {unicodedata.normalize(form, term) for term in terms if term for form in ("NFC", "NFD")}:
+    for spelling in {unicodedata.normalize(form, term) for term in terms for form in ("NFC", "NFD")}:
         node = trie
         for character in spelling:
             # One branch for both cases, so that the longest term wins.
