@@ -1,5 +1,6 @@
 """Finds a checkpoint's folder, downloading it if need be. Imports neither torch nor transformers."""
 
+import json
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
@@ -18,12 +19,31 @@ def fetch_checkpoint(model: str) -> Path:
             raise LoadError(f"{model} is a file; give the checkpoint's folder or a Hugging Face name")
         if model.startswith((".", "/", "~")):
             raise LoadError(f"there is no folder {model}")
-        folder = _download(model)
+        folder = _cached(model) or _download(model)
     if not (folder / "config.json").is_file():
         raise LoadError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
     if not any(folder.glob("*.safetensors")):
         raise LoadError(f"{model} has no .safetensors weights; convert it with transformers' save_pretrained")
     return folder
+
+
+def _cached(name: str) -> Path | None:
+    """A restart needs no network, and never changes the model. Other programs may have cached only part."""
+    try:
+        folder = Path(
+            snapshot_download(name, allow_patterns=WANTED, ignore_patterns=UNWANTED, local_files_only=True)
+        )
+        index = folder / "model.safetensors.index.json"
+        weights = (
+            json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
+        )
+    except (OSError, ValueError, KeyError):
+        return None
+    return (
+        folder
+        if all((folder / file).exists() for file in {"config.json", "tokenizer.json", *weights})
+        else None
+    )
 
 
 def _download(name: str) -> Path:
