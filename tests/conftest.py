@@ -16,7 +16,7 @@ def tiny_server(tiny_llama):
     """`upwell serve` on `tiny_llama` with default settings. Shared: leave it idle, with its models loaded."""
     from tests.support.serving import serve
 
-    with serve(tiny_llama) as server:
+    with serve(tiny_llama, gateway=True) as server:
         yield server
 
 
@@ -26,5 +26,5 @@ def smollm_server():
     from tests.support.checkpoints import SMOLLM
     from tests.support.serving import serve
 
-    with serve(SMOLLM) as server:
+    with serve(SMOLLM, gateway=True) as server:
         yield server

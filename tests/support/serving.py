@@ -34,16 +34,26 @@ def wait_for(condition, seconds=60):
     return value
 
 
+def read_metric(text, name, **labels):
+    """The sum of the samples called `name` that carry `labels`; 0 if there are none."""
+    families = text_string_to_metric_families(text)
+    # The parser adds _total to a counter that lacks it, as Triton's own do.
+    names = (name, f"{name}_total")
+    samples = (sample for family in families for sample in family.samples if sample.name in names)
+    return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
 class Server:
     def __init__(self, process, ports, log_path):
         self.process = process
         self.pid = process.pid
-        self.http_port, self.grpc_port, self.metrics_port = ports
+        self.http_port, self.grpc_port, self.metrics_port, self.gateway_port = ports
         self.http_address = f"127.0.0.1:{self.http_port}"
         self.grpc_address = f"127.0.0.1:{self.grpc_port}"
         self.http_url = f"http://{self.http_address}"
         self.grpc_url = f"grpc://{self.grpc_address}"
         self.metrics_url = f"http://127.0.0.1:{self.metrics_port}/metrics"
+        self.gateway_url = f"http://127.0.0.1:{self.gateway_port}"
         self._log_path = log_path
         # Building a client takes far longer than a request. An idle connection would delay Triton's exit.
         self._http = httpx.Client(
@@ -60,12 +70,7 @@ class Server:
         assert READY_LINE in self.log, f"upwell serve exited with {self.process.returncode}:\n{self.log}"
 
     def metric(self, name, **labels):
-        """The sum of the samples called `name` that carry `labels`; 0 if there are none."""
-        families = text_string_to_metric_families(self._http.get(self.metrics_url).text)
-        # The parser adds _total to a counter that lacks it, as Triton's own do.
-        names = (name, f"{name}_total")
-        samples = (sample for family in families for sample in family.samples if sample.name in names)
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return read_metric(self._http.get(self.metrics_url).text, name, **labels)
 
     def is_ready(self, model):
         return self._http.get(f"{self.http_url}/v2/models/{model}/ready").status_code == 200
@@ -108,14 +113,18 @@ def _run_directory(process):
 
 
 @contextlib.contextmanager
-def serve(*arguments, models=None, wait=True, env=None, cwd=None, command=UPWELL):
+def serve(*arguments, models=None, gateway=False, wait=True, env=None, cwd=None, command=UPWELL):
     """Runs `upwell serve ARGUMENTS` and yields a `Server`.
 
     `models` lists the only Triton models to load, and lets the test load and unload others.
+    The gateway costs a second or two of CPU, so it starts only with `gateway=True`.
     `env` is added to the environment. With `wait=False` the server may not be ready, or may have failed.
     """
-    ports = free_ports(3)
-    flags = [f"--{kind}-port={port}" for kind, port in zip(("http", "grpc", "metrics"), ports, strict=True)]
+    ports = free_ports(4)
+    kinds = ("http", "grpc", "metrics", "gateway")
+    flags = [f"--{kind}-port={port}" for kind, port in zip(kinds, ports, strict=True)]
+    if not gateway:
+        flags.append("--no-gateway")
     if models is not None:
         flags += ["--triton-arg=--model-control-mode=explicit"]
         flags += [f"--triton-arg=--load-model={model}" for model in models]

@@ -37,7 +37,7 @@ class ChatSettings(Options):
     redis: str | None = option(
         None,
         redis_url,
-        f"Keep conversations in the Redis at this URL. Default: ${REDIS_VARIABLE}, or memory.",
+        f"Keep conversations and cached answers in this Redis. Default: ${REDIS_VARIABLE}, or memory.",
     )
     session_ttl: int = option(86400, integer(1), "Seconds that a conversation lasts after its latest turn.")
     session_max_tokens: int | None = option(

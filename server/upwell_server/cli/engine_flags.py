@@ -38,7 +38,9 @@ def with_flags(options: type[Options], parameter: str, panel: str) -> Callable[[
                 is_own = field.name in own
                 value = arguments[field.name] if is_own else arguments.pop(field.name)
                 if value is not None:
-                    given[field.name] = _checked(field, field.name if is_own else flag_of(field.name), value)
+                    is_positional = is_own and own[field.name].kind != inspect.Parameter.KEYWORD_ONLY
+                    name = field.name if is_positional else flag_of(field.name)
+                    given[field.name] = _checked(field, name, value)
             command(**{parameter: given}, **arguments)
 
         parameters = [each for each in own.values() if each.name != parameter]

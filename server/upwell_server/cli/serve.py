@@ -11,9 +11,14 @@ from upwell_engine.settings import DEFAULT_MODEL
 from upwell_server.chat.settings import ChatSettings
 from upwell_server.cli import require_extra
 from upwell_server.cli.engine_flags import flag_of, with_engine_flags, with_flags
+from upwell_server.gateway.keys import Keys
+from upwell_server.gateway.settings import DEFAULT_PORT, GatewaySettings
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.launch import Launch
 from upwell_server.launcher.repository import LlmSettings, packaged_repository
+
+SHARED_SETTING = "redis"
+"""One flag serves both the conversations and the gateway."""
 
 
 def _port(help: str) -> Any:
@@ -24,11 +29,13 @@ def _triton(*names: str, help: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=help, metavar=metavar, show_default=False, rich_help_panel="Triton")
 
 
+@with_flags(GatewaySettings, "gateway", "Gateway")
 @with_flags(ChatSettings, "chat", "Conversations")
 @with_engine_flags
 def command(
     engine: dict[str, Any],
     chat: dict[str, Any],
+    gateway: dict[str, Any],
     model: Annotated[
         str | None,
         typer.Argument(help=f"A Hugging Face name or a checkpoint folder. Default: {DEFAULT_MODEL}."),
@@ -39,6 +46,10 @@ def command(
     http_port: Annotated[int, _port("Triton's HTTP port.")] = 8000,
     grpc_port: Annotated[int, _port("Triton's gRPC port.")] = 8001,
     metrics_port: Annotated[int, _port("The Prometheus metrics port.")] = 8002,
+    gateway_port: Annotated[int, _port("The port for OpenAI, TGI and Ollama clients.")] = DEFAULT_PORT,
+    no_gateway: Annotated[
+        bool, typer.Option("--no-gateway", help="Start Triton alone.", rich_help_panel="Gateway")
+    ] = False,
     model_repository: Annotated[
         list[Path] | None,
         _triton(help="Also serve the Triton models in DIR. May be repeated.", metavar="DIR"),
@@ -54,6 +65,8 @@ def command(
 ) -> None:
     """Serve a model on Triton Server."""
     require_extra("engine" if tritonserver else "server", "upwell serve")
+    if not no_gateway:
+        require_extra("server", "upwell serve, without --no-gateway,")
     try:
         Launch(
             settings=_settings(engine, chat, no_llm, bool(model_repository)),
@@ -62,6 +75,8 @@ def command(
             http_port=http_port,
             grpc_port=grpc_port,
             metrics_port=metrics_port,
+            gateway_port=gateway_port,
+            gateway=_gateway_settings(gateway, no_gateway),
             tritonserver=tritonserver,
             triton_arguments=triton_arg or [],
             verbose=verbose,
@@ -77,7 +92,18 @@ def _settings(
         return LlmSettings.read(packaged_repository(), engine, chat)
     if not has_repositories:
         raise LaunchError("--no-llm leaves nothing to serve; add --model-repository DIR")
-    if engine or chat:
-        given = ", ".join("MODEL" if name == "model" else flag_of(name) for name in engine | chat)
+    if names := [name for name in engine | chat if name != SHARED_SETTING]:
+        given = ", ".join("MODEL" if name == "model" else flag_of(name) for name in names)
         raise LaunchError(f"--no-llm starts no engine, so it cannot take {given}")
+    return None
+
+
+def _gateway_settings(gateway: dict[str, Any], no_gateway: bool) -> GatewaySettings | None:
+    if not no_gateway:
+        settings = GatewaySettings.from_dict(gateway)
+        # A bad key file should not have to wait for a download.
+        Keys(settings.api_key_file)
+        return settings
+    if flags := [flag_of(name) for name in gateway if name != SHARED_SETTING]:
+        raise LaunchError(f"--no-gateway starts no gateway, so it cannot take {', '.join(flags)}")
     return None

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from upwell_server.gateway.settings import GatewaySettings
 from upwell_server.launcher import network, repository
 from upwell_server.launcher.errors import LaunchError
+from upwell_server.launcher.gateway import start_gateway
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.supervisor import Supervisor
 from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog
@@ -31,6 +33,8 @@ class Launch:
     http_port: int
     grpc_port: int
     metrics_port: int
+    gateway_port: int
+    gateway: GatewaySettings | None
     tritonserver: str | None
     triton_arguments: Sequence[str]
     verbose: bool
@@ -41,8 +45,20 @@ class Launch:
         try:
             with Supervisor() as supervisor:
                 address = network.resolve(self.host)
-                network.require_free(address, self._port_by_flag())
+                gateway_port = {"--gateway-port": self.gateway_port} if self.gateway else {}
+                network.require_free(address, self._port_by_flag() | gateway_port)
                 self._start_triton(supervisor, address, log)
+                # It starts while the models load, and stops before Triton does.
+                listening = self.gateway and start_gateway(
+                    supervisor,
+                    self.gateway,
+                    address,
+                    self.gateway_port,
+                    f"grpc://{network.authority(address, self.grpc_port)}",
+                )
+                self._wait_for_triton(supervisor, address, log)
+                if listening:
+                    supervisor.wait_until(listening.is_set)
                 print(self._welcome(address), flush=True)
                 supervisor.serve()
         except LaunchError as error:
@@ -67,6 +83,7 @@ class Launch:
         environment = {**triton.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
         supervisor.start("Triton", command, environment, log.take)
 
+    def _wait_for_triton(self, supervisor: Supervisor, address: str, log: TritonLog) -> None:
         def ready() -> bool:
             # Triton itself would first wait for every other model to load or fail.
             if log.failed_model:
@@ -114,6 +131,9 @@ class Launch:
             f"  gRPC     grpc://{grpc}",
             f"  Metrics  http://{metrics}/metrics",
         ]
+        if self.gateway:
+            gateway = network.authority(address, self.gateway_port)
+            lines.append(f"  Gateway  http://{gateway} for TGI and Ollama clients, with /v1 for OpenAI's")
         if self.settings:
             url = f"http://{http}/v2/models/llm/generate_stream"
             curl = shlex.join(["curl", "-N", url, "-d", json.dumps(EXAMPLE_REQUEST)])

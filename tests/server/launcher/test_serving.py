@@ -21,7 +21,7 @@ def listeners(server):
 
 
 def ports_of(server):
-    return server.http_port, server.grpc_port, server.metrics_port
+    return server.http_port, server.grpc_port, server.metrics_port, server.gateway_port
 
 
 def test_the_printed_curl_line_streams_an_answer(smollm_server):
@@ -37,7 +37,8 @@ def test_by_default_only_loopback_is_served(tiny_server):
 
 
 def test_host_moves_every_listener_and_verbose_shows_tritons_log(write_model):
-    with serve("--no-llm", "--model-repository", write_model(), "--host", "127.0.0.2", "--verbose") as server:
+    flags = ["--no-llm", "--model-repository", write_model(), "--host", "127.0.0.2", "--verbose"]
+    with serve(*flags, gateway=True) as server:
         assert listeners(server) == {("127.0.0.2", port) for port in ports_of(server)}
         assert f"http://127.0.0.2:{server.http_port}" in server.log
         assert "successfully loaded 'prefix'" in server.log

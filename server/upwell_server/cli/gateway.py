@@ -1,0 +1,37 @@
+"""`upwell gateway`."""
+
+import os
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from upwell_client import UpwellError
+from upwell_engine.errors import EngineError
+from upwell_server.chat.settings import REDIS_VARIABLE, redis_url
+from upwell_server.cli.engine_flags import with_flags
+from upwell_server.gateway.settings import DEFAULT_PORT, GatewaySettings
+from upwell_server.launcher.errors import LaunchError
+
+DEFAULT_URL = "grpc://127.0.0.1:8001"
+
+
+@with_flags(GatewaySettings, "gateway", "Gateway")
+def command(
+    gateway: dict[str, Any],
+    url: Annotated[
+        list[str] | None,
+        typer.Option(help=f"A Triton server. May be repeated. Default: {DEFAULT_URL}.", show_default=False),
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="The port to listen on.", min=1, max=65535)] = DEFAULT_PORT,
+) -> None:
+    """Serve OpenAI, TGI and Ollama clients in front of Triton servers."""
+    from upwell_server.gateway.server import run
+
+    try:
+        if "redis" not in gateway and (redis := os.environ.get(REDIS_VARIABLE)):
+            gateway["redis"] = redis_url(f"${REDIS_VARIABLE}", redis)
+        run(url or [DEFAULT_URL], host, port, GatewaySettings.from_dict(gateway))
+    except (LaunchError, EngineError, UpwellError, OSError) as error:
+        sys.exit(f"upwell: {error}")

@@ -1,0 +1,69 @@
+"""The gateway as an ASGI application."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from upwell_server.gateway import conversation, health, ollama, predict, tgi
+from upwell_server.gateway.dialects import dialect_of
+from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway.fields import explain
+from upwell_server.gateway.front import KEYLESS_PATHS, Front
+from upwell_server.gateway.keys import Keys
+from upwell_server.gateway.openai import chat, completions, embeddings, models
+from upwell_server.gateway.service import Gateway
+from upwell_server.gateway.settings import GatewaySettings
+
+ROUTERS = [
+    each.router
+    for each in (chat, completions, embeddings, models, tgi, ollama, conversation, predict, health)
+]
+
+
+def create_app(urls: Sequence[str], settings: GatewaySettings, keys: Keys) -> FastAPI:
+    gateway = Gateway(urls, settings)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        await gateway.close()
+
+    app = FastAPI(
+        title="Upwell gateway",
+        version=gateway.version,
+        lifespan=lifespan,
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers={RequestValidationError: _refuse_body, HTTPException: _refuse_route},
+    )
+    app.state.gateway = gateway
+    app.add_middleware(Front, keys=keys, settings=settings)
+    for router in ROUTERS:
+        app.include_router(router)
+    if keys:
+        _declare_keys(app.openapi())
+    return app
+
+
+async def _refuse_body(request: Request, error: RequestValidationError) -> Response:
+    raise explain(error) from None
+
+
+async def _refuse_route(request: Request, error: HTTPException) -> Response:
+    refusal = Refusal(error.status_code, f"{request.method} {request.scope['path'][:200]}: {error.detail}")
+    response = dialect_of(request.scope["path"]).error_response(refusal)
+    response.headers.update(error.headers or {})
+    return response
+
+
+def _declare_keys(schema: dict[str, Any]) -> None:
+    schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in schema["paths"].items():
+        for method, operation in operations.items():
+            if method != "get" or path not in KEYLESS_PATHS:
+                operation["security"] = [{"key": []}]

@@ -1,0 +1,133 @@
+"""What every request passes through: keys, limits, the client's leaving, errors and metrics.
+
+It is plain ASGI, because each streamed chunk goes through it.
+"""
+
+import asyncio
+import logging
+import time
+
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from upwell_client import (
+    DeadlineExceeded,
+    InternalError,
+    InvalidArgument,
+    UnknownModel,
+    Unreachable,
+    UpwellError,
+)
+from upwell_server.gateway import metrics
+from upwell_server.gateway.bodies import read_body
+from upwell_server.gateway.dialects import dialect_of
+from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway.keys import Keys
+from upwell_server.gateway.settings import GatewaySettings
+
+KEYLESS_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"}
+"""Anyone may GET these."""
+CLIENT_LEFT = 499
+# Triton has one code for a server that is full and one that is down.
+_FULL_PHRASES = ("queue is full", "maximum queue size", "requests open already")
+
+log = logging.getLogger(__name__)
+
+
+class Front:
+    def __init__(self, app: ASGIApp, keys: Keys, settings: GatewaySettings) -> None:
+        self._app, self._keys, self._settings = app, keys, settings
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        began, exchange = time.perf_counter(), _Exchange(receive, send)
+        metrics.OPEN_REQUESTS.inc()
+        try:
+            await exchange.run(self._app, scope, await self._admit(scope, receive))
+        except ClientDisconnect:
+            exchange.status = CLIENT_LEFT
+        except Exception as error:
+            await exchange.fail(scope, _as_refusal(error))
+        finally:
+            # A path that is not a route is the client's text, and would make a series each time.
+            route = getattr(scope.get("route"), "path", "other")
+            metrics.OPEN_REQUESTS.dec()
+            metrics.REQUESTS.labels(route, exchange.status or CLIENT_LEFT).inc()
+            metrics.REQUEST_SECONDS.labels(route).observe(time.perf_counter() - began)
+
+    async def _admit(self, scope: Scope, receive: Receive) -> bytes:
+        headers = dict(scope["headers"])
+        if scope["method"] not in ("GET", "HEAD") or scope["path"] not in KEYLESS_PATHS:
+            scope["caller"] = self._keys.caller(headers.get(b"authorization", b""))
+        body = await read_body(receive, int(headers.get(b"content-length", 0)), self._settings)
+        # `curl -d` calls its JSON a form. But so could any web page, which may not send JSON here unasked.
+        if b"origin" not in headers:
+            scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())
+        elif body and not headers.get(b"content-type", b"").startswith(b"application/json"):
+            raise Refusal(415, "a request from a web page must have the content type application/json")
+        return body
+
+
+class _Exchange:
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
+        self._unread: list[Message] = []
+        self._complete = False
+        self.status = 0
+
+    async def run(self, app: ASGIApp, scope: Scope, body: bytes) -> None:
+        """Cancels the app if the client leaves, whatever it is waiting for."""
+        self._unread.append({"type": "http.request", "body": body})
+        work = asyncio.ensure_future(app(scope, self._replay, self._pass_on))
+        self._gone = asyncio.ensure_future(self._receive())
+        self._gone.add_done_callback(lambda _: self._complete or work.cancel())
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not self._gone.done():
+                raise
+            raise ClientDisconnect from None
+        finally:
+            self._gone.cancel()
+
+    async def fail(self, scope: Scope, refusal: Refusal) -> None:
+        dialect = dialect_of(scope["path"])
+        if not self.status:
+            await dialect.error_response(refusal)(scope, self._receive, self._pass_on)
+        elif not self._complete:
+            self.status = refusal.status
+            await self._send({"type": "http.response.body", "body": dialect.error_event(refusal)})
+
+    async def _replay(self) -> Message:
+        return self._unread.pop() if self._unread else await asyncio.shield(self._gone)
+
+    async def _pass_on(self, message: Message) -> None:
+        await self._send(message)
+        if "status" in message:
+            self.status = message["status"]
+        else:
+            self._complete = not message.get("more_body")
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case InvalidArgument():
+            return Refusal(400, str(error))
+        case DeadlineExceeded():
+            return Refusal(504, "the model did not answer in time")
+        case Unreachable():
+            log.warning("%s", error)
+            return Refusal(503, "the model's server does not answer; try again")
+        case UnknownModel():
+            # The client's name for the model was known, so it is one of the server's own that is missing.
+            return Refusal(503, f"the model's server is not fully loaded: {error}")
+        case InternalError():
+            log.warning("a request failed: %s", error)
+            return Refusal(502, f"the model failed: {error}")
+        case UpwellError():
+            return Refusal(429 if any(phrase in str(error) for phrase in _FULL_PHRASES) else 503, str(error))
+    log.error("a request failed", exc_info=error)
+    return Refusal(500, "the gateway failed; its log says why")

@@ -1,0 +1,45 @@
+"""Probes and metrics."""
+
+import asyncio
+
+import prometheus_client
+from starlette.responses import PlainTextResponse, Response
+
+from upwell_server.gateway.backend import Health
+from upwell_server.gateway.dialects import PLAIN
+from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway.fields import JsonObject
+from upwell_server.gateway.service import CurrentGateway, Gateway
+
+router = PLAIN.router()
+
+
+@router.get("/health")
+@router.get("/health/ready")
+async def ready(gateway: CurrentGateway) -> JsonObject:
+    """Whether at least one server's engine answers now."""
+    return await _require(gateway, "ready")
+
+
+@router.get("/health/live")
+async def live(gateway: CurrentGateway) -> JsonObject:
+    """As /health/ready, but an engine that its server is restarting also passes."""
+    return await _require(gateway, "ready", "restarting")
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics() -> Response:
+    return Response(prometheus_client.generate_latest(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+async def _require(gateway: Gateway, *wanted: Health) -> JsonObject:
+    # The first good answer decides, so that one hung server does not fail a probe by its slowness.
+    probes = [asyncio.ensure_future(backend.health()) for backend in gateway.fleet.backends]
+    try:
+        for probe in asyncio.as_completed(probes):
+            if (state := await probe) in wanted:
+                return {"status": state}
+    finally:
+        for each in probes:
+            each.cancel()
+    raise Refusal(503, f"the model's server is {state}")

@@ -1,0 +1,56 @@
+"""API keys. Only their digests are kept."""
+
+import hashlib
+import hmac
+import os
+from pathlib import Path
+
+from upwell_engine.errors import InvalidArgument
+from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway.settings import KEY_VARIABLE
+
+
+class Keys:
+    def __init__(self, file: str | None) -> None:
+        """Reads the environment and `file`. No message quotes a key."""
+        listed = [key.strip() for key in os.environ.get(KEY_VARIABLE, "").split(",")]
+        keys = [_checked(key, f"${KEY_VARIABLE}") for key in listed if key]
+        if file is not None:
+            keys += _read_file(file)
+        self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+
+    def __bool__(self) -> bool:
+        return bool(self._digests)
+
+    def caller(self, authorization: bytes) -> str:
+        """Names the holder of the header's key without revealing it. Empty if no key is required."""
+        if not self._digests:
+            return ""
+        scheme, _, key = authorization.partition(b" ")
+        digest = hashlib.sha256(key.strip()).digest()
+        # Every key is compared in full, so the time taken tells nothing.
+        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
+        if not matches or scheme.lower() != b"bearer":
+            raise Refusal(401, "a valid API key is required, in the header `Authorization: Bearer KEY`")
+        return digest.hex()
+
+
+def _read_file(file: str) -> list[str]:
+    try:
+        data = Path(file).expanduser().read_bytes()
+        lines = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").splitlines()
+    except OSError as error:
+        raise InvalidArgument(f"cannot read the key file {file}: {error.strerror}") from None
+    except UnicodeError:
+        raise InvalidArgument(f"the key file {file} is not UTF-8 or UTF-16 text") from None
+    numbered = enumerate((line.strip() for line in lines), start=1)
+    keys = [_checked(line, f"line {n} of {file}") for n, line in numbered if line and line[0] != "#"]
+    if not keys:
+        raise InvalidArgument(f"the key file {file} holds no key")
+    return keys
+
+
+def _checked(key: str, place: str) -> str:
+    if not (key.isascii() and key.isprintable()) or " " in key:
+        raise InvalidArgument(f"{place} has a key with a space, or a character outside printable ASCII")
+    return key

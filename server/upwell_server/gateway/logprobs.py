@@ -1,0 +1,21 @@
+"""Log-probabilities, in the shape that OpenAI's chat and Ollama share."""
+
+from typing import Any
+
+from upwell_client import Logprob
+from upwell_client.results import Position
+
+
+def likeliest(position: Position, count: int) -> list[Logprob]:
+    return sorted(position, key=lambda each: each.rank)[:count]
+
+
+def token_entries(positions: list[Position], top: int) -> list[dict[str, Any]]:
+    return [
+        _entry(position[0]) | {"top_logprobs": [_entry(each) for each in likeliest(position, top)]}
+        for position in positions
+    ]
+
+
+def _entry(token: Logprob) -> dict[str, Any]:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.token_bytes)}

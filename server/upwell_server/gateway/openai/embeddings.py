@@ -1,0 +1,40 @@
+"""/v1/embeddings, on exported embedding models."""
+
+import base64
+from typing import Literal
+
+from starlette.responses import Response
+
+from upwell_server.gateway import fields
+from upwell_server.gateway.dialects import OPENAI, Json
+from upwell_server.gateway.errors import invalid
+from upwell_server.gateway.service import CurrentGateway
+
+router = OPENAI.router()
+
+
+class EmbeddingBody(fields.Body):
+    model: fields.Name | None = None
+    input: fields.Text | fields.Texts
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: fields.PositiveCount | None = None
+    user: str | None = None
+
+
+@router.post("/v1/embeddings")
+async def embeddings(body: EmbeddingBody, gateway: CurrentGateway) -> Response:
+    backend, model = await gateway.fleet.pick_exported(body.model, "embed")
+    result = await backend.client.embed(model, body.input)
+    vectors, tokens = result.vectors.astype("<f4"), sum(result.num_input_tokens)
+    if body.dimensions not in (None, vectors.shape[1]):
+        raise invalid("dimensions", f"is not supported, and may only be the model's own {vectors.shape[1]}")
+    is_packed = body.encoding_format == "base64"
+    spelled = [base64.b64encode(row.tobytes()).decode() if is_packed else row.tolist() for row in vectors]
+    return Json(
+        {
+            "object": "list",
+            "model": body.model or model,
+            "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(spelled)],
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+    )

@@ -1,0 +1,25 @@
+"""/predict, on exported classifiers."""
+
+from starlette.responses import Response
+
+from upwell_server.gateway import fields
+from upwell_server.gateway.dialects import PLAIN, Json
+from upwell_server.gateway.service import CurrentGateway
+
+router = PLAIN.router()
+
+
+class PredictBody(fields.Body):
+    inputs: fields.Text | fields.Texts
+    model: fields.Name | None = None
+
+
+@router.post("/predict")
+async def predict(body: PredictBody, gateway: CurrentGateway) -> Response:
+    """Every label with its probability, likeliest first. A list of texts gets a list of those."""
+    backend, model = await gateway.fleet.pick_exported(body.model, "classify")
+    ranked = [
+        [{"label": label, "score": score} for label, score in sorted(each.items(), key=lambda item: -item[1])]
+        for each in (result.probabilities for result in await backend.client.classify(model, body.inputs))
+    ]
+    return Json(ranked[0] if isinstance(body.inputs, str) else ranked)

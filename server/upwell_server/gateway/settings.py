@@ -1,0 +1,31 @@
+"""Gateway settings: flags of both `upwell gateway` and `upwell serve`."""
+
+from dataclasses import dataclass
+
+from upwell_engine.options import Options, boolean, integer, option, text
+from upwell_server.chat.settings import REDIS_VARIABLE, redis_url
+
+DEFAULT_PORT = 9000
+LISTENING = "The gateway is listening on"
+KEY_VARIABLE = "UPWELL_API_KEY"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class GatewaySettings(Options):
+    api_key_file: str | None = option(
+        None, text, f"Require one of the API keys in this file, one a line, or in ${KEY_VARIABLE}."
+    )
+    cache_ttl: int = option(
+        0, integer(0), "Seconds to keep the answers to greedy and seeded requests. Default: no cache."
+    )
+    cache_memory_mb: int = option(64, integer(1), "MiB for cached answers without Redis.")
+    redis: str | None = option(
+        None,
+        redis_url,
+        f"Keep cached answers and tasks in the Redis at this URL. Default: ${REDIS_VARIABLE}.",
+    )
+    max_body_mb: int = option(4, integer(1, 64), "MiB in a request's body.")
+    client_timeout: int = option(
+        60, integer(1, 86400), "Seconds that a client may take to send a body, or leave an answer unread."
+    )
+    log_prompts: bool = option(False, boolean, "Write each prompt to the gateway's log.")

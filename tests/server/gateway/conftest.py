@@ -1,0 +1,21 @@
+import httpx
+import pytest
+
+from tests.server.gateway.support import ENDLESS_CONTEXT, SMALL
+from tests.support.checkpoints import write_tiny_checkpoint
+from tests.support.serving import serve
+
+
+@pytest.fixture(scope="session")
+def small_server(tmp_path_factory):
+    """A tiny model with room for one running request and one waiting, and a context that takes minutes."""
+    model = write_tiny_checkpoint(tmp_path_factory.mktemp("small"), max_position_embeddings=ENDLESS_CONTEXT)
+    flags = ["--served-model-name", SMALL, "--max-num-seqs", 1, "--max-queue-size", 1, "--client-timeout", 2]
+    with serve(model, *flags, models=["llm", "llm_info", "chat"], gateway=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def http():
+    with httpx.Client(timeout=120, trust_env=False) as client:
+        yield client

@@ -1,0 +1,94 @@
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import openai
+
+from tests.support.serving import UPWELL, free_ports, read_metric, wait_for
+
+SMALL = "small"
+ENDLESS_CONTEXT = 200_000
+ENDLESS = {"prompt": "a", "max_tokens": ENDLESS_CONTEXT, "ignore_eos": True}
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+WEEK = "Monday, Tuesday, Wednesday,"
+BOOLEAN_SCHEMA = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+WEATHER_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The weather in a city",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "enum": ["Paris", "Köln"]}},
+            "required": ["city"],
+            "additionalProperties": False,
+        },
+    },
+}
+
+
+def tool_history(arguments):
+    """SmolLM2 was not trained to call tools, but it copies an example."""
+    question = {"role": "user", "content": "Weather in Paris?"}
+    call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    return [question, {"role": "assistant", "tool_calls": [call]}] * 3 + [question]
+
+
+def openai_client(url, key="unused"):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+
+
+def events(text):
+    lines = [line.removeprefix("data: ") for line in text.split("\n") if line]
+    return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+def gateway_metric(http, url, name, **labels):
+    return read_metric(http.get(f"{url}/metrics").text, name, **labels)
+
+
+def wait_until_idle(server):
+    gauges = ("llm_active_requests", "llm_waiting_requests", "llm_kv_blocks_used")
+    wait_for(lambda: not any(map(server.metric, gauges)))
+
+
+@contextlib.contextmanager
+def unread_request(url, path, body, *, length=None):
+    """Sends a request on a socket with a small buffer, and leaves when the block ends."""
+    data = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length or len(data)}\r\n\r\n"
+    with socket.socket() as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(60)
+        connection.connect(("127.0.0.1", urlsplit(url).port))
+        connection.sendall(head.encode() + data)
+        yield connection
+
+
+@contextlib.contextmanager
+def gateway(*arguments, env=None):
+    """Runs `upwell gateway ARGUMENTS` on a free loopback port."""
+    (port,) = free_ports(1)
+    with tempfile.NamedTemporaryFile() as file:
+        command = [*UPWELL, "gateway", f"--port={port}", *map(str, arguments)]
+        process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=file, stderr=file)
+        log = Path(file.name).read_text
+        try:
+            wait_for(lambda: process.poll() is not None or "listening" in log())
+            assert process.poll() is None, log()
+            yield SimpleNamespace(url=f"http://127.0.0.1:{port}", process=process, log=log)
+        finally:
+            process.kill()
+            process.wait()
+            print(log())

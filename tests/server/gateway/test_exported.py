@@ -1,0 +1,68 @@
+import numpy as np
+import openai
+import pytest
+import torch
+import transformers
+
+from tests.export.sources import write_encoder
+from tests.server.gateway.support import openai_client
+from tests.support.checkpoints import byte_tokenizer
+from tests.support.serving import serve
+from upwell_client import Client
+from upwell_export import export
+
+TEXTS = ["fine", "not 猫 at all", "so-so"]
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("classifier")
+    return folder, write_encoder(folder, transformers.AutoModelForSequenceClassification, num_labels=3)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, classifier):
+    embedder, repository = tmp_path_factory.mktemp("embedder"), tmp_path_factory.mktemp("repository")
+    write_encoder(embedder)
+    export(embedder, name="vectors", repository=repository, task="embed", max_batch_size=2)
+    export(classifier[0], name="mood", repository=repository, labels=["bad", "fair", "good"])
+    with serve("--no-llm", "--model-repository", repository, gateway=True) as server:
+        yield server
+
+
+def test_embeddings_in_both_encodings(server):
+    with Client(server.grpc_url) as direct:
+        expected = direct.embed("vectors_text", TEXTS).vectors
+    client = openai_client(server.gateway_url)
+    assert [model.id for model in client.models.list()] == ["mood_text", "vectors_text"]
+    for options in (
+        {"model": "vectors"},
+        {"model": "vectors_text", "encoding_format": "float", "dimensions": 32},
+    ):
+        answer = client.embeddings.create(input=TEXTS, **options)
+        np.testing.assert_allclose([row.embedding for row in answer.data], expected, atol=1e-5)
+        assert answer.usage.prompt_tokens == len("".join(TEXTS).encode())
+    for options in ({"input": "a", "dimensions": 8}, {"input": [[1, 2]]}, {"input": []}):
+        with pytest.raises(openai.BadRequestError):
+            client.embeddings.create(model="vectors", **options)
+    with pytest.raises(openai.NotFoundError, match="there is vectors_text"):
+        client.embeddings.create(model="mood", input="a")
+
+
+def test_predict_ranks_the_labels_as_transformers_does(server, classifier, http):
+    ranked = http.post(f"{server.gateway_url}/predict", json={"inputs": TEXTS}).json()
+    for text, row in zip(TEXTS, ranked, strict=True):
+        with torch.no_grad():
+            scores = (
+                classifier[1](torch.tensor([byte_tokenizer().encode(text)])).logits[0].softmax(0).tolist()
+            )
+        expected = sorted(zip(scores, ["bad", "fair", "good"], strict=True), reverse=True)
+        assert row == [{"label": label, "score": pytest.approx(score, abs=1e-4)} for score, label in expected]
+    one = http.post(f"{server.gateway_url}/predict", json={"inputs": TEXTS[0], "model": "mood"}).json()
+    assert [each["label"] for each in one] == [each["label"] for each in ranked[0]]
+
+
+def test_a_server_without_an_llm_is_ready_and_says_that_it_has_none(server, http):
+    assert http.get(f"{server.gateway_url}/health/ready").status_code == 200
+    response = http.post(f"{server.gateway_url}/generate", json={"inputs": "a"})
+    assert (response.status_code, response.json()["error"]) == (404, "there is no LLM")

@@ -1,0 +1,104 @@
+import json
+
+import huggingface_hub
+import jsonschema
+import pytest
+from huggingface_hub.errors import ValidationError
+
+from tests.server.gateway.support import BOOLEAN_SCHEMA, WEEK
+from tests.support.checkpoints import SMOLLM
+from upwell_client import Client
+
+
+@pytest.fixture(scope="module")
+def client(smollm_server):
+    return huggingface_hub.InferenceClient(smollm_server.gateway_url)
+
+
+@pytest.fixture(scope="module")
+def direct(smollm_server):
+    with Client(smollm_server.grpc_url) as client:
+        yield client
+
+
+def test_it_is_greedy_unless_asked_to_sample(client, direct):
+    prompt = "Once upon a time"
+    greedy = direct.generate(prompt, temperature=0, max_tokens=8).text
+    sampled = direct.generate(prompt, seed=3, max_tokens=8).text
+    assert greedy != sampled
+    assert client.text_generation(prompt, max_new_tokens=8, seed=3) == greedy
+    assert client.text_generation(prompt, max_new_tokens=8, seed=3, do_sample=True) == sampled
+    assert client.text_generation(prompt, max_new_tokens=8, return_full_text=True) == prompt + greedy
+
+
+def test_a_stream_has_one_event_for_each_token(tiny_server):
+    """The tiny model is fast enough for Triton to merge its tokens, and its bytes split characters."""
+    with Client(tiny_server.grpc_url) as direct:
+        expected = direct.generate("猫🙂", max_tokens=200, temperature=2, seed=1, logprobs=0)
+    client = huggingface_hub.InferenceClient(tiny_server.gateway_url)
+    options = {"max_new_tokens": 200, "temperature": 2, "seed": 1, "details": True}
+    events = list(client.text_generation("猫🙂", stream=True, **options))
+    assert len(events) > 50
+    assert [(each.index, each.token.id) for each in events] == list(enumerate(expected.token_ids, start=1))
+    assert [each.token.logprob for each in events] == pytest.approx(
+        [each[0].logprob for each in expected.logprobs]
+    )
+    assert [each.token.special for each in events] == [token < 3 for token in expected.token_ids]
+    assert "".join(each.token.text for each in events if not each.token.special) == expected.text
+    assert [each.generated_text for each in events] == [None] * (len(events) - 1) + [expected.text]
+    details = events[-1].details
+    assert (details.generated_tokens, details.input_length, details.seed) == (len(events), 7, 1)
+
+
+def test_a_stop_sequence_stays_in_the_text(client):
+    events = list(
+        client.text_generation(WEEK, stop=["sday, Fri"], max_new_tokens=16, stream=True, details=True)
+    )
+    assert events[-1].generated_text == "".join(each.token.text for each in events) == " Thursday, Fri"
+    assert events[-1].details.finish_reason == "stop_sequence"
+
+
+def test_details_hold_the_prompt_and_the_likeliest_tokens(client):
+    options = {"max_new_tokens": 2, "details": True, "decoder_input_details": True, "top_n_tokens": 3}
+    details = client.text_generation(WEEK, **options).details
+    assert "".join(token.text for token in details.prefill) == WEEK
+    assert [token.logprob is None for token in details.prefill] == [True] + [False] * 5
+    assert [[len(top), top[0]["id"]] for top in details.top_tokens] == [
+        [3, each.id] for each in details.tokens
+    ]
+    assert (details.finish_reason, details.generated_tokens) == ("length", 2)
+    truncated = client.text_generation(WEEK, truncate=2, **options).details
+    assert "".join(token.text for token in truncated.prefill) == " Wednesday,"
+
+
+def test_a_grammar_without_a_limit_ends_at_eos(client):
+    answer = client.text_generation("Fine?", grammar={"type": "json", "value": BOOLEAN_SCHEMA}, details=True)
+    jsonschema.validate(json.loads(answer.generated_text), BOOLEAN_SCHEMA)
+    assert (answer.details.finish_reason, answer.details.tokens[-1].special) == ("eos_token", True)
+    assert client.text_generation("Year:", grammar={"type": "regex", "value": "[0-9]{4}"}).isdigit()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "options", [{"watermark": True}, {"typical_p": 0.5}, {"best_of": 2}, {"adapter_id": "a"}]
+)
+def test_what_cannot_be_honoured_is_refused(client, options, stream):
+    with pytest.raises(ValidationError, match=next(iter(options))) as raised:
+        client.text_generation(WEEK, stream=stream, **options)
+    assert raised.value.__cause__.response.status_code == 422
+
+
+def test_the_named_routes(smollm_server, client, http):
+    url, body = (
+        smollm_server.gateway_url,
+        {"inputs": WEEK, "parameters": {"max_new_tokens": 1, "watermark": False}},
+    )
+    assert http.post(f"{url}/generate", json=body).json() == {"generated_text": " Thursday"}
+    assert http.post(url, json=body).json() == [{"generated_text": " Thursday"}]
+    assert list(
+        huggingface_hub.InferenceClient(f"{url}/generate_stream").text_generation(
+            WEEK, max_new_tokens=1, stream=True
+        )
+    ) == [" Thursday"]
+    info = client.get_endpoint_info()
+    assert (info["model_id"], info["max_total_tokens"], client.health_check()) == (SMOLLM, 8192, True)
