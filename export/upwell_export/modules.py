@@ -111,7 +111,7 @@ def _load_weights(model: torch.nn.Module, path: Path) -> None:
 
 def _parameter_names(model: torch.nn.Module) -> list[str]:
     if isinstance(model, torch.jit.ScriptModule):
-        return [argument.name for argument in model.forward.schema.arguments[1:]]
+        return [argument.name for argument in model._c._get_method("forward").schema.arguments[1:]]
     parameters = inspect.signature(model.forward).parameters.values()
     return ["**" if each.kind is each.VAR_KEYWORD else each.name for each in parameters]
 

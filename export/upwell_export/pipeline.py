@@ -179,7 +179,7 @@ def _quiet() -> Iterator[None]:
 
 def _load(model: Any, task: str | None, max_length: int | None, described: dict[str, Any]) -> Source:
     if isinstance(model, torch.nn.Module):
-        made = {"model": model}
+        made: dict[str, Any] = {"model": model}
     elif re.fullmatch(r".+\.py:\w+", model := os.path.expanduser(model)):
         made = call_factory(model)
     elif model.endswith(".py"):

@@ -54,6 +54,11 @@ def test_a_branch_on_data_is_never_traced(exported, repository, format, model, m
     assert not repository.exists()
 
 
+def test_a_module_that_is_already_scripted_is_taken_as_it_is(exported):
+    _, run = exported(torch.jit.script(sources.Branching()), example_inputs=ROWS)
+    assert_close(run(x=ROWS + 5000)[0], torch.full_like(ROWS, -1))
+
+
 class Guarded(nn.Module):
     def forward(self, x):
         assert x.isfinite().all()
