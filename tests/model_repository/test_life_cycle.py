@@ -31,6 +31,7 @@ STEPS = ["preprocessing", "generation", "postprocessing"]
 
 @pytest.fixture
 def server(own_server):
+    need(own_server, "llm")
     wait_until_idle(own_server)
     yield own_server
     cancel_open_streams()
@@ -148,12 +149,12 @@ def test_an_ensemble_unloads_after_cancels_and_errors_in_mid_stream(server):
 
 
 def test_unloading_lets_an_open_stream_finish(server):
-    stream = running(
-        server, "llm", sampling_parameters={"max_tokens": 1500, "ignore_eos": True}, return_finish_reason=True
-    )
     need(server, "llm_info")
-    server.unload("llm")
+    params = {"max_tokens": 3000, "ignore_eos": True}
+    stream = running(server, "llm", sampling_parameters=params, return_finish_reason=True)
+    HTTP.post(f"{server.http_url}/v2/repository/models/llm/unload").raise_for_status()
     assert stream.rest()[-1]["finish_reason"] == ["length"]
+    wait_for(lambda: not processes(server, "/llm/1/model.py"))
     server.load("llm")
 
 
@@ -184,17 +185,22 @@ def test_shared_memory_levels_off_and_goes_with_the_model(server):
         return Path("/dev/shm", stub.cmdline()[2].lstrip("/"))
 
     def burst():
-        inputs = tensors(server, "llm", {"text_input": "a", "sampling_parameters": {"max_tokens": 1}})
+        short = tensors(server, "llm", {"text_input": "a", "sampling_parameters": {"max_tokens": 1}})
+        endless = tensors(server, "llm", ENDLESS["llm"])
+        ends = queue.SimpleQueue()
         with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
-            for _ in range(10):
-                ends = queue.SimpleQueue()
-                client.start_stream(lambda result, error, ends=ends: ends.put(error))
-                for _ in range(25):
-                    client.async_stream_infer("llm", inputs)
-                for _ in range(20):
-                    ends.get(timeout=60)
+            client.start_stream(lambda result, error: ends.put(error))
+            for _ in range(200):
+                client.async_stream_infer("llm", short)
+                assert ends.get(timeout=60) is None
+            client.stop_stream()
+            for _ in range(3):
+                client.start_stream(lambda result, error: None)
+                for _ in range(4):
+                    client.async_stream_infer("llm", endless)
+                wait_for_gauge(server, "llm_active_requests", 4)
                 client.stop_stream(cancel_requests=True)
-        wait_until_idle(server)
+                wait_until_idle(server)
         return region().stat().st_size
 
     assert burst() == burst() < 4 * 2**20

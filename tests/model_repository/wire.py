@@ -63,6 +63,7 @@ class Stream:
     def next(self):
         result, error = self.arrivals.get(timeout=SECONDS)
         if error:
+            self.ended = True
             raise error
         self.ended = result.get_response().parameters["triton_final_response"].bool_param
         return _outputs(result)
@@ -88,7 +89,8 @@ class Stream:
 
     def cancel(self):
         _OPEN.discard(self)
-        self.client.stop_stream(cancel_requests=True)
+        # Triton 2.51 can leak a request whose cancel crosses its last response, and then never unloads.
+        self.client.stop_stream(cancel_requests=not self.ended)
         self.client.close()
 
 
