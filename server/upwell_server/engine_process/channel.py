@@ -12,7 +12,7 @@ import msgspec
 from upwell_server.engine_process.protocol import Message
 
 LENGTH = struct.Struct("<I")
-GATHER_SECONDS = 0.025
+GATHER_SECONDS = 0.04
 """Messages that are not urgent travel together this often, so a fast engine wakes its peer seldom."""
 
 

@@ -66,7 +66,7 @@ class ImmediateModel(LinkedModel, ABC):
 class GeneratingModel(LinkedModel, ABC):
     """Hands each request to the engine and answers later, so that many share a batch, decoupled or not."""
 
-    RESPONSE_SECONDS = 0.0005
+    RESPONSE_SECONDS = 0.001
     """Roughly the CPU time of one response, here, in Triton and in a client."""
 
     def __init__(self) -> None:

@@ -27,7 +27,7 @@ SPELLINGS = {
 
 
 class GenerationModel(GeneratingModel):
-    RESPONSE_SECONDS = 3 * GeneratingModel.RESPONSE_SECONDS
+    RESPONSE_SECONDS = 2 * GeneratingModel.RESPONSE_SECONDS
     """Each response also passes through postprocessing."""
 
     def read(self, inputs: Inputs) -> Call:
