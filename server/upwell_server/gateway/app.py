@@ -9,7 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from upwell_server.gateway import conversation, health, ollama, predict, tgi
+from upwell_server.gateway import conversation, health, ollama, predict, tasks, tgi
 from upwell_server.gateway.dialects import dialect_of
 from upwell_server.gateway.errors import Refusal
 from upwell_server.gateway.fields import explain
@@ -21,7 +21,7 @@ from upwell_server.gateway.settings import GatewaySettings
 
 ROUTERS = [
     each.router
-    for each in (chat, completions, embeddings, models, tgi, ollama, conversation, predict, health)
+    for each in (chat, completions, embeddings, models, tgi, ollama, conversation, predict, tasks, health)
 ]
 
 

@@ -82,7 +82,7 @@ class Backend:
             self.open_requests -= 1
 
     async def tokenize(self, text: str) -> list[int]:
-        inputs = {"QUERY": np.array([[text]], object), "REQUEST_OUTPUT_LEN": np.ones((1, 1), np.int32)}
+        inputs = {"QUERY": np.array([[text]], object)}
         outputs = await self.client.infer("preprocessing", inputs, outputs=["INPUT_ID"])
         return list(outputs["INPUT_ID"][0].tolist())
 

@@ -19,7 +19,7 @@ from tests.server.gateway.support import (
 from tests.support.serving import wait_for
 
 # The grammar never lets the model end.
-UNENDING_SCHEMA = {"type": "array", "items": {"type": "null"}, "minItems": 30000}
+UNENDING_SCHEMA = {"type": "string", "minLength": 100_000}
 MESSAGES = [{"role": "user", "content": "a"}]
 
 

@@ -1,0 +1,70 @@
+"""/tasks: requests that wait in Redis for an `upwell worker`, and whose results are fetched later."""
+
+import functools
+import json
+import secrets
+from dataclasses import asdict
+from typing import Annotated
+
+from pydantic import Field
+
+from upwell_client.task_store import DEFAULT_TTL, TASKS, TaskStore
+from upwell_engine.errors import InvalidArgument
+from upwell_server.batch.backend import checked_sampling
+from upwell_server.gateway import fields
+from upwell_server.gateway.dialects import PLAIN
+from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway.fields import JsonObject
+from upwell_server.gateway.openai.shared import Sampling
+from upwell_server.gateway.service import Caller, CurrentGateway
+
+MAX_TTL = 7 * DEFAULT_TTL
+
+router = PLAIN.router()
+
+
+class TaskBody(Sampling):
+    prompt: fields.Text | None = None
+    messages: fields.ChatMessages | None = None
+    max_tokens: fields.PositiveCount | None = None
+    ttl: Annotated[int, Field(ge=1, le=MAX_TTL), fields.Whole] | None = None
+
+
+# These routes block on Redis, so they are not coroutines, and FastAPI runs them on threads.
+@router.post("/tasks", status_code=202)
+def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+    if (body.prompt is None) == (body.messages is None):
+        raise Refusal(400, "a task must have exactly one of prompt and messages")
+    sampling = body.given("max_tokens", *Sampling.model_fields)
+    request: JsonObject = {"prompt": body.prompt, "sampling": sampling}
+    if body.messages is not None:
+        request = {"messages": fields.as_dicts(body.messages), "sampling": {"max_tokens": None} | sampling}
+    try:
+        checked_sampling(request["sampling"])
+    except InvalidArgument as error:
+        raise Refusal(400, str(error)) from None
+    task_id = secrets.token_hex(16)
+    requests = {_stored_id(caller, task_id): json.dumps(request)}
+    _store(gateway.settings.redis).submit(TASKS, requests, body.ttl or DEFAULT_TTL)
+    return {"id": task_id, "status": "queued", "result": None, "error": None}
+
+
+@router.get("/tasks/{task_id}")
+def read_task(task_id: str, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+    store = _store(gateway.settings.redis)
+    # The ids of a job's rows, and of other callers' tasks, are not alphanumeric.
+    if not (task_id.isalnum() and (task := store.read([_stored_id(caller, task_id)])[0])):
+        raise Refusal(404, f"there is no task {task_id[:64]}; it may have expired")
+    return asdict(task) | {"id": task_id}
+
+
+def _stored_id(caller: str, task_id: str) -> str:
+    """Each API key has tasks of its own."""
+    return f"{caller}:{task_id}" if caller else task_id
+
+
+@functools.cache
+def _store(url: str | None) -> TaskStore:
+    if url is None:
+        raise Refusal(501, "tasks need Redis: start the gateway with --redis")
+    return TaskStore(url)
