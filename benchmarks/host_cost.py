@@ -7,6 +7,7 @@ on the CPU, so its figure includes that model, the server and the client.
 """
 
 import asyncio
+import gc
 import random
 import statistics
 import sys
@@ -66,6 +67,7 @@ def step_milliseconds() -> list[float]:
     )
     for index, prompt in enumerate(prompts()):
         engine.submit(Request(str(index), prompt, SamplingParams(**SAMPLING)))
+    gc.freeze()  # As the engine process does once it has loaded.
     times = []
     while engine.wait(0):
         began = time.perf_counter()

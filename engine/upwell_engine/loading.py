@@ -99,12 +99,8 @@ def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tu
     # An impossible split is refused before any process starts.
     split_model(source.model, settings.tensor_parallel_size)
     followers = Followers(replace(settings, model=str(source.checkpoint.folder)))
-    try:
-        with followers.needed(LoadError):
-            stage = Stage(settings, [source], gpu, followers.join(device_of(gpu)))
-    except BaseException:
-        followers.close()
-        raise
+    with followers.needed(LoadError):
+        stage = Stage(settings, [source], gpu, followers.join(device_of(gpu)))
     stage.models[0].runner.tell_other_ranks = followers.send
     return stage, followers
 

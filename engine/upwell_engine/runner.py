@@ -1,6 +1,7 @@
 """Turns the scheduler's steps into tensors, and runs them."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,11 +61,11 @@ class Runner:
                 scheduler.commit(step, picks.wait()[0])
 
     def _flatten(self, step: Step) -> tuple[Packet, NDArray[Any]]:
-        starts, ends, logit_counts = np.array([step.starts, step.ends, step.logit_counts], np.int32)
+        starts, ends, logit_counts = map(_integers, (step.starts, step.ends, step.logit_counts))
         counts = ends - starts
         offsets = np.zeros(len(counts) + 1, np.int32)
         counts.cumsum(out=offsets[1:])
-        ids = np.array(step.ids, np.int32)
+        ids = _integers(step.ids)
         owner = np.arange(len(counts)).repeat(counts)
         positions = np.arange(len(ids)) + (starts - offsets[:-1])[owner]
         table = np.frombuffer(step.page_table, np.int32).reshape(len(counts), -1)
@@ -89,3 +90,8 @@ class Runner:
         return self._forward(
             Batch(ids, positions, slots, offsets, ends, table.view(len(ends), -1), logit_rows)
         )
+
+
+def _integers(values: Sequence[int]) -> NDArray[np.int32]:
+    """Faster than np.array, which first inspects every value."""
+    return np.frombuffer(array("i", values), np.int32)

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+    tensor = torch.from_numpy(array if array.flags.carray else array.copy())
     if device.type == "cpu":
         return tensor
+    # PyTorch does not hand a pinned block out again until the copy from it has run.
     return tensor.pin_memory().to(device, non_blocking=True)
 
 

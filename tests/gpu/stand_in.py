@@ -55,3 +55,16 @@ def speed_up_the_interpreter():
         return patch_and_call(self, *arguments, **options)
 
     InterpretedFunction.__call__ = call
+
+
+def mend_loops_in_the_interpreter():
+    """In Triton 3.6 it takes a loop's bound as int(array), which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor, *scope):
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_and_mend

@@ -123,6 +123,14 @@ def test_int8_weights_and_an_fp8_cache_stay_near_the_reference(start, checkpoint
     assert_gives_the_reference_tokens(engine, checkpoint(), PROMPTS[2:], near_tie=0.3)
 
 
+def test_deterministic_logprobs_are_the_same_alone_and_in_a_batch(start):
+    engine = start(checks=(), deterministic=True, max_num_batched_tokens=4)
+    params = SamplingParams(max_tokens=2, seed=1, top_p=0.9, logprobs=1, ignore_eos=True)
+    (alone,) = generate(engine, [PROMPTS[2]], params)
+    _, chunked_in_a_batch = generate(engine, [[5, 6], PROMPTS[2]], params)
+    assert [delta.logprobs for delta in alone] == [delta.logprobs for delta in chunked_in_a_batch]
+
+
 def test_only_as_much_is_offloaded_as_was_asked(gpu):
     fast = kernels.GpuKernels(gpu, torch.float16, None, "int4", offload_bytes=1000)
     weight, x = torch.randn(32, 64).half(), Samples(gpu.device, torch.float16).normal(2, 64)

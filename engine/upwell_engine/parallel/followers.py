@@ -76,10 +76,11 @@ class Followers:
         with self._in_use:
             try:
                 yield
-            except EngineError:
-                raise
-            except Exception:
-                if not self._died.wait(SECONDS_TO_SEE_AN_EXIT):
+            except BaseException as error:
+                could_be_a_death = isinstance(error, Exception) and not isinstance(error, EngineError)
+                if not (could_be_a_death and self._died.wait(SECONDS_TO_SEE_AN_EXIT)):
+                    # The others are left in the middle of a collective, so no later step could be trusted.
+                    self._fail(f"tensor parallel rank 0 was interrupted by {type(error).__name__}")
                     raise
         self.raise_if_dead(kind)
 
@@ -101,6 +102,11 @@ class Followers:
                 leaving.start()
                 leaving.join(SECONDS_TO_SEE_AN_EXIT)
 
+    def _fail(self, death: str) -> None:
+        self._death = death
+        self._died.set()
+        self.close()
+
     def _watch(self, rank: int, process: "subprocess.Popen[bytes]", errors: int) -> None:
         with open(errors, "rb") as reports:
             reason = reports.read().decode(errors="replace")
@@ -108,9 +114,7 @@ class Followers:
         if self._closed or self._died.is_set():
             return
         ending = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        self._death = f"tensor parallel rank {rank} " + (f"failed: {reason}" if reason else ending)
-        self._died.set()
-        self.close()
+        self._fail(f"tensor parallel rank {rank} " + (f"failed: {reason}" if reason else ending))
         if not self._in_use.acquire(timeout=SECONDS_TO_UNBLOCK):
             # Nothing can interrupt a thread that waits for a GPU, and to hang would be worse.
             print(f"upwell: {self._death}, and rank 0 is stuck waiting for it", file=sys.stderr, flush=True)

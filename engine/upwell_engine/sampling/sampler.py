@@ -1,6 +1,7 @@
 """From a step's logits to its tokens, without waiting for the device."""
 
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from upwell_engine.sampling.shaping import Edits
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.step import Step
 from upwell_engine.transfer import HostCopy, to_device
+
+_is_plain = attrgetter("plain")
 
 
 class Candidate(NamedTuple):
@@ -46,7 +49,7 @@ class Picks:
         self._candidates: list[tuple[Sequence, HostCopy, PendingScores | None]] = []
         self._scores: PendingScores | None = None
         policies: list[Policy] = [sequence.owner.policy for sequence in step.sequences]
-        if not all(policy.plain for policy in policies):
+        if not all(map(_is_plain, policies)):
             self._note_wishes(step)
 
         # Logprobs are the model's own, so they are taken before any edit.
@@ -115,8 +118,7 @@ class Picks:
         best = shaped.topk(min(policy.candidates, len(shaped)))
         scores = None
         if policy.scores_output:
-            count = len(best.indices)
-            scores = PendingScores(raw.expand(count, -1), best.indices, [len(sequence.tokens)] * count)
+            scores = PendingScores(raw[None], best.indices, [len(sequence.tokens)] * len(best.indices))
         self._candidates.append((sequence, HostCopy(best.values, best.indices), scores))
 
 

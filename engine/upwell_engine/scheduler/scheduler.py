@@ -8,6 +8,7 @@ hits, speculation and preemption all follow from that.
 from array import array
 from bisect import bisect_left, insort
 from operator import attrgetter
+from typing import Any
 
 from upwell_engine.scheduler.pages import PagePool
 from upwell_engine.scheduler.sequence import Sequence
@@ -97,7 +98,8 @@ class Scheduler:
 
     def _pay_debts(self) -> Step | None:
         running, waiting, page_size = self.running, self.waiting, self.page_size
-        paid: list[tuple[Sequence, int, int, int]] = []
+        # Four entries a sequence. Flat, because a tuple for each would keep the garbage collector busy.
+        paid: list[Any] = []
         ids: list[int] = []
         copies: list[tuple[int, int]] = []
         budget, index, rows = self.token_budget, 0, 0
@@ -112,7 +114,9 @@ class Scheduler:
             known = len(tokens) + sequence.pending
             if known >= sequence.limit:
                 continue
-            end = min(known + len(sequence.drafts), start + budget, sequence.limit - 1)
+            end = min(known + len(sequence.drafts), sequence.limit - 1) if sequence.drafts else known
+            if end - start > budget:
+                end = start + budget
             if end - sequence.first_logit > self.logit_budget - rows:
                 end = sequence.first_logit + self.logit_budget - rows
             needs_pages = sequence.forked or end > len(sequence.pages) * page_size
@@ -133,10 +137,10 @@ class Scheduler:
                 # K and V are written before any is read, so even this step's later sequences may use them.
                 self._publish(sequence)
             budget -= end - start
-            paid.append((sequence, start, end, logits if logits > 0 else 0))
+            paid += sequence, start, end, logits if logits > 0 else 0
         if not paid:
             return None
-        sequences, starts, ends, logit_counts = zip(*paid, strict=True)
+        sequences, starts, ends, logit_counts = (tuple(paid[field::4]) for field in range(4))
         tables = [sequence.pages.tobytes() for sequence in sequences]
         width = max(map(len, tables))
         page_table = b"".join([table.ljust(width, b"\0") for table in tables])

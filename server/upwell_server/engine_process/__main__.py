@@ -1,5 +1,6 @@
 """The engine process. Takes a listening socket's descriptor and path as arguments, and settings on stdin."""
 
+import gc
 import json
 import os
 import socket
@@ -41,6 +42,8 @@ def main(descriptor: int, address: Path) -> int:
         channel.post(protocol.Failed("", error.code, str(error)))
         channel.receive()
         return 1
+    # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
+    gc.freeze()
     loaded.set()
     _announce(engine.info, time.monotonic() - began)
 
