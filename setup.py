@@ -13,7 +13,7 @@ from setuptools.command.build_py import build_py
 from setuptools.errors import BaseError, CCompilerError
 
 SOURCES = Path("engine/upwell_engine/kernels/cpu/csrc")
-# Left to itself, the compiler would fuse a product in one tile shape and not another, and break batch invariance.
+# Left to itself, a compiler may fuse a product in one tile shape only, which breaks batch invariance.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
