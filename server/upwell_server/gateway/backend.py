@@ -65,19 +65,20 @@ class Backend:
         client, options = self.client, request.sampling
         whole: Any
         streamed: Any
+        given: Any
         if request.messages is None:
-            whole, streamed, given = client.generate, client.stream, (request.prompt,)
+            whole, streamed, given = client.generate, client.stream, request.prompt
         else:
-            whole, streamed, given = client.chat, client.stream_chat, (request.messages,)
+            whole, streamed, given = client.chat, client.stream_chat, request.messages
             options = options | {"tools": request.tools, "session_id": request.session_id}
         self.open_requests += 1
         try:
             if request.stream:
-                async with aclosing(streamed(*given, **options)) as chunks:
+                async with aclosing(streamed(given, **options)) as chunks:
                     async for chunk in chunks:
                         yield chunk
             else:
-                yield await whole(*given, **options)
+                yield await whole(given, **options)
         finally:
             self.open_requests -= 1
 

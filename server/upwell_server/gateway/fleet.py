@@ -95,9 +95,9 @@ async def _refresh(sources: Iterable[Remembered[Any]]) -> None:
 
 
 async def _refresh_all(sources: Sequence[Remembered[Any]]) -> None:
-    """Raises if nothing is known and a server did not answer: an empty list would not be true."""
+    """Raises if nothing is known and no server answered: an empty list would not be true."""
     await _refresh(sources)
-    if not any(each.value for each in sources) and (error := _first_error(sources)):
+    if all(each.error and not each.value for each in sources) and (error := _first_error(sources)):
         raise error
 
 

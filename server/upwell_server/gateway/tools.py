@@ -115,7 +115,8 @@ class TaggedCallReader(ReplyReader):
 
     def feed(self, text: str, finish_reason: str | None) -> tuple[str, list[CallPiece]]:
         self._held += text
-        content, pieces = "", []
+        content = ""
+        pieces: list[CallPiece] = []
         while True:
             before, opening, rest = self._held.partition(OPENING)
             if not opening:

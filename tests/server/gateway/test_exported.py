@@ -11,13 +11,16 @@ from tests.support.serving import serve
 from upwell_client import Client
 from upwell_export import export
 
+LABELS = ["bad", "fair", "good"]
 TEXTS = ["fine", "not 猫 at all", "so-so"]
 
 
 @pytest.fixture(scope="module")
 def classifier(tmp_path_factory):
     folder = tmp_path_factory.mktemp("classifier")
-    return folder, write_encoder(folder, transformers.AutoModelForSequenceClassification, num_labels=3)
+    return folder, write_encoder(
+        folder, transformers.AutoModelForSequenceClassification, id2label=dict(enumerate(LABELS))
+    )
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +28,7 @@ def server(tmp_path_factory, classifier):
     embedder, repository = tmp_path_factory.mktemp("embedder"), tmp_path_factory.mktemp("repository")
     write_encoder(embedder)
     export(embedder, name="vectors", repository=repository, task="embed", max_batch_size=2)
-    export(classifier[0], name="mood", repository=repository, labels=["bad", "fair", "good"])
+    export(classifier[0], name="mood", repository=repository)
     with serve("--no-llm", "--model-repository", repository, gateway=True) as server:
         yield server
 
@@ -56,7 +59,7 @@ def test_predict_ranks_the_labels_as_transformers_does(server, classifier, http)
             scores = (
                 classifier[1](torch.tensor([byte_tokenizer().encode(text)])).logits[0].softmax(0).tolist()
             )
-        expected = sorted(zip(scores, ["bad", "fair", "good"], strict=True), reverse=True)
+        expected = sorted(zip(scores, LABELS, strict=True), reverse=True)
         assert row == [{"label": label, "score": pytest.approx(score, abs=1e-4)} for score, label in expected]
     one = http.post(f"{server.gateway_url}/predict", json={"inputs": TEXTS[0], "model": "mood"}).json()
     assert [each["label"] for each in one] == [each["label"] for each in ranked[0]]

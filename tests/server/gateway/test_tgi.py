@@ -34,11 +34,13 @@ def test_it_is_greedy_unless_asked_to_sample(client, direct):
 def test_a_stream_has_one_event_for_each_token(tiny_server):
     """The tiny model is fast enough for Triton to merge its tokens, and its bytes split characters."""
     with Client(tiny_server.grpc_url) as direct:
-        expected = direct.generate("猫🙂", max_tokens=200, temperature=2, seed=1, logprobs=0)
+        answers = (
+            direct.generate("猫🙂", max_tokens=200, temperature=2, seed=n, logprobs=0) for n in range(50)
+        )
+        seed, expected = next((n, each) for n, each in enumerate(answers) if len(each.token_ids) > 100)
     client = huggingface_hub.InferenceClient(tiny_server.gateway_url)
-    options = {"max_new_tokens": 200, "temperature": 2, "seed": 1, "details": True}
+    options = {"max_new_tokens": 200, "temperature": 2, "seed": seed, "details": True}
     events = list(client.text_generation("猫🙂", stream=True, **options))
-    assert len(events) > 50
     assert [(each.index, each.token.id) for each in events] == list(enumerate(expected.token_ids, start=1))
     assert [each.token.logprob for each in events] == pytest.approx(
         [each[0].logprob for each in expected.logprobs]
@@ -47,7 +49,7 @@ def test_a_stream_has_one_event_for_each_token(tiny_server):
     assert "".join(each.token.text for each in events if not each.token.special) == expected.text
     assert [each.generated_text for each in events] == [None] * (len(events) - 1) + [expected.text]
     details = events[-1].details
-    assert (details.generated_tokens, details.input_length, details.seed) == (len(events), 7, 1)
+    assert (details.generated_tokens, details.input_length, details.seed) == (len(events), 7, seed)
 
 
 def test_a_stop_sequence_stays_in_the_text(client):
@@ -88,7 +90,7 @@ def test_what_cannot_be_honoured_is_refused(client, options, stream):
     assert raised.value.__cause__.response.status_code == 422
 
 
-def test_the_named_routes(smollm_server, client, http):
+def test_the_named_routes(smollm_server, http):
     url, body = (
         smollm_server.gateway_url,
         {"inputs": WEEK, "parameters": {"max_new_tokens": 1, "watermark": False}},
@@ -100,5 +102,6 @@ def test_the_named_routes(smollm_server, client, http):
             WEEK, max_new_tokens=1, stream=True
         )
     ) == [" Thursday"]
-    info = client.get_endpoint_info()
-    assert (info["model_id"], info["max_total_tokens"], client.health_check()) == (SMOLLM, 8192, True)
+    info = http.get(f"{url}/info").json()
+    assert (info["model_id"], info["max_total_tokens"]) == (SMOLLM, 8192)
+    assert http.get(f"{url}/health").status_code == 200
