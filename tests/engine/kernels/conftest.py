@@ -1,7 +1,10 @@
+import os
+
 import pytest
 import torch
 
 from upwell_engine.kernels.cpu import CpuKernels
+from upwell_engine.kernels.cpu.buffers import Arena
 from upwell_engine.kernels.cpu.library import INSTRUCTION_SETS, LIMIT_VARIABLE, Library
 
 
@@ -11,6 +14,9 @@ def cpu(request, monkeypatch):
     if INSTRUCTION_SETS.index(request.param) >= Library("portable").native.upwell_instruction_sets():
         pytest.skip(f"this processor lacks {request.param}")
     monkeypatch.setenv(LIMIT_VARIABLE, request.param)
+    if "ASAN_OPTIONS" in os.environ:
+        # The sanitizer sees no borders inside an arena.
+        monkeypatch.setattr(Arena, "take", lambda _, size: torch.zeros(size, dtype=torch.uint8))
     assert CpuKernels().name == request.param
     return CpuKernels
 

@@ -117,7 +117,7 @@ class AddNorm(Arguments):
 
 class Linear(Arguments):
     kind = 3
-    _fields_ = _fields(rows=Address, weights=Weights, x=Address, y=Address, next=Address)
+    _fields_ = _fields(rows=Address, weights=Weights, x=Address, y=Address)
 
 
 class RopeAndStore(Arguments):

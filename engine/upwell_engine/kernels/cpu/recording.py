@@ -80,7 +80,6 @@ class Recording:
         self._live: dict[int, tuple[calls.Rows, Tensor]] = {}
         self._free: dict[int, list[Tensor]] = defaultdict(list)
         self._calls: list[calls.Arguments] = []
-        self._last_linear: calls.Linear | None = None
 
     def indices(self, tensor: Tensor) -> calls.Rows:
         for name, rows in self._indices.items():
@@ -111,10 +110,6 @@ class Recording:
         self._free[width].append(self._live.pop(key)[1])
 
     def submit(self, call: calls.Arguments) -> None:
-        if isinstance(call, calls.Linear):
-            if self._last_linear is not None:
-                self._last_linear.update(next=call)
-            self._last_linear = call
         self._calls.append(call)
 
     def finish(self, result: Tensor) -> None:

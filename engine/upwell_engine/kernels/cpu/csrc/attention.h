@@ -143,12 +143,16 @@ template <class T> class Attend {
     i64 row_bytes = attend->partials(nullptr).vectors * kVectorBytes;
     schedule.reserve_own((2 * kTaskRows + kQueryRows) * row_bytes);
     schedule.reserve_shared(attend->shared_rows_ * row_bytes);
-    if (attend->pieces_.empty()) {
-      schedule.add(attend->tasks_.size(), [attend](i64 i, const Worker& worker) { attend->run(&attend->tasks_[i], worker); });
-    } else {
-      schedule.add(attend->pieces_.size(), [attend](i64 i, const Worker& worker) { attend->run(&attend->pieces_[i], worker); });
-      schedule.add(attend->tasks_.size(), [attend](i64 i, const Worker& worker) { attend->gather(attend->tasks_[i], worker); });
-    }
+    const std::vector<Task>& tasks = attend->pieces_.empty() ? attend->tasks_ : attend->pieces_;
+    schedule.add(tasks.size(), [attend, first = tasks.data()](i64 chunk, const Worker& worker) {
+      attend->run(first + chunk, worker);
+    });
+    if (attend->pieces_.empty()) return;
+    // A small merge is quicker on one thread, which goes on to the next operation without a wait.
+    i64 chunks = attend->shared_rows_ <= 256 ? 1 : attend->tasks_.size();
+    schedule.add(chunks, [attend, chunks](i64 chunk, const Worker& worker) {
+      for (size_t i = chunk; i < attend->tasks_.size(); i += chunks) attend->gather(attend->tasks_[i], worker);
+    });
   }
 
   Attend(const AttentionCall& call, int threads) : call_(call) {
@@ -273,8 +277,10 @@ inline void plan_attend(const AttentionCall& call, Schedule& schedule) {
   for (i64 sequence = 0; sequence < batch.sequences; sequence++) {
     i64 tokens = batch.query_offsets[sequence + 1] - batch.query_offsets[sequence];
     i64 length = batch.context_lengths[sequence], pages = divide_up(length, attention.page_size);
-    require(0 <= tokens && tokens <= length && pages <= batch.table_width, "a context length does not fit its sequence");
-    require_within(batch.page_table + sequence * batch.table_width, pages, 0, attention.pages, "a page is outside the cache");
+    require(0 <= tokens && tokens <= length && pages <= batch.table_width,
+            "a context length does not fit its sequence");
+    require_within(batch.page_table + sequence * batch.table_width, pages, 0, attention.pages,
+                   "a page is outside the cache");
   }
   with_float_type(attention.cache_type, [&](auto element) { Attend<decltype(element)>::plan(call, schedule); });
 }

@@ -22,7 +22,9 @@ template <class T> constexpr float kLargest = 0x1.fffffep127f;
 template <> constexpr float kLargest<BFloat> = 0x1.fep127f;
 template <> constexpr float kLargest<Half> = 65504;
 
-template <class T> INLINE Floats saturate(Floats x) { return max(splat(-kLargest<T>), min(splat(kLargest<T>), x)); }
+template <class T> INLINE Floats saturate(Floats x) {
+  return max(splat(-kLargest<T>), min(splat(kLargest<T>), x));
+}
 
 inline void norm_and_turn(const float* x, i64 width, const Norm& norm, const float* rope, float* y) {
   if (norm.weight) normalize(x, width, norm, y), x = y;
@@ -61,9 +63,11 @@ template <class T> void rope_and_store(const AttentionCall& call, i64 token, flo
 inline void plan_rope_and_store(const AttentionCall& call, Schedule& schedule) {
   const Attention& attention = call.attention;
   i64 tokens = call.rows->count;
-  require_within(call.batch->slots, tokens, -1, attention.pages * attention.page_size, "a slot is outside the cache");
+  require_within(call.batch->slots, tokens, -1, attention.pages * attention.page_size,
+                 "a slot is outside the cache");
   if (attention.rope)
-    require_within(call.batch->positions, tokens, 0, attention.rope_positions, "a position is outside the rope table");
+    require_within(call.batch->positions, tokens, 0, attention.rope_positions,
+                   "a position is outside the rope table");
   schedule.reserve_own(attention.head_dim * sizeof(float));
   with_float_type(attention.cache_type, [&](auto element) {
     schedule.add_rows(tokens, [&call](i64 token, const Worker& worker) {

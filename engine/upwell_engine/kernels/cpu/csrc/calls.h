@@ -72,7 +72,6 @@ struct Linear {
   Weights weights;
   const float* x;
   float* y;
-  const Linear* next;  // whose weights to prefetch
 };
 
 // The arguments of both rope_and_store and attend.

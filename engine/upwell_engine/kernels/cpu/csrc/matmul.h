@@ -47,7 +47,8 @@ template <class Format> struct Staging {
 struct Ahead { const char* address; i64 stride; };
 
 template <class Format, int kRows>
-__attribute__((noinline)) void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Words* out) {
+__attribute__((noinline))
+void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Words* out) {
   std::conditional_t<Format::kQuantized, Words, Floats> sums[kRows][2] = {};
   for (; pieces > 0; pieces--, piece += Format::kPieceBytes, x += Staging<Format>::kPieceBytes)
     _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++) {
@@ -101,19 +102,13 @@ template <class Format> struct Product {
   i64 blocks = divide_up(tiles, std::clamp<i64>(kBlockBytes / staging.tile_bytes, 1, kMostRowsInBlock / kRows));
   i64 chunks = blocks * panels.count;
 
-  const char* first_weights(const Worker& worker) const {
-    return panels.start(worker.share_start(chunks, worker.index) % panels.count);
-  }
-
   void run(i64 chunk, const Worker& worker) const {
     i64 block = chunk / panels.count, panel = chunk % panels.count;
     i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     // The next panel's reads are spread over all of this one's tiles, which keeps the memory busy throughout.
     Ahead ahead{panels.start(panel), divide_up(Format::kPieceBytes, kPieceSteps * (end - first))};
     if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < panels.count ? panel + 1 : 0);
-    else if (call.next) with_format(call.next->weights.type, [&](auto format) {
-      ahead.address = Product<decltype(format)>{*call.next, shared}.first_weights(worker);
-    });
+    else if (worker.next_weights) ahead.address = worker.next_weights;
     for (i64 tile = first; tile < end; tile++) {
       Words sums[2 * kRows];
       i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
@@ -163,8 +158,9 @@ inline void plan(const Linear& call, Schedule& schedule) {
       Staging<Format> staging{worker.shared, Panels<Format>{call.weights}.pieces};
       staging.put(row, call.x + row * call.weights.inputs, call.weights.inputs, (float*)worker.own);
     });
-    schedule.add(product.chunks, [&call](i64 chunk, const Worker& worker) {
+    auto run = [&call](i64 chunk, const Worker& worker) {
       Product<Format>{call, worker.shared}.run(chunk, worker);
-    });
+    };
+    schedule.add(product.chunks, run, {call.weights.data, product.panels.count, product.panels.bytes_each});
   });
 }

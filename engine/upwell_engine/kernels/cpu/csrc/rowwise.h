@@ -36,7 +36,7 @@ inline void plan(const AddNorm& call, Schedule& schedule) {
 
 inline void plan(const TakeRows& call, Schedule& schedule) {
   require_within(call.rows->indices, call.rows->count, 0, call.source_rows->count, "a row is outside the batch");
-  schedule.add_rows(call.rows->count, [&call](i64 row, const Worker&) {
+  schedule.add(call.rows->count, [&call](i64 row, const Worker&) {
     std::copy_n(call.x + call.rows->indices[row] * call.width, call.width, call.y + row * call.width);
   });
 }

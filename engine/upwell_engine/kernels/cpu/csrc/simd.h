@@ -49,6 +49,13 @@ template <class T> INLINE void write(void* to, T value) { std::memcpy(to, &value
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// For the body of a loop that waits for another thread.
+INLINE void relax() {
+#ifdef __SSE2__
+  _mm_pause();
+#endif
+}
+
 // Arithmetic
 
 INLINE Floats splat(float x) { return x - Floats{}; }
