@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 from bisect import bisect_left, insort
 from collections import deque
 from collections.abc import Callable
@@ -150,7 +151,7 @@ class Engine:
                 continue
             try:
                 deltas = sequence.owner.advance(sequence, gained, details.get(sequence))
-            except EngineError as error:
+            except Exception as error:  # Whatever went wrong with one request's text, the others go on.
                 self._fail(sequence.owner.generation.job, error, outputs)
                 continue
             for delta in deltas:
@@ -160,7 +161,10 @@ class Engine:
                     self._end(delta.request_id)
         self._generated_tokens += generated
 
-    def _fail(self, job: Job, error: EngineError, outputs: Outputs) -> None:
+    def _fail(self, job: Job, error: Exception, outputs: Outputs) -> None:
+        if not isinstance(error, EngineError):
+            traceback.print_exception(error)
+            error = EngineError(f"{type(error).__name__}: {error}")
         outputs.append(Failure(job.id, error.code, str(error)))
         self._end(job.id)
 

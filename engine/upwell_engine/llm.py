@@ -1,15 +1,18 @@
 """The engine in your own process, for offline work."""
 
 import itertools
+import signal
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from upwell_engine import errors
+from upwell_engine.engine import Outputs
 from upwell_engine.loading import load_engine
 from upwell_engine.messages import Delta, Failure, Logprobs, Request
 from upwell_engine.sampling_params import SamplingParams
@@ -47,6 +50,7 @@ class LLM:
         self._engine = load_engine(EngineSettings.from_dict({"model": str(model), **settings}))
         self._request_numbers = itertools.count()
         self._one_call_at_a_time = threading.Lock()
+        self._broken_by = ""
         for warning in self._engine.info.warnings:
             warnings.warn(warning, RuntimeWarning, stacklevel=2)
 
@@ -92,9 +96,10 @@ class LLM:
                     engine.submit(request)
                 if not running:
                     return
-                for output in engine.step():
+                for output in self._step():
                     if isinstance(output, Failure):
-                        raise errors.from_code(output.code, output.message)
+                        index = list(results).index(output.request_id)
+                        raise errors.from_code(output.code, f"prompt {index}: {output.message}")
                     _merge(results[output.request_id], output)
                     tokens += len(output.token_ids)
                     if output.last:
@@ -104,8 +109,41 @@ class LLM:
         finally:
             for request_id in running:
                 engine.cancel(request_id)
-            while engine.wait(0):
-                engine.step()
+            while not self._broken_by and engine.wait(0):
+                self._step()
+
+    def _step(self) -> Outputs:
+        """A step that stops halfway leaves pages in the prefix cache that were never written."""
+        if self._broken_by:
+            raise errors.EngineError(f"an earlier call failed with {self._broken_by}; make a new LLM")
+        with _interrupt_put_off():
+            try:
+                return self._engine.step()
+            except BaseException as error:
+                self._broken_by = repr(error)
+                raise
+
+
+@contextmanager
+def _interrupt_put_off() -> Iterator[None]:
+    """Ctrl-C takes effect when the block ends. A second one does at once."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    put_off: list[tuple[int, Any]] = []
+
+    def note(number: int, frame: Any) -> None:
+        signal.signal(signal.SIGINT, handler)
+        put_off.append((number, frame))
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if put_off:
+        handler(*put_off[0])
 
 
 def _merge(result: Result, delta: Delta) -> None:

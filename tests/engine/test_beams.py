@@ -70,3 +70,18 @@ def test_beams_carry_text_and_logprobs(tiny_llama):
         assert sum(position[0].logprob for position in beam.logprobs) == pytest.approx(
             beam.cumulative_logprob
         )
+
+
+def test_beams_score_their_tokens_as_a_prompt_of_them_is_scored(tiny_llama):
+    llm = LLM(tiny_llama)
+    for beam in llm.generate([[50]], SamplingParams(num_beams=5, n=5, logprobs=3))[0].outputs:
+        scored = llm.generate([[50, *beam.token_ids]], SamplingParams(max_tokens=0, prompt_logprobs=3))[0]
+        assert beam.logprobs == scored.prompt_logprobs[1:]
+
+
+def test_the_widest_search_never_holds_a_row_of_logits_for_each_candidate(tiny_llama):
+    llm, width, vocabulary = LLM(tiny_llama), 128, 259
+    params = SamplingParams(num_beams=width, max_tokens=1, logprobs=0, stop_token_ids=list(range(100)))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        llm.generate([[50]], params)
+    assert 0 < max(event.cpu_memory_usage for event in profile.events()) < width * vocabulary

@@ -1,3 +1,4 @@
+import functools
 import json
 import re
 import threading
@@ -152,3 +153,40 @@ def test_streams_go_on_while_a_grammar_compiles(tiny_llama, monkeypatch):
     thread.join()
     slow.finish()
     assert slow.answers["0"].text[0] == "ab"
+
+
+def chain_of_references(length):
+    links = {str(index): {"items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "structured_outputs",
+    [{"json": chain_of_references(5000)}, {"regex": "a?" * 100_000}],
+    ids=["overflows the stack", "takes gigabytes"],
+)
+def test_a_grammar_that_would_end_the_process_is_refused(llm, structured_outputs):
+    with pytest.raises(InvalidArgument, match=r"too complex.*256 MiB"):
+        outputs_of(llm, structured_outputs)
+    assert outputs_of(llm, {"json": chain_of_references(50)}, max_tokens=1)[0].token_ids
+
+
+def test_a_choice_may_hold_any_character(tiny_llama):
+    every = "".join(map(chr, range(0xA1))) + "\u2028\U0001f642"
+    assert outputs_of(LLM(tiny_llama), {"choice": [every]}, max_tokens=256)[0].text == every
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_stop_token_of_ones_own_cuts_the_text_as_a_stop_string_does(tiny_llama, num_beams):
+    llm = LLM(tiny_llama)
+    stop_ids = llm._engine.tokenizer.encode(",")
+    (output,) = outputs_of(llm, {"choice": ["a,b"]}, stop_token_ids=stop_ids, num_beams=num_beams)
+    assert (output.text, output.finish_reason) == ("a", "stop")
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_a_grammar_that_outgrows_its_limits_midway_fails_the_request(tiny_llama, monkeypatch, num_beams):
+    few_states = functools.partial(grammar.LLParserLimits, max_lexer_states=20)
+    monkeypatch.setattr(grammar, "LLParserLimits", few_states)
+    with pytest.raises(InvalidArgument, match="prompt 0: structured_outputs could not be followed"):
+        outputs_of(LLM(tiny_llama), {"regex": "[ab]{50}"}, num_beams=num_beams)

@@ -52,8 +52,8 @@ class BeamSearch:
     def __init__(self, generation: Generation) -> None:
         job = generation.job
         self.generation, self._width = generation, job.params.num_beams
-        # Enough that a full width goes on even if every beam could end here in every way.
-        self.policy = job.policy(0, candidates=max(2, 1 + len(job.stop_ids)) * self._width)
+        # Enough that a full width could go on from any one beam, besides every way in which it could end.
+        self.policy = job.policy(0, candidates=self._width + max(self._width, len(job.stop_ids)))
         self._reports: dict[Sequence, list[Candidate]] = {}
         self._finished: list[Beam] = []
 
@@ -84,7 +84,13 @@ class BeamSearch:
         options = [(p, c) for p in parents for c in self._reports[p] if math.isfinite(c.shaped_logprob)]
         options.sort(key=lambda option: -(option[0].owner.total + option[1].shaped_logprob))
         survivors = []
-        for place, (parent, candidate) in enumerate(options[: self.policy.candidates]):
+        job = self.generation.job
+        is_last_token = len(parents[0].owner.so_far.token_ids) + 1 == job.max_tokens
+        for place, (parent, candidate) in enumerate(options):
+            if place >= self._width and is_last_token:
+                break
+            if place >= self._width and candidate.token in job.stop_ids:
+                continue
             beam = parent.owner.extended(candidate)
             if beam.so_far.finish_reason is None:
                 survivors.append((parent, beam))
@@ -107,7 +113,10 @@ class BeamSearch:
         return best_possible <= self._finished[-1].score
 
     def _results(self) -> list[Delta]:
-        wanted = self.generation.job.params.n
+        wanted, shaping = self.generation.job.params.n, self.policy.shaping
+        if shaping and shaping.grammar:
+            for beam in self._finished[:wanted]:
+                shaping.grammar.check(beam.so_far.token_ids)
         if len(self._finished) < wanted:
             raise InvalidArgument(
                 f"n is {wanted}, but the constraints leave only {len(self._finished)} beams"

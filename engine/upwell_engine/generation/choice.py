@@ -58,8 +58,6 @@ class Choice:
         return [delta]
 
     def _check_grammar(self, sequence: Sequence, delta: Delta) -> None:
-        shaping, job = self.policy.shaping, self.generation.job
+        shaping = self.policy.shaping
         if shaping and shaping.grammar and delta.token_ids:
-            output = sequence.tokens[len(job.prompt) :][: self._count]
-            ended = output[-1] in job.stop_ids
-            shaping.grammar.check(output[:-1] if ended else output, complete=ended)
+            shaping.grammar.check(sequence.tokens[shaping.prompt_length :][: self._count])

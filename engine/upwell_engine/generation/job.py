@@ -146,4 +146,4 @@ class Intake:
                 from upwell_engine.sampling.grammar import GrammarCompiler
 
                 self._grammars = GrammarCompiler(self.tokenizer, self._vocab_size, self._eos_token_ids)
-        return self._grammars.compile(params.structured_outputs)
+        return self._grammars.compile(params.structured_outputs, params.n)

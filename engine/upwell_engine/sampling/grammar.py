@@ -1,14 +1,20 @@
 """Structured output, through llguidance."""
 
+import functools
 import json
+import os
+import subprocess
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+import llguidance
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from upwell_engine.errors import InvalidArgument
+from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_engine.sampling import grammar_trial
 from upwell_engine.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -26,13 +32,13 @@ JSON_OPTIONS: Any = {
 class Grammar:
     """Follows whichever output it is asked about, stepping back as far as that differs from the last."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
-        self._matcher, self._vocab_size = matcher, vocab_size
+    def __init__(self, matcher: LLMatcher, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
+        self._matcher, self._vocab_size, self._eos_token_ids = matcher, vocab_size, eos_token_ids
         self._consumed: list[int] = []
 
     def copy(self) -> "Grammar":
         """Call before first use."""
-        return Grammar(self._matcher.deep_copy(), self._vocab_size)
+        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._eos_token_ids)
 
     def forbidden_after(self, output: list[int]) -> NDArray[np.bool_] | None:
         """None if `output` is itself outside the grammar, as a wrong draft may be."""
@@ -41,9 +47,10 @@ class Grammar:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(~bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
-    def check(self, output: list[int], complete: bool) -> None:
+    def check(self, output: list[int]) -> None:
         """Masks make this hold, unless the grammar outgrew its limits or bans left it no token."""
-        if not self._follow(output) or (complete and not self._matcher.is_accepting()):
+        ended = output[-1] in self._eos_token_ids
+        if not self._follow(output[:-1] if ended else output) or (ended and not self._matcher.is_accepting()):
             reason = (
                 _first_line(self._matcher.get_error()) or "the other parameters ban every token it allows"
             )
@@ -67,14 +74,15 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         if not eos_token_ids:
             raise InvalidArgument("structured_outputs needs a model that has an end-of-sequence token")
-        self._vocab_size = vocab_size
+        self._vocab_size, self._eos_token_ids = vocab_size, eos_token_ids
         known = max(vocab_size, max(tokenizer.vocabulary().values()) + 1)
         try:
             self._tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=known, eos_token=sorted(eos_token_ids))
         except ValueError as error:
             raise InvalidArgument(f"structured_outputs does not support this tokenizer: {error}") from None
 
-    def compile(self, structured_outputs: Mapping[str, Any]) -> Grammar:
+    def compile(self, structured_outputs: Mapping[str, Any], copies: int) -> Grammar:
+        """`copies` is how many the request will make."""
         ((kind, spec),) = structured_outputs.items()
         field = f"structured_outputs.{kind}"
         if len(str(spec)) > MAX_GRAMMAR_CHARACTERS:
@@ -83,19 +91,41 @@ class GrammarCompiler:
             source = _grammar_source(kind, spec)
         except ValueError as error:
             raise InvalidArgument(f"{field} is not supported: {_first_line(str(error))}") from None
+        if not _passes_trial(source, copies):
+            raise InvalidArgument(
+                f"{field} is too complex: it nests too deeply, or compiling it takes over "
+                f"{grammar_trial.CPU_SECONDS} s or {grammar_trial.MEMORY_MIB} MiB"
+            )
         matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         # The first mask is the dearest, and shows whether anything can match at all.
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidArgument(f"{field} is not supported: {' '.join(matcher.get_error().split())[:500]}")
-        return Grammar(matcher, self._vocab_size)
+        return Grammar(matcher, self._vocab_size, self._eos_token_ids)
+
+
+@functools.lru_cache(maxsize=128)
+def _passes_trial(source: str, copies: int) -> bool:
+    trial = subprocess.run(
+        [sys.executable, "-P", "-S", grammar_trial.__file__, str(copies)],
+        input=source.encode(),
+        env=os.environ | {"PYTHONPATH": llguidance.__path__[0], "RUST_BACKTRACE": "0"},
+        capture_output=True,
+        check=False,
+        # Out of the reach of Ctrl-C, which would be remembered as the grammar's fault.
+        start_new_session=True,
+    )
+    if trial.returncode > 0:
+        raise EngineError(f"could not try the grammar: {trial.stderr.decode(errors='replace')[-500:]}")
+    return trial.returncode == 0
 
 
 def _grammar_source(kind: str, spec: Any) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(spec)
     if kind == "choice":
-        literals = (json.dumps(choice, ensure_ascii=False) for choice in spec)
+        # JSON leaves the delete character bare, and Lark does not take it so.
+        literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", r"\u007f") for choice in spec)
         return LLMatcher.grammar_from_lark("start: " + " | ".join(literals))
     return LLMatcher.grammar_from_json_schema(
         spec if kind == "json" else '{"type": "object"}', overrides=JSON_OPTIONS

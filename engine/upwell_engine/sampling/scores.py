@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from upwell_engine.sampling_params import MAX_LOGPROBS
@@ -21,13 +22,21 @@ class Score(NamedTuple):
 
 class PendingScores:
     def __init__(self, logprobs: Tensor, tokens: Tensor, positions: list[int]) -> None:
-        """Row i of `logprobs` predicts positions[i], where tokens[i] stands."""
+        """Row i of `logprobs` predicts positions[i], where tokens[i] stands. One row may serve for all."""
         self._positions = positions
-        chosen = logprobs.gather(1, tokens[:, None].long())
-        ranks = (logprobs > chosen).sum(dim=1) + 1
+        chosen = logprobs.expand(len(tokens), -1).gather(1, tokens[:, None].long())
+        if len(logprobs) == len(tokens):
+            ranks = (logprobs > chosen).sum(dim=1, dtype=torch.int32) + 1
+        else:
+            ordered = logprobs[0].sort().values
+            ranks = len(ordered) - torch.searchsorted(ordered, chosen[:, 0], right=True) + 1
         # Always as many, so that the order of ties cannot depend on what a neighbour asked for.
         top = logprobs.topk(min(MAX_LOGPROBS, logprobs.shape[1]), dim=1)
         self._copy = HostCopy(tokens, chosen[:, 0], ranks, top.indices, top.values)
 
     def wait(self) -> list[Score]:
-        return [Score(*fields) for fields in zip(self._positions, *self._copy.lists(), strict=True)]
+        tokens, logprobs, ranks, *tops = self._copy.lists()
+        tops = [rows * (len(tokens) // len(rows)) for rows in tops]
+        return [
+            Score(*fields) for fields in zip(self._positions, tokens, logprobs, ranks, *tops, strict=True)
+        ]
