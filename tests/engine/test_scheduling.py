@@ -155,3 +155,17 @@ def test_four_beams_hold_under_40_percent_of_unshared_pages():
         driver.step()
         most = max(most, driver.engine.stats().kv_blocks_used)
     assert 32 + 4 <= most < 0.4 * 4 * (512 + 64) / 16
+
+
+@pytest.mark.parametrize("room", [{"max_sequences": 4}, {"pages": 13}], ids=str)
+def test_beams_that_do_not_fit_at_once_take_turns_beside_an_older_stream(room):
+    driver, search = Driver(fake_engine(**room)), {"num_beams": 12, "max_tokens": 3, "ignore_eos": True}
+    older, beams, later = (
+        driver.submit([3], **LONG),
+        driver.submit([4], **search),
+        driver.submit([5], max_tokens=1),
+    )
+    driver.finish()
+    assert driver.finish_order[-1] == older
+    assert driver.answers[later].done
+    assert driver.answers[beams] == Driver(fake_engine(max_sequences=12)).run([4], **search)

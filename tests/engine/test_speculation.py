@@ -6,7 +6,7 @@ from tests.support.engines import Driver, fake_engine, fake_parts
 from upwell_engine import LLM, SamplingParams
 from upwell_engine.speculation.draft_model import DraftModel
 from upwell_engine.speculation.ngram import continuation
-from upwell_engine.speculation.speculator import Speculator
+from upwell_engine.speculation.speculator import LONGEST_DRAFT, Speculator
 
 
 @pytest.mark.parametrize(
@@ -72,3 +72,17 @@ def test_a_real_draft_model_gives_the_same_tokens(tiny_llama):
     assert drafting.generate(["a", "b"], params) == LLM(tiny_llama).generate(["a", "b"], params)
     stats = drafting._engine.stats()
     assert stats.accepted_draft_tokens == stats.drafted_tokens > 0
+
+
+def test_a_draft_model_reads_a_long_prompt_without_stalling_the_stream():
+    scheduler, runner, draft = fake_parts(budget=32)
+    engine = fake_engine(speculator=Speculator(DraftModel(scheduler, runner, 1024), lambda: 0.0))
+    params = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
+    driver = Driver(engine)
+    name = driver.submit([3, 4, 5] * 100, **params)
+    while not driver.answers[name].done:
+        before = draft.computed_tokens
+        driver.step()
+        assert draft.computed_tokens - before <= 32 + LONGEST_DRAFT + 2
+    assert engine.stats().accepted_draft_tokens == engine.stats().drafted_tokens > 0
+    assert driver.answers[name] == Driver(fake_engine()).run([3, 4, 5] * 100, **params)

@@ -65,9 +65,7 @@ class Scheduler:
             self._preempt_last()
         step = self._pay_debts()
         if step is None and self.waiting:
-            # Those that hold the pages owe nothing, as beams do while they wait for a sibling.
-            while self.running:
-                self._preempt_last()
+            # The only one that owed anything has just preempted itself, and can now be admitted.
             step = self._pay_debts()
         return step
 
@@ -102,10 +100,11 @@ class Scheduler:
         paid: list[Any] = []
         ids: list[int] = []
         copies: list[tuple[int, int]] = []
+        resting: list[Sequence] = []
         budget, index, rows = self.token_budget, 0, 0
         while budget > 0 and rows < self.logit_budget:
             if waiting and (index == len(running) or waiting[0].rank < running[index].rank):
-                self._admit(index)
+                index = self._admit(index, resting)
             if index == len(running):
                 break
             sequence = running[index]
@@ -113,6 +112,8 @@ class Scheduler:
             tokens, start = sequence.tokens, sequence.computed
             known = len(tokens) + sequence.pending
             if known >= sequence.limit:
+                if not sequence.pending:
+                    resting.append(sequence)
                 continue
             end = min(known + len(sequence.drafts), sequence.limit - 1) if sequence.drafts else known
             if end - start > budget:
@@ -146,8 +147,11 @@ class Scheduler:
         page_table = b"".join([table.ljust(width, b"\0") for table in tables])
         return Step(sequences, starts, ends, logit_counts, ids, page_table, copies)
 
-    def _admit(self, index: int) -> None:
-        """Moves the first waiting sequence to running[index], if preempting those after it makes room."""
+    def _admit(self, index: int, resting: list[Sequence]) -> int:
+        """Moves the first waiting sequence to running[index], if there is room. Returns where that now is.
+
+        Room comes from those ranked after it, and then from those before it that owe nothing.
+        """
         sequence, pool = self.waiting[0], self.pool
         hits = self._cached_prefix(sequence)
         # All that it knows must fit at once, or it would only be preempted halfway.
@@ -155,9 +159,14 @@ class Scheduler:
         while len(self.running) >= self.max_sequences or pool.free < fresh + sum(
             pool.holders[page] == 0 for page in hits
         ):
-            if len(self.running) == index:
-                return
-            self._preempt_last()
+            if len(self.running) > index:
+                self._preempt_last()
+            elif resting:
+                self.running.remove(resting[-1])
+                self._release(resting.pop())
+                index -= 1
+            else:
+                return index
         pool.hold(hits)
         sequence.pages = array("i", hits + [pool.allocate() for _ in range(fresh)])
         sequence.published = len(hits)
@@ -166,6 +175,7 @@ class Scheduler:
             sequence.started = True
             self.cache_hit_tokens += sequence.computed
         self.running.insert(index, self.waiting.pop(0))
+        return index
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         hits: list[int] = []

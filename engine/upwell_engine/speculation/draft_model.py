@@ -23,24 +23,28 @@ class DraftModel:
         self._shadows: dict[Sequence, Sequence] = {}
 
     def backlog(self, sequence: Sequence) -> int:
+        if len(sequence.tokens) >= self._context:
+            return 0
         shadow = self._shadows.get(sequence)
         return max(0, len(sequence.tokens) - 2 - (shadow.computed if shadow else 0))
 
     def catch_up(self, sequences: list[Sequence]) -> None:
-        self._run(dict.fromkeys(sequences, 1))
+        self._follow_only(dict.fromkeys(sequences, 1))
+        if (step := self._scheduler.plan()) and (picks := self._runner.launch(step)):
+            self._scheduler.commit(step, picks.wait()[0])
 
     def propose(self, lengths: dict[Sequence, int]) -> None:
-        for sequence in self._run(lengths):
-            sequence.drafts = self._shadows[sequence].tokens[len(sequence.tokens) :]
-
-    def _run(self, lengths: dict[Sequence, int]) -> list[Sequence]:
-        for gone in [sequence for sequence in self._shadows if not sequence.pages]:
-            self._scheduler.remove(self._shadows.pop(gone))
-        fitting = [sequence for sequence in lengths if len(sequence.tokens) < self._context]
-        for sequence in fitting:
-            self._follow(sequence, lengths[sequence])
+        self._follow_only(lengths)
         self._runner.drain(self._scheduler)
-        return fitting
+        for sequence, shadow in self._shadows.items():
+            sequence.drafts = shadow.tokens[len(sequence.tokens) :]
+
+    def _follow_only(self, lengths: dict[Sequence, int]) -> None:
+        fitting = {sequence: n for sequence, n in lengths.items() if len(sequence.tokens) < self._context}
+        for gone in [sequence for sequence in self._shadows if sequence not in fitting]:
+            self._scheduler.remove(self._shadows.pop(gone))
+        for sequence, length in fitting.items():
+            self._follow(sequence, length)
 
     def _follow(self, sequence: Sequence, length: int) -> None:
         """Replaces the sequence's shadow with a fork that keeps whichever drafts came true."""

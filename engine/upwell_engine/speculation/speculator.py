@@ -25,7 +25,7 @@ class Drafter(Protocol):
         """How many tokens it must read before it can draft for the sequence."""
 
     def catch_up(self, sequences: list[Sequence]) -> None:
-        """Reads those tokens."""
+        """Reads one step's worth of those tokens, since every stream waits meanwhile."""
 
     def propose(self, lengths: dict[Sequence, int]) -> None:
         """Sets each sequence's `drafts`, to at most its length."""
@@ -84,22 +84,22 @@ class Speculator:
             self._plain_steps[size] = (seconds if self._steps - measured < 1000 else elapsed, self._steps)
 
     def _catch_up(self, sequences: list[Sequence]) -> bool:
-        """Lets the drafter read its backlog, if credit and the gain to come would pay for that."""
+        """Lets the drafter read on, if credit and the gain to come would pay for all. True once it has."""
         backlog = sum(map(self._drafter.backlog, sequences))
         if backlog == 0:
             return True
         steps_left = max(sequence.limit - len(sequence.tokens) for sequence in sequences)
-        if (
-            backlog * self._seconds_per_backlog_token
-            > self._credit + max(0, self._gain_per_step) * steps_left
-        ):
+        gain_to_come = max(0, self._gain_per_step) * steps_left
+        if backlog * self._seconds_per_backlog_token > self._credit + gain_to_come:
             return False
         started = self._clock()
         self._drafter.catch_up(sequences)
         elapsed = self._clock() - started
-        self._seconds_per_backlog_token = elapsed / backlog
-        self._credit -= max(0, elapsed - max(0, self._gain_per_step) * steps_left)
-        return True
+        left = sum(map(self._drafter.backlog, sequences))
+        read = max(1, backlog - left)
+        self._seconds_per_backlog_token = elapsed / read
+        self._credit -= max(0, elapsed - gain_to_come * read / backlog)
+        return left == 0
 
     def _learn_lengths(self, step: Step) -> tuple[int, int]:
         drafted = accepted = 0
