@@ -155,4 +155,4 @@ class Call(ctypes.Structure):
 
 def call_list(calls: list[Arguments]) -> ctypes.Array[Call]:
     """Does not keep the calls alive."""
-    return (Call * len(calls))(*((call.kind, ctypes.addressof(call)) for call in calls))
+    return (Call * len(calls))(*(Call(call.kind, ctypes.addressof(call)) for call in calls))
