@@ -13,6 +13,8 @@ from upwell_client.errors import (
     UpwellError,
 )
 from upwell_client.results import Choice, Classification, Completion, Embeddings, Logprob
+from upwell_client.task_store import Task
+from upwell_client.tasks import Tasks
 
 __all__ = [
     "AsyncClient",
@@ -26,6 +28,8 @@ __all__ = [
     "InternalError",
     "InvalidArgument",
     "Logprob",
+    "Task",
+    "Tasks",
     "Unavailable",
     "UnknownModel",
     "Unreachable",

@@ -25,7 +25,7 @@ COMMANDS = {
     "export": Command("Export a model to ONNX or TorchScript, as a Triton model.", "export"),
     "gateway": Command("Serve OpenAI, TGI and Ollama clients in front of Triton servers.", "server"),
     "batch": Command("Run a file of prompts through a model."),
-    "worker": Command("Work on batch jobs and tasks from Redis.", "engine"),
+    "worker": Command("Work on batch jobs and tasks from Redis."),
 }
 MODULES_OF_EXTRA = {
     "engine": ("torch", "transformers", "msgspec", "redis"),

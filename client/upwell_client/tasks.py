@@ -1,0 +1,64 @@
+"""Requests that wait in Redis for an `upwell worker`, and whose results are fetched later."""
+
+import json
+import secrets
+import time
+from typing import Any, Self
+
+from upwell_client import generation
+from upwell_client.errors import DeadlineExceeded, InvalidArgument
+from upwell_client.generation import Messages, Prompt
+from upwell_client.task_store import DEFAULT_TTL, TASKS, Task, TaskStore
+
+POLL_SECONDS = 0.05
+
+
+class Tasks:
+    def __init__(self, redis_url: str, *, ttl: int = DEFAULT_TTL) -> None:
+        """A task may wait `ttl` seconds for a worker, and its result is then kept for as long."""
+        if type(ttl) is not int or not 0 < ttl < 2**31:
+            raise InvalidArgument(f"ttl must be a whole number of seconds above 0, not {ttl!r}")
+        self._store, self._ttl = TaskStore(redis_url), ttl
+
+    def submit(
+        self, prompt: Prompt | None = None, *, messages: Messages | None = None, **sampling: Any
+    ) -> str:
+        """Returns the task's id. The arguments are those of `Client.generate`, or of `Client.chat`."""
+        request: dict[str, Any]
+        if prompt is not None and messages is None:
+            (content,) = generation.prompt_inputs(prompt).values()
+            request = {"prompt": content}
+        elif messages is not None and prompt is None:
+            request = {"messages": json.loads(str(generation.chat_inputs(messages, None, None)["messages"]))}
+            sampling = {"max_tokens": None} | sampling
+        else:
+            raise InvalidArgument("a task must have exactly one of prompt and messages")
+        spelled = generation.sampling_inputs(sampling, None, False)["sampling_parameters"]
+        request["sampling"] = json.loads(str(spelled))
+        task_id = secrets.token_hex(16)
+        self._store.submit(TASKS, {task_id: json.dumps(request)}, self._ttl)
+        return task_id
+
+    def get(self, task_id: str) -> Task | None:
+        """None if there is no such task, or it has expired."""
+        return self._store.read([task_id])[0]
+
+    def wait(self, task_id: str, timeout: float | None = None) -> Task:
+        """Returns the task once it is done or has failed."""
+        began = time.monotonic()
+        while task := self.get(task_id):
+            if task.status != "queued":
+                return task
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise DeadlineExceeded(f"task {task_id} is still queued after {timeout} s")
+            time.sleep(POLL_SECONDS)
+        raise InvalidArgument(f"there is no task {task_id}; it may have expired")
+
+    def close(self) -> None:
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

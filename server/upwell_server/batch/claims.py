@@ -1,0 +1,121 @@
+"""One worker's side of the consumer group: taking entries, keeping them, and giving them up. It blocks."""
+
+import json
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from upwell_client import InternalError
+from upwell_client.task_store import ROWS, TASKS, TaskStore, check_version, record_key
+from upwell_server.batch.errors import Outcome
+
+GROUP = "workers"
+STREAMS = (TASKS, ROWS)
+BLOCK_MILLISECONDS = 200
+
+# The first outcome stands: a worker that only stalled may finish a task after another has.
+_FINISH = """
+if ARGV[3] ~= '' and redis.call('hexists', KEYS[2], 'request') == 1 then
+  redis.call('hset', KEYS[2], 'outcome', ARGV[3])
+  redis.call('hdel', KEYS[2], 'request')
+  redis.call('expire', KEYS[2], redis.call('hget', KEYS[2], 'ttl'))
+end
+redis.call('xack', KEYS[1], ARGV[1], ARGV[2])
+redis.call('xdel', KEYS[1], ARGV[2])
+"""
+
+
+class Entry(NamedTuple):
+    stream: str
+    id: str
+    deaths: int
+    """How many workers have died holding it."""
+
+
+class Claim(NamedTuple):
+    entry: Entry
+    task_id: str
+    request: str | None
+    """None if the task has expired, or is finished already."""
+
+
+class Claims:
+    def __init__(self, store: TaskStore, claim_seconds: float) -> None:
+        self._store, self._redis = store, store.redis
+        self._claim_milliseconds = round(claim_seconds * 1000)
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+
+    def join(self) -> None:
+        """Needed again whenever Redis may have lost its data."""
+        with self._store.reaching():
+            for stream in STREAMS:
+                replies = self._redis.pipeline(transaction=False).xgroup_create(stream, GROUP, "0", True)
+                (reply,) = replies.execute(raise_on_error=False)
+                if isinstance(reply, Exception) and "BUSYGROUP" not in str(reply):
+                    raise reply
+
+    def take_new(self, count: int) -> list[Claim]:
+        """Up to `count` from each stream, so single tasks never queue behind a job's rows."""
+        with self._store.reaching():
+            streams = dict.fromkeys(STREAMS, ">")
+            read = self._redis.xreadgroup(GROUP, self.name, streams, count, BLOCK_MILLISECONDS)
+            return self._load({Entry(stream, id, 0): body for stream, items in read for id, body in items})
+
+    def abandoned(self, count: int) -> list[Entry]:
+        with self._store.reaching():
+            return [
+                Entry(stream, pending["message_id"], pending["times_delivered"])
+                for stream in STREAMS
+                for pending in self._redis.xpending_range(
+                    stream, GROUP, "-", "+", count, idle=self._claim_milliseconds
+                )
+            ]
+
+    def take_over(self, entries: list[Entry]) -> list[Claim]:
+        """Those that no other worker has taken meanwhile."""
+        with self._store.reaching():
+            calls = self._redis.pipeline(transaction=False)
+            for entry in entries:
+                calls.xclaim(entry.stream, GROUP, self.name, self._claim_milliseconds, [entry.id])
+            replies = zip(entries, calls.execute(), strict=True)
+            return self._load({entry: body for entry, won in replies for _, body in won if body})
+
+    def keep(self, entries: Iterable[Entry]) -> None:
+        self._mark_idle(entries, 0, 1)
+
+    def give_back(self, entries: Iterable[Entry]) -> None:
+        """Others may take them at once, and the delivery does not count as a death."""
+        self._mark_idle(entries, 86_400_000, 0)
+
+    def finish(self, outcomes: list[tuple[Claim, Outcome | None]]) -> None:
+        with self._store.reaching():
+            calls = self._redis.pipeline(transaction=False)
+            for (entry, task_id, _), outcome in outcomes:
+                spelled = json.dumps(outcome) if outcome else ""
+                calls.eval(_FINISH, 2, entry.stream, record_key(task_id), GROUP, entry.id, spelled)
+            calls.execute()
+
+    def _mark_idle(self, entries: Iterable[Entry], milliseconds: int, deliveries: int) -> None:
+        with self._store.reaching():
+            calls = self._redis.pipeline(transaction=False)
+            for stream, id, deaths in entries:
+                count = deaths + deliveries
+                calls.xclaim(stream, GROUP, self.name, 0, [id], milliseconds, retrycount=count, justid=True)
+            calls.execute()
+
+    def _load(self, bodies: dict[Entry, dict[str, str]]) -> list[Claim]:
+        ids = {entry: body.get("id", "") for entry, body in bodies.items()}
+        calls = self._redis.pipeline(transaction=False)
+        for id in ids.values():
+            calls.hmget(record_key(id), "version", "request")
+        claims = []
+        for (entry, id), (version, request) in zip(ids.items(), calls.execute(), strict=True):
+            try:
+                check_version(version)
+            except InternalError:
+                self.give_back(ids)
+                raise
+            claims.append(Claim(entry, id, request))
+        return claims

@@ -1,0 +1,125 @@
+"""Answers from a Triton server, which may be full, restarting or down."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from upwell_client import AsyncClient, Completion, DeadlineExceeded, InvalidArgument, Unavailable, UpwellError
+from upwell_engine.sampling_params import SamplingParams
+from upwell_server.batch.backend import Backend
+from upwell_server.batch.errors import BatchError
+from upwell_server.batch.recipe import Request
+from upwell_server.batch.throttle import Throttle
+
+RETRY_SECONDS = 0.25
+WATCH_SECONDS = 10.0
+LEAST_TIMEOUT_SECONDS = 10.0
+TRIES_IN_COMPANY = 2
+TRIES = 4
+# Triton has one code for a server that is full and one that is down.
+_FULL_PHRASES = ("queue is full", "maximum queue size", " already; try again")
+_PROBES: dict[bool, Request] = {
+    False: {"prompt": "Hi"},
+    True: {"messages": [{"role": "user", "content": "Hi"}]},
+}
+
+log = logging.getLogger(__name__)
+
+
+class Served(Backend):
+    def __init__(self, url: str, patience: float) -> None:
+        """`patience` is how many seconds the server may stay away."""
+        self._client, self._patience = AsyncClient(url), patience
+        self._timeout = min(max(patience, LEAST_TIMEOUT_SECONDS), 86400)
+        self._turns = itertools.count()
+        self._probing = asyncio.Lock()
+        self._last_worked: defaultdict[bool, float] = defaultdict(float)
+        self._batch_size = 0
+        self._gave_up: str | None = None
+        self.model = ""
+
+    async def start(self) -> None:
+        await self._wait_for_server(None)
+        self._throttle = Throttle(self._batch_size)
+        self.capacity = self._throttle.ceiling
+
+    async def watch(self) -> None:
+        """A server that freezes, or drops off the network, fails no request by itself."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            async with self._probing:
+                await self._wait_for_server(None)
+
+    async def aclose(self) -> None:
+        await self._client.close()
+
+    async def _complete(self, request: Request, params: SamplingParams) -> Completion:
+        """A request is blamed only if it keeps failing alone, on a server that answers others in between."""
+        turn, failures = next(self._turns), 0
+        while True:
+            async with self._throttle.place(turn, alone=failures >= TRIES_IN_COMPANY):
+                try:
+                    completion = await self._send(request, params)
+                except (InvalidArgument, DeadlineExceeded):
+                    raise
+                except UpwellError as error:
+                    if not _is_full(error):
+                        await self._confirm_working("messages" in request)
+                        if (failures := failures + 1) == TRIES:
+                            raise type(error)(f"the request failed {TRIES} times: {error}") from None
+                        continue
+                    self._throttle.refused()
+                    if self._throttle.limit == 1:
+                        # Others have filled the queue. Keeping the place holds the rest back too.
+                        await asyncio.sleep(RETRY_SECONDS)
+                else:
+                    self._throttle.answered()
+                    return completion
+
+    async def _send(self, request: Request, params: SamplingParams) -> Completion:
+        sampling = params.to_dict() | {"max_tokens": params.max_tokens}
+        if "messages" in request:
+            return await self._client.chat(request["messages"], **sampling)
+        return await self._client.generate(request["prompt"], **sampling)
+
+    async def _confirm_working(self, is_chat: bool) -> None:
+        """One probe serves all the requests that failed before it."""
+        failed = time.monotonic()
+        async with self._probing:
+            if self._last_worked[is_chat] <= failed:
+                await self._wait_for_server(_PROBES[is_chat])
+                self._last_worked[is_chat] = time.monotonic()
+
+    async def _wait_for_server(self, probe: Request | None) -> None:
+        began = time.monotonic()
+        for attempt in itertools.count():
+            if self._gave_up:
+                raise BatchError(self._gave_up)
+            try:
+                await self._check_server(probe)
+                break
+            except UpwellError as error:
+                if time.monotonic() - began >= self._patience:
+                    self._gave_up = f"gave up on the server after {self._patience:g} s: {error}"
+                    continue
+                if not attempt:
+                    log.warning("Waiting up to %g s for the server: %s", self._patience, error)
+            await asyncio.sleep(RETRY_SECONDS)
+        if attempt:
+            log.info("The server answers.")
+
+    async def _check_server(self, probe: Request | None) -> None:
+        info = await self._client.info(timeout=self._timeout)
+        if self.model not in ("", info["model"]):
+            raise BatchError(f"the server now has the model {info['model']}, not {self.model}")
+        self.model, self._batch_size = info["model"], info["max_num_seqs"]
+        if probe:
+            with suppress(InvalidArgument):
+                await self._send(probe, SamplingParams(max_tokens=1, priority=-1000, timeout=self._timeout))
+
+
+def _is_full(error: UpwellError) -> bool:
+    return isinstance(error, Unavailable) and any(phrase in str(error) for phrase in _FULL_PHRASES)

@@ -1,0 +1,62 @@
+import asyncio
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.serving import UPWELL
+from upwell_server.batch.job import Job
+from upwell_server.batch.recipe import Recipe
+from upwell_server.batch.served import Served
+
+SHORT = {"max_tokens": 4, "ignore_eos": True}
+
+
+def write_rows(path, rows):
+    path.write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return path
+
+
+def numbered(path, count, **more):
+    return write_rows(path, [{"id": number, "prompt": f"row {number}"} | more for number in range(count)])
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def count_lines(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def assert_all_answered(path, count):
+    rows = read_rows(path)
+    assert [row["id"] for row in rows] == list(range(count))
+    assert [row["error"] for row in rows if "result" not in row] == []
+    # The tokenizer has a token for each byte, so this ties each result to a prompt of its length.
+    assert all(row["result"]["prompt_tokens"] == len(row["prompt"]) for row in rows)
+
+
+def run_job(source, answerer, output=None, **recipe):
+    """`answerer` may be a server's URL. Returns the rows of the output."""
+    output = output or source.with_name("out.jsonl")
+    job = Job(source, output, Recipe(**{"sampling": SHORT} | recipe))
+    asyncio.run(job.run(Served(answerer, 120) if isinstance(answerer, str) else answerer))
+    return read_rows(output)
+
+
+@contextlib.contextmanager
+def upwell(*arguments, env=None):
+    """Yields the process, with `log()` for what it has printed."""
+    with tempfile.NamedTemporaryFile() as file:
+        command = [*UPWELL, *map(str, arguments)]
+        process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=file, stderr=file)
+        process.log = Path(file.name).read_text
+        try:
+            yield process
+        finally:
+            process.kill()
+            process.wait()
+            print(process.log())

@@ -1,0 +1,178 @@
+"""Jobs against a real server, and against an engine in this process."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from tests.server.batch.support import (
+    SHORT,
+    assert_all_answered,
+    count_lines,
+    numbered,
+    read_rows,
+    run_job,
+    upwell,
+    write_rows,
+)
+from tests.support.serving import serve, wait_for
+from upwell_client import Client, InternalError
+from upwell_engine.engine import Engine
+from upwell_engine.settings import EngineSettings
+from upwell_server.batch import job
+from upwell_server.batch.errors import BatchError
+from upwell_server.batch.local import Local
+from upwell_server.batch.rows import Row
+from upwell_server.batch.served import Served
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(params=["http", "grpc", "local"])
+def answerer(request, tiny_server, tiny_llama):
+    if request.param == "local":
+        return Local(EngineSettings(model=tiny_llama))
+    return getattr(tiny_server, f"{request.param}_url")
+
+
+def test_each_row_gets_what_it_would_alone_or_its_own_error(answerer, tiny_server, tmp_path):
+    given = [
+        {"prompt": "slow", "max_tokens": 60},
+        {"messages": HELLO, "note": "é"},
+        {"prompt": "x" * 3000},
+        {"messages": [{"role": "nobody", "content": "?"}]},
+        {"prompt": "a", "sampling_parameters": {"model": "chat"}},
+        {"prompt": "\ud800"},
+        {"prompt": [5, 6, 7], "sampling_parameters": {"n": 2}},
+    ]
+    rows = run_job(write_rows(tmp_path / "in.jsonl", given), answerer)
+    assert [{name: row[name] for name in each} for row, each in zip(rows, given, strict=True)] == given
+    with Client(tiny_server.grpc_url) as client:
+        slow = client.generate("slow", temperature=0, **SHORT | {"max_tokens": 60})
+        assert rows[0]["result"]["text"] == slow.text
+        assert rows[1]["result"]["text"] == client.chat(HELLO, temperature=0, **SHORT).text
+    for line, cause in enumerate(["2048", "role", "unknown parameter", "UTF-8"], 3):
+        error = rows[line - 1]["error"]
+        assert (error["line"], error["code"]) == (line, "INVALID_ARG") and cause in error["message"]
+    assert len(rows[6]["result"]["choices"]) == 2 and rows[6]["result"]["completion_tokens"] == 8
+
+
+def test_openai_rows_get_openai_results(tiny_server, tmp_path):
+    def row(id, url="/v1/chat/completions", **body):
+        return {"custom_id": id, "method": "POST", "url": url, "body": {"model": "any"} | body}
+
+    yes = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"const": "yes"}}}
+    given = [
+        row("a", messages=HELLO, max_completion_tokens=3, n=2, ignore_eos=True, stream=False),
+        row("url", "/v1/images", messages=HELLO),
+        row("stream", messages=HELLO, stream=True),
+        '{"custom_id": "broken", ',
+        "",
+        row("long", messages=[{"role": "user", "content": "x" * 3000}]),
+        row("b", "/v1/completions", prompt="Hi", ignore_eos=True),
+        row("c", messages=HELLO, response_format=yes),
+    ]
+    rows = run_job(write_rows(tmp_path / "in.jsonl", given), tiny_server.grpc_url, sampling={})
+    assert [row["custom_id"] for row in rows] == ["a", "url", "stream", None, "long", "b", "c"]
+    assert [row["error"] and row["error"]["line"] for row in rows] == [None, 2, 3, 4, 6, None, None]
+    first, second, third = (row["response"]["body"] for row in rows if row["response"])
+    assert ChatCompletion.model_validate(first).usage.completion_tokens == 6
+    assert Completion.model_validate(second).usage.total_tokens == 2 + 16
+    assert ChatCompletion.model_validate(third).choices[0].message.content == '"yes"'
+    assert run_job(tmp_path / "in.jsonl", tiny_server.grpc_url, sampling={}) == rows
+
+
+def test_the_command_applies_a_template_a_system_message_and_a_schema(tiny_server, tmp_path):
+    source, schema, output = tmp_path / "in.csv", tmp_path / "schema.json", tmp_path / "out.jsonl"
+    source.write_text("Id;Review\n007;fine\n")
+    schema.write_text('{"enum": ["good", "bad"]}')
+    flags = ["--template", "Rate: {review}", "--system", "Be brief.", "--json-schema", schema]
+    with upwell("batch", source, "-o", output, "--url", tiny_server.http_url, *flags) as process:
+        assert process.wait(120) == 0
+        assert "1 answered, 0 failed" in process.log()
+    (row,) = read_rows(output)
+    assert row["Id"] == "007" and json.loads(row["result"]["text"]) in ("good", "bad")
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rate: fine"}]
+    with Client(tiny_server.http_url) as client:
+        assert row["result"]["prompt_tokens"] == client.chat(messages, max_tokens=1).num_input_tokens
+
+
+def test_options_that_would_fail_every_row_stop_the_job_first(tiny_server, tmp_path):
+    source = numbered(tmp_path / "in.jsonl", 2)
+    with pytest.raises(BatchError, match="cannot answer with these options"):
+        run_job(source, tiny_server.grpc_url, sampling={"structured_outputs": {"json": {"type": "nothing"}}})
+    assert len(run_job(source, tiny_server.grpc_url)) == 2
+
+
+def test_a_local_engine_is_refilled_while_a_slow_row_runs(tiny_llama, tmp_path, monkeypatch):
+    ended, step = [], Engine.step
+
+    def recorded(engine):
+        outputs = step(engine)
+        ended.extend(each.request_id for each in outputs if each.last)
+        return outputs
+
+    monkeypatch.setattr(Engine, "step", recorded)
+    given = [{"prompt": "slow", "max_tokens": 600}] + [{"prompt": "quick", "max_tokens": 1}] * 12
+    run_job(write_rows(tmp_path / "in.jsonl", given), Local(EngineSettings(model=tiny_llama, max_num_seqs=2)))
+    # Request 0 is the job's trial. In waves, the slow row would end among the first four.
+    assert ended.index("1") > 8
+    assert "engine" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_row_that_always_breaks_the_server_is_the_only_one_blamed(tiny_server, tmp_path):
+    class Brittle(Served):
+        async def _send(self, request, params):
+            if request["prompt"] == "row 3":
+                raise InternalError("it broke")
+            return await super()._send(request, params)
+
+    rows = run_job(numbered(tmp_path / "in.jsonl", 8), Brittle(tiny_server.grpc_url, 120))
+    assert [row["id"] for row in rows if "error" in row] == [3]
+    assert rows[3]["error"]["message"] == "the request failed 4 times: it broke"
+
+
+def test_a_small_queue_and_a_restart_fail_no_row_and_a_dead_server_stops_the_job(tiny_llama, tmp_path):
+    source, output = numbered(tmp_path / "in.jsonl", 150, max_tokens=20), tmp_path / "out.jsonl"
+    flags = ["--max-num-seqs", 4, "--max-queue-size", 1]
+    with serve(tiny_llama, *flags, models=["llm", "llm_info"]) as server, ThreadPoolExecutor() as pool:
+        (engine,) = (each for each in server.processes() if "upwell_server.engine_process" in each.cmdline())
+        running = pool.submit(run_job, source, server.grpc_url)
+        wait_for(lambda: count_lines(output) >= 30 or running.done())
+        engine.kill()
+        assert not running.done()
+        running.result(240)
+        assert_all_answered(output, 150)
+        wait_for(lambda: server.metric("llm_requests_total", outcome="success"))
+        assert server.metric("llm_requests_total", outcome="unavailable") < 40
+
+        source, output = numbered(tmp_path / "long.jsonl", 5000), tmp_path / "long.out"
+        running = pool.submit(run_job, source, Served(server.http_url, 0.5), output)
+        wait_for(lambda: count_lines(output) or running.done())
+        for process in server.processes():
+            if "tritonserver" in process.name():
+                process.kill()
+        with pytest.raises(BatchError, match=r"gave up on the server(.|\n)*same command resumes"):
+            running.result(120)
+    assert_all_answered(output, count_lines(output))
+
+
+@pytest.mark.parametrize(("size", "most"), [(1, 100), (job.WINDOW_CHARACTERS // 10, 11)])
+def test_a_slow_row_holds_back_only_a_bounded_window(monkeypatch, size, most):
+    monkeypatch.setattr(job, "WINDOW_ROWS", 100)
+    asked, written, ahead = [], [], []
+
+    async def answer(line, request):
+        asked.append(line)
+        ahead.append(len(asked) - len(written))
+        for _ in range(0 if line else 1000):
+            await asyncio.sleep(0)
+        return line
+
+    rows = (Row(line, size, {}, b"", None) for line in range(1000))
+    asyncio.run(job.answer_in_order(rows, answer, lambda row, outcome: written.append(outcome)))
+    assert written == list(range(1000)) and max(ahead) == most

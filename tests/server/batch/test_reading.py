@@ -1,0 +1,147 @@
+import json
+from contextlib import closing
+
+import pytest
+
+from upwell_engine.errors import InvalidArgument
+from upwell_server.batch.errors import BatchError
+from upwell_server.batch.recipe import Recipe
+from upwell_server.batch.rows import Rows
+from upwell_server.batch.source import Format, Source
+
+TABLE = 'id,prompt\n007,"Café, ""hot"""\n1.50,"two\nlines "\n'
+CELLS = [{"id": "007", "prompt": 'Café, "hot"'}, {"id": "1.50", "prompt": "two\nlines "}]
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Gives each row's request, and its line of output if it were answered."""
+
+    def read(name, content, format=None, encoding=None, **options):
+        path, recipe = tmp_path / name, Recipe(**options)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        with closing(Source(path, recipe.columns, format, encoding)) as source:
+            rows = Rows(source, recipe)
+            listed = list(rows)
+            assert rows.count == len(listed)
+            return [row.request for row in listed], [rows.spell(row, {"result": 1}) for row in listed]
+
+    return read
+
+
+def prompts(requests):
+    return [None if isinstance(each, InvalidArgument) else each["prompt"] for each in requests]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE,
+        TABLE.rstrip(),
+        *(TABLE.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32")),
+        'id,prompt\r\n007,"Café, ""hot"""\r\n1.50,"two\nlines "\r\n',
+        'id,prompt\r007,"Café, ""hot"""\r1.50,"two\nlines "\r',
+        'sep=;\nid;prompt\n007;"Café, ""hot"""\n1.50;"two\nlines "\n',
+        'id\tprompt\n007\tCafé, "hot"\n1.50\t"two\nlines "\n',
+        'id, prompt\n007, "Café, ""hot"""\n1.50, "two\nlines "\n',
+        'Prompts, "March",\n,,\n\n id,prompt ,\n007,"Café, ""hot""",\n,,\n\n1.50,"two\nlines ",\n,,\n',
+    ],
+)
+def test_a_table_gives_the_same_exact_cells_however_it_was_saved(read, content):
+    requests, lines = read("in.csv", content)
+    assert [json.loads(line) for line in lines] == [row | {"result": 1} for row in CELLS]
+    assert prompts(requests) == [row["prompt"] for row in CELLS]
+
+
+def test_a_column_is_found_in_any_case_and_keeps_its_name(read):
+    requests, lines = read("in.csv", "ID;Review Text\n1;a, b\n", column="review text")
+    assert prompts(requests) == ["a, b"]
+    assert json.loads(lines[0]) == {"ID": "1", "Review Text": "a, b", "result": 1}
+
+
+def test_commas_and_quotes_are_text_in_a_table_of_one_column(read):
+    requests, _ = read("in.csv", 'PROMPT\na, b; c\n"d, e"\n"Hi" she said\n')
+    assert prompts(requests) == ["a, b; c", "d, e", '"Hi" she said']
+
+
+def test_a_bad_table_row_keeps_its_text_and_harms_no_other(read):
+    requests, lines = read("in.csv", 'id,prompt\n1,a,b\n2,"c" d\n3\n4,e\n')
+    assert prompts(requests) == [None, None, None, "e"]
+    assert "3 cells" in str(requests[0]) and "quote" in str(requests[1]) and "empty" in str(requests[2])
+    assert json.loads(lines[0])["input"] == "1,a,b"
+
+
+def test_text_has_a_prompt_on_each_line_that_is_not_blank(read):
+    requests, lines = read("in.txt", " a, b \r\n\r\n  \nc\u2028d\x0c".encode("utf-16"))
+    assert prompts(requests) == [" a, b ", "c\u2028d\x0c"]
+    assert len(b"".join(lines).decode().splitlines()) == 2
+
+
+def test_a_stray_nul_does_not_make_a_file_binary(read):
+    assert prompts(read("in.txt", "from a fixed-width export\0\n")[0]) == ["from a fixed-width export\0"]
+
+
+def test_jsonl_keeps_its_own_spelling_and_isolates_bad_lines(read):
+    exact = b'{"prompt":"a","price":1.10,"big":1e400}'
+    bad = [b'{"prompt": "cut', b"[1]", b"{}", b'{"prompt": 5}', b'{"prompt": "\xff"}', b"[" * 100_000]
+    requests, lines = read("in.jsonl", b"\r\n".join([b"\xef\xbb\xbf" + exact, *bad, b"", b'{"Prompt": "b"}']))
+    assert prompts(requests) == ["a", *[None] * len(bad), "b"]
+    assert lines[0].startswith(exact[:-1])
+    assert all(json.loads(line)["result"] == 1 for line in lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("in.csv", "id,text\n1,a\n", "column 'prompt'.*'id,text'.*--column"),
+        ("in.csv", "id,id,prompt\n1,2,a\n", "2 columns named 'id'"),
+        ("in.csv", "Prompt\nid,prompt\n1,a\n", "line 1 and line 2 could both be the header"),
+        ("in.csv", 'id,prompt\n1,"a\n2,b\n3,"c"\n', "quote in the row on line 2"),
+        ("in.csv", "prompt\ncafé\n".encode("cp1252"), "line 2 is not valid utf-8.*--encoding"),
+        ("in.csv", b"PK\x03\x04\x14\x00\x06\x00", "not text"),
+        ("in.txt", "id\tprompt\n1\ta\n", "--format csv or --format text"),
+        ("in.txt", '{"prompt": "a"}\n', "--format jsonl or --format text"),
+        ("in.json", '[\n{"prompt": "a"}\n]', "JSON array"),
+        ("in.jsonl", '{"text": "a"}\n', r"no field 'prompt', only \['text'\].*--column"),
+        ("in.jsonl", '{"prompt": "a", "messages": []}\n', "both a prompt and messages"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_cause(read, name, content, cause):
+    with pytest.raises(BatchError, match=cause):
+        read(name, content)
+
+
+def test_flags_settle_what_is_ambiguous(read):
+    content = "id\tprompt\n1\tcafé\n".encode("cp1252")
+    assert prompts(read("in.txt", content, Format.CSV, "cp1252")[0]) == ["café"]
+    assert prompts(read("in.txt", content, Format.TEXT, "utf-8")[0]) == ["id\tprompt", None]
+
+
+def test_input_fields_with_our_names_are_kept(read):
+    _, lines = read("in.jsonl", '{"prompt": "a"}\n{"prompt": "b", "result": "x", "upwell_error": "y"}\n')
+    assert [json.loads(line) for line in lines] == [
+        {"prompt": "a", "upwell_upwell_result": 1},
+        {"prompt": "b", "result": "x", "upwell_error": "y", "upwell_upwell_result": 1},
+    ]
+
+
+def test_a_template_only_substitutes_fields(read):
+    template = r'{Text} {n} {{text}} as {"a": {"b": 1}} \1'
+    requests, _ = read("in.jsonl", '{"text": "{n}\\\\1", "n": [1]}\n{"n": 2}\n', template=template)
+    assert prompts(requests) == [r'{n}\1 [1] {text} as {"a": {"b": 1}} \1', None]
+    for reach in ("{text.__class__}", "{text[0]}", "{text!r}"):
+        with pytest.raises(BatchError, match="has no field"):
+            read("in.jsonl", '{"text": "a"}\n', template=reach)
+    with pytest.raises(BatchError, match="must name a field"):
+        Recipe(template="Summarise: {}")
+
+
+def test_a_file_that_changes_during_the_job_stops_it(tmp_path):
+    path = tmp_path / "in.txt"
+    path.write_text("a\nb\n")
+    with closing(Source(path, ["prompt"])) as source:
+        records = source.records()
+        next(records)
+        path.write_text("a\nb\nc\n")
+        with pytest.raises(BatchError, match="changed"):
+            next(records)
