@@ -1,10 +1,12 @@
 """gRPC calls, blocking and under asyncio.
 
 Each generation is a call of its own on the one connection, because Triton cancels whole calls only.
+Triton 2.51 can leak a request whose cancel crosses its last response, so a call that has sent one is
+read to its end before the caller, who may then leave, sees that response.
 """
 
 from collections.abc import AsyncGenerator, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -24,6 +26,8 @@ _OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
 ]
+# The server keeps a generation's timeout too. Were the deadlines equal, its error would cross our cancel.
+_GRACE_SECONDS = 0.5
 _BY_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: errors.InvalidArgument,
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.InvalidArgument,
@@ -47,6 +51,12 @@ class _Stub(service_pb2_grpc.GRPCInferenceServiceStub):
     def start(self, exchange: Exchange, timeout: float | None) -> Any:
         method, message = exchange.request
         return getattr(self, method)(message, timeout=timeout)
+
+
+def _is_last(message: Any) -> bool:
+    return bool(
+        message.error_message or message.infer_response.parameters["triton_final_response"].bool_param
+    )
 
 
 @contextmanager
@@ -74,9 +84,13 @@ class GrpcTransport:
 
     def stream(self, exchange: Exchange, timeout: float | None) -> Generator[Any, None, None]:
         with _typed_errors(self._url, timeout):
-            call = self._stub.start(exchange, timeout)
+            call = self._stub.start(exchange, timeout and timeout + _GRACE_SECONDS)
             try:
-                yield from map(exchange.decode, call)
+                for message in call:
+                    if _is_last(message):
+                        with suppress(grpc.RpcError):
+                            next(call, None)
+                    yield exchange.decode(message)
             finally:
                 call.cancel()
 
@@ -97,9 +111,12 @@ class AsyncGrpcTransport:
 
     async def stream(self, exchange: Exchange, timeout: float | None) -> AsyncGenerator[Any, None]:
         with _typed_errors(self._url, timeout):
-            call = self._start(exchange, timeout)
+            call = self._start(exchange, timeout and timeout + _GRACE_SECONDS)
             try:
                 while (message := await call.read()) is not grpc.aio.EOF:
+                    if _is_last(message):
+                        with suppress(grpc.RpcError):
+                            await call.read()
                     yield exchange.decode(message)
             finally:
                 call.cancel()
