@@ -169,3 +169,17 @@ def test_beams_that_do_not_fit_at_once_take_turns_beside_an_older_stream(room):
     assert driver.finish_order[-1] == older
     assert driver.answers[later].done
     assert driver.answers[beams] == Driver(fake_engine(max_sequences=12)).run([4], **search)
+
+
+def test_no_step_has_more_sequences_or_logit_rows_than_the_kernels_were_sized_for():
+    engine, shapes = fake_engine(max_sequences=3), []
+    engine.scheduler.logit_budget = 5
+
+    def forward(batch):
+        shapes.append((len(batch.context_lengths), len(batch.logit_rows)))
+        return engine.model(batch)
+
+    engine._runner._forward = forward
+    params = {"n": 8, "prompt_logprobs": 0, "seed": 0, "ignore_eos": True}
+    assert Driver(engine).run(PREFIX, **params) == Driver(fake_engine()).run(PREFIX, **params)
+    assert [max(sizes) for sizes in zip(*shapes, strict=True)] == [3, 5]
