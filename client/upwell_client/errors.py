@@ -51,12 +51,14 @@ _BY_CODE = {
     kind.code: kind
     for kind in (InvalidArgument, UnknownModel, Unavailable, DeadlineExceeded, Cancelled, InternalError)
 }
-# A gRPC stream's errors carry no status, so these of Triton's own are known by how they start.
+# A stream's errors have no status over gRPC, and always 400 over HTTP, so Triton's own go by how they start.
 _BY_OPENING = {
     "Request for unknown model": UnknownModel,
     "Server not ready": Unavailable,
     "Server exiting": Unavailable,
     "Exceeds maximum queue size": Unavailable,
+    "Stub process": InternalError,
+    "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,
 }
 _ENSEMBLE_PREFIX = re.compile(r"^(in ensemble '[^']*', )+")

@@ -2,6 +2,7 @@ import asyncio
 import math
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import psutil
@@ -15,6 +16,7 @@ from upwell_client import (
     DeadlineExceeded,
     InvalidArgument,
 )
+from upwell_client.grpc_transport import _Stub
 
 PROMPT = 'A "cat", 猫\0\n🙂'
 SEEDED = {"max_tokens": 24, "seed": 5, "ignore_eos": True}
@@ -121,7 +123,21 @@ def test_closing_a_stream_cancels_its_request(client, wait_until_abandoned):
     wait_until_abandoned("cancelled")
 
 
+@pytest.mark.parametrize("protocol", ["grpc"])
+def test_a_stream_that_has_sent_its_last_response_is_not_cancelled(client, monkeypatch):
+    calls, start = [], _Stub.start
+    monkeypatch.setattr(_Stub, "start", lambda *given: calls.append(start(*given)) or calls[-1])
+    for _ in range(10):
+        with closing(client.stream(PROMPT, max_tokens=1)) as stream:
+            assert next(stream).finish_reason
+        with pytest.raises(InvalidArgument):
+            client.generate("")
+    assert [call.cancelled() for call in calls] == [False] * 20
+
+
 def test_a_timeout_ends_the_request(client, wait_until_abandoned):
+    # Connecting must not use up the timeout, or the server would never see the request.
+    assert client.is_ready()
     with pytest.raises(DeadlineExceeded):
         client.generate(PROMPT, timeout=0.3, **LONG)
     wait_until_abandoned("cancelled", "timeout")

@@ -62,11 +62,16 @@ def test_the_code_that_starts_a_message_sets_the_type(client):
         ("CANCELLED: gone", "Cancelled", "gone"),
         ("INTERNAL: broke", "InternalError", "broke"),
         ("in ensemble 'outer', UNAVAILABLE: full", "Unavailable", "full"),
-        ("no code, though UNAVAILABLE: is in it", "InternalError", "no code, though UNAVAILABLE: is in it"),
+        ("Stub process 'a' is not healthy.", "InternalError", "Stub process 'a' is not healthy."),
     ]:
-        with pytest.raises(getattr(upwell_client, kind)) as raised:
-            client.infer("echo", {"error": np.array([message])})
-        assert str(raised.value) == text
+        with pytest.raises(getattr(upwell_client, kind)) as unary:
+            client.infer("echo", {"text_input": np.array([message])})
+        # Over HTTP, every one of these has status 400.
+        with pytest.raises(getattr(upwell_client, kind)) as streamed:
+            client.generate(message, model="echo")
+        assert str(unary.value) == str(streamed.value) == text
+    with pytest.raises(upwell_client.InternalError, match=r"^no code"):
+        client.infer("echo", {"text_input": np.array(["no code, though UNAVAILABLE: is in it"])})
 
 
 def test_an_unknown_model_or_version(client):

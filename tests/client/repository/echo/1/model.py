@@ -1,4 +1,4 @@
-"""Gives each input back, fails with the message in `error`, or first waits for `delay` seconds."""
+"""Gives each input back, fails with the message in `text_input`, or first waits for `delay` seconds."""
 
 import time
 
@@ -11,8 +11,8 @@ class TritonPythonModel:
 
     def answer(self, request):
         inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
-        if "error" in inputs:
-            return pb_utils.InferenceResponse(error=pb_utils.TritonError(inputs["error"][0].decode()))
+        if "text_input" in inputs:
+            return pb_utils.InferenceResponse(error=pb_utils.TritonError(inputs["text_input"][0].decode()))
         time.sleep(inputs.pop("delay", [0])[0])
         wanted = [name for name in inputs if f"same_{name}" in request.requested_output_names()]
         return pb_utils.InferenceResponse([pb_utils.Tensor(f"same_{name}", inputs[name]) for name in wanted])
