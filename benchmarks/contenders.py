@@ -89,7 +89,7 @@ def running(contender: Contender) -> Iterator[Run]:
         ports = [f"--http-port={port}", f"--grpc-port={grpc_port}", f"--metrics-port={metrics_port}"]
         serve = [contender.python or sys.executable, "-m", "upwell_server", "serve", contender.model]
         url = http_url if contender.protocol == "http" else f"grpc://127.0.0.1:{grpc_port}"
-        with _child([*serve, *ports, *shlex.split(contender.command)]) as process:
+        with _child([*serve, *ports, "--no-gateway", *shlex.split(contender.command)]) as process:
             yield _served(process, url, f"{http_url}/v2/health/ready")
     else:
         setup = contender.model_dump(include={"kind", "model", "options"}) | {"sampling": SAMPLING}

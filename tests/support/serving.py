@@ -113,6 +113,17 @@ def _run_directory(process):
 
 
 @contextlib.contextmanager
+def ended_if_we_die(process):
+    """If the test run is killed inside this block, the pipe closes and `process` gets SIGTERM."""
+    script = f"read _; kill {process.pid}"
+    with subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, start_new_session=True) as watchdog:
+        try:
+            yield
+        finally:
+            watchdog.kill()
+
+
+@contextlib.contextmanager
 def serve(*arguments, models=None, gateway=False, wait=True, env=None, cwd=None, command=UPWELL):
     """Runs `upwell serve ARGUMENTS` and yields a `Server`.
 
@@ -140,9 +151,10 @@ def serve(*arguments, models=None, gateway=False, wait=True, env=None, cwd=None,
         )
         server = Server(process, ports, Path(log.name))
         try:
-            if wait:
-                server.wait_until_ready()
-            yield server
+            with ended_if_we_die(process):
+                if wait:
+                    server.wait_until_ready()
+                yield server
         finally:
             # A second signal skips the seconds that Triton takes to unload.
             process.send_signal(signal.SIGINT)

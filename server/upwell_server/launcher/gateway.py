@@ -6,6 +6,7 @@ import threading
 from upwell_server.chat.settings import REDIS_VARIABLE
 from upwell_server.gateway.settings import LISTENING, GatewaySettings
 from upwell_server.launcher.supervisor import Supervisor
+from upwell_server.launcher.triton_log import show
 
 
 def start_gateway(
@@ -23,7 +24,7 @@ def start_gateway(
         if line.startswith(LISTENING):
             listening.set()
         else:
-            print(line, file=sys.stderr, flush=True)
+            show(line)
 
     supervisor.start("The gateway", command, environment, take)
     return listening

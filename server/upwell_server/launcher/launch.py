@@ -12,6 +12,7 @@ from upwell_server.launcher import network, repository
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.gateway import start_gateway
 from upwell_server.launcher.installation import find_installation
+from upwell_server.launcher.stubs import StubWatch
 from upwell_server.launcher.supervisor import Supervisor
 from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog
 
@@ -59,8 +60,10 @@ class Launch:
                 self._wait_for_triton(supervisor, address, log)
                 if listening:
                     supervisor.wait_until(listening.is_set)
+                stubs = StubWatch()
+                stubs.check()
                 print(self._welcome(address), flush=True)
-                supervisor.serve()
+                supervisor.serve(stubs.check)
         except LaunchError as error:
             # Only now has the whole log been read.
             raise LaunchError(log.explain(str(error))) from None

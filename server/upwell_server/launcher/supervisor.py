@@ -87,7 +87,7 @@ class Supervisor:
             step.reader.join(GRACE_SECONDS)
             raise LaunchError(lines[-1] if lines else step.ending())
 
-    def wait_until(self, condition: Callable[[], bool], poll_seconds: float = POLL_SECONDS) -> None:
+    def wait_until(self, condition: Callable[[], bool | None], poll_seconds: float = POLL_SECONDS) -> None:
         """Returns when `condition` holds. Raises LaunchError if a child ends first."""
         while not self._signals:
             for child in self._children:
@@ -98,10 +98,10 @@ class Supervisor:
             self._pause(poll_seconds)
         raise _StopRequested
 
-    def serve(self) -> None:
-        """Waits for a stop signal. From here on, children get time to end by themselves."""
+    def serve(self, check: Callable[[], None]) -> None:
+        """Waits for a stop signal, or for `check` to raise. From here on, children get time to end."""
         self._serving = True
-        self.wait_until(lambda: False, IDLE_POLL_SECONDS)
+        self.wait_until(check, IDLE_POLL_SECONDS)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> bool:
         # Triton acts on no signal while it loads, and until then it has no request to finish.

@@ -24,6 +24,12 @@ ROUTINE = re.compile(
 )
 
 
+def show(line: str) -> None:
+    # A closed terminal must not stop the reading, or the child would block on a full pipe.
+    with contextlib.suppress(OSError):
+        print(line, file=sys.stderr, flush=True)
+
+
 class TritonLog:
     """While Triton starts, only Upwell's own lines are shown. Once it is ready, errors and output are too."""
 
@@ -37,9 +43,7 @@ class TritonLog:
     def take(self, line: str) -> None:
         routine = ROUTINE.match(line)
         if self._verbose or line.startswith(OURS) or (self.ready and not routine):
-            # A closed terminal must not stop the reading, or Triton would block on a full pipe.
-            with contextlib.suppress(OSError):
-                print(line, file=sys.stderr, flush=True)
+            show(line)
         if not routine and not self.ready:
             self._look_for_cause(line)
 

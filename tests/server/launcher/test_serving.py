@@ -2,12 +2,13 @@ import json
 import os
 import shutil
 import subprocess
+from contextlib import ExitStack
 
 import httpx
 import psutil
 import pytest
 
-from tests.support.serving import START_SECONDS, free_ports, serve, wait_for
+from tests.support.serving import START_SECONDS, ended_if_we_die, free_ports, serve, wait_for
 from upwell_server.launcher import network
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.repository import SETTINGS_FILE, packaged_repository
@@ -75,7 +76,8 @@ def test_the_repository_loads_in_a_tritonserver_that_the_user_starts(tmp_path, t
     flags += ["--http-address=127.0.0.1", f"--http-port={port}", f"--metrics-port={metrics_port}"]
     flags += ["--metrics-address=127.0.0.1"]
     process = subprocess.Popen([*triton.command, *flags], env=os.environ | triton.environment)
-    try:
+    with ended_if_we_die(process), ExitStack() as cleanup:
+        cleanup.callback(process.kill)
         address = f"127.0.0.1:{port}"
         wait_for(
             lambda: process.poll() is not None or network.answers(address, "/v2/health/ready"), START_SECONDS
@@ -90,5 +92,3 @@ def test_the_repository_loads_in_a_tritonserver_that_the_user_starts(tmp_path, t
         assert response.json()["num_output_tokens"] == 32 - 4
         process.terminate()
         assert process.wait(60) == 0
-    finally:
-        process.kill()

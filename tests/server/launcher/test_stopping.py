@@ -2,6 +2,9 @@ import contextlib
 import os
 import signal
 import socket
+import subprocess
+import sys
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -10,6 +13,7 @@ import pytest
 
 from tests.support.serving import READY_LINE, serve, wait_for
 
+ROOT = Path(__file__).parents[3]
 # A helper that leaves its session and ignores SIGTERM is the hardest kind of process to clean up after.
 START_A_HELPER = """subprocess.run("trap '' TERM; sleep 600 &", shell=True, start_new_session=True)"""
 
@@ -81,6 +85,37 @@ def test_the_death_of_triton_is_a_failure_and_leaves_nothing(server):
     assert server.process.wait(60) == 1
     assert server.log.splitlines()[-1] == "upwell: Triton stopped (signal 9, Killed)"
     assert footprint.left() == []
+
+
+def test_the_death_of_a_models_process_is_a_failure_and_ends_its_open_requests(write_model):
+    stuck = "self.execute = lambda _: (print('upwell: stuck', file=sys.stderr), time.sleep(600))"
+    with (
+        serve("--no-llm", "--model-repository", write_model(initialize=stuck)) as server,
+        contextlib.closing(HTTPConnection(server.http_address, timeout=60)) as caller,
+    ):
+        footprint = Footprint(server)
+        caller.request("POST", "/v2/models/prefix/generate_stream", '{"text_input": "a"}')
+        wait_for(lambda: "upwell: stuck" in server.log)
+        (stub,) = triton_of(server).children()
+        stub.kill()
+        with contextlib.suppress(ConnectionError):
+            assert b"error" in caller.getresponse().read()
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith("upwell: the process of the model prefix died")
+        assert footprint.left() == []
+
+
+def test_the_server_of_a_killed_test_run_stops(write_model):
+    code = (
+        "import sys; from tests.support.serving import serve\n"
+        "with serve('--no-llm', '--model-repository', sys.argv[1]): print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", code, write_model()], cwd=ROOT, **pipes) as run:
+        assert run.stdout.readline()
+        processes = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+    wait_for(lambda: not any(map(is_alive, processes)))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
