@@ -83,6 +83,13 @@ def test_sampling_tensors_mean_what_llms_parameters_do(tiny_server, seed, least)
     assert len(texts[0]) > 10
 
 
+def test_top_p_among_the_sampling_parameters_turns_sampling_on(tiny_server):
+    request = {"max_tokens": 30, "temperature": 2, "seed": 5}
+    sampled = ensemble_texts(tiny_server, PROMPT, sampling_parameters={"top_p": 0.9}, **request)
+    assert sampled == ensemble_texts(tiny_server, PROMPT, top_p=0.9, **request)
+    assert sampled != ensemble_texts(tiny_server, PROMPT, **request)
+
+
 def test_llamaindexs_greedy_settings(tiny_server, reference):
     texts = ensemble_texts(tiny_server, PROMPT, max_tokens=12, top_k=1, top_p=0, beam_width=1, random_seed=1)
     assert texts == [reference.text(reference.greedy(PROMPT, 12))]

@@ -141,7 +141,7 @@ def test_an_ensemble_unloads_after_cancels_and_errors_in_mid_stream(server):
     assert start(server, "ensemble", text_input="a", max_tokens=5, stream=True).rest()
     running(server, "ensemble").cancel()
     assert "INVALID_ARG" in start(server, "ensemble", text_input="", max_tokens=5).error()
-    late = [running(server, "ensemble", sampling_parameters={"timeout": 1.5}) for _ in range(3)]
+    late = [running(server, "ensemble", sampling_parameters={"timeout": 4}) for _ in range(3)]
     assert all("DEADLINE_EXCEEDED: " in stream.error() for stream in late)
     for model in ["ensemble", *STEPS]:
         server.unload(model)

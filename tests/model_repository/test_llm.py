@@ -95,6 +95,25 @@ def test_generate_takes_parameters_as_strings_or_numbers(tiny_server, reference)
     assert "".join(event["text_output"] for event in events(streamed.text)) == text
 
 
+def test_generate_takes_a_request_id(tiny_server):
+    request = {"text_input": PROMPT, "parameters": {"stream": False, "temperature": 0}}
+    named = generate(tiny_server, "llm", id="42", **request)
+    assert (named["id"], named["text_output"]) == (
+        "42",
+        generate(tiny_server, "llm", **request)["text_output"],
+    )
+
+
+def test_the_parameters_of_tritons_openai_frontend(tiny_server):
+    def ask(**params):
+        return infer(tiny_server, "llm_unary", text_input="a", sampling_parameters=params, **EVERY_FLAG)
+
+    assert ask(logprobs=False, **GREEDY) == ask(**GREEDY)
+    assert ask(logprobs=True, **GREEDY) == ask(logprobs=1, **GREEDY) != ask(**GREEDY)
+    guide = {"json": None, "regex": None, "choice": ["yes"], "grammar": None, "disable_fallback": False}
+    assert ask(guided_decoding=json.dumps(guide))["text_output"] == ["ayes"]
+
+
 def test_the_tensor_replaces_the_request_parameters(tiny_server):
     request = {
         "text_input": PROMPT,
@@ -178,6 +197,7 @@ BAD_REQUESTS = [
     ({"text_input": "a" * 3000}, "limit is 2048"),
     ({"text_input": "a" * 100_000}, "limit is 2048"),
     ({"text_input": "a" * (8 * 2**20 + 1)}, "text_input may hold at most 8388608 bytes"),
+    ({"input_ids": [5] * (2**21 + 1)}, "input_ids may hold at most 2097152 items"),
     ({"input_ids": [5, 259]}, "from 0 to 258"),
     ({"input_ids": [-1]}, "from 0 to 258"),
     ({"text_input": "a", "stream": True, "exclude_input_in_output": False}, "exclude_input_in_output"),
@@ -257,7 +277,7 @@ def test_metrics_count_every_model(own_server):
     wait_until_idle(own_server)
     gains = {
         ("llm_requests_total", "success"): 2,
-        ("llm_requests_total", "invalid"): 1,
+        ("llm_requests_total", "invalid"): 2,
         ("llm_prompt_tokens_total", None): 80,
         ("llm_tokens_generated_total", None): 12,
         ("llm_prefix_cache_hit_tokens_total", None): 32,
@@ -273,6 +293,7 @@ def test_metrics_count_every_model(own_server):
     generate(own_server, "llm", text_input="metrics " * 5, max_tokens=5, ignore_eos=True)
     generate(own_server, "ensemble_unary", text_input="metrics " * 5, max_tokens=7, end_id=-1)
     post(own_server, "llm", text_input="")
+    post(own_server, "ensemble_unary", text_input="", max_tokens=1)
     wait_for(lambda: read() == {key: before[key] + gain for key, gain in gains.items()}, 20)
     assert own_server.metric("llm_kv_blocks_total") == 2**15
 

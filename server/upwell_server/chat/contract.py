@@ -12,8 +12,8 @@ from upwell_engine.options import one_of
 from upwell_engine.sampling_params import SamplingParams
 from upwell_server.chat.messages import Message, read_messages, read_tools
 from upwell_server.chat.sessions import checked_id
-from upwell_server.triton.tensors import Inputs, Outputs, json_object
-from upwell_server.triton.vllm_contract import VllmCall
+from upwell_server.triton.tensors import Inputs, Outputs
+from upwell_server.triton.vllm_contract import VllmCall, given_params
 
 Finish = Callable[[EngineError | None], None]
 
@@ -28,10 +28,8 @@ class Turn:
             raise InvalidArgument("a request must have messages, or a session_action")
         self.messages = read_messages(messages)
         self.tools = read_tools(inputs.scalar("tools"))
-        given = inputs.scalar("sampling_parameters")
-        values = json_object("sampling_parameters", given) if given else inputs.parameters()
         # Unlike a completion, a reply runs to its end unless it is given a limit.
-        self.params = SamplingParams.from_dict({"max_tokens": None} | values)
+        self.params = SamplingParams.from_dict({"max_tokens": None} | given_params(inputs))
         if self.session_id is not None and self.params.n > 1:
             raise InvalidArgument("n must be 1 with a session_id, because a conversation stores one reply")
         self.echo = inputs.scalar("exclude_input_in_output") is False

@@ -15,6 +15,8 @@ from upwell_engine.options import refusal
 Outputs = dict[str, np.ndarray]
 
 MAX_TEXT_BYTES = 8 * 2**20
+MAX_ROW_LENGTH = 2**21
+"""Turning a tensor into a list holds up every stream of the model, so an absurd one is refused unread."""
 LOWEST_LOGPROB = -9999.0
 """Stands for minus infinity, which JSON cannot hold."""
 
@@ -25,6 +27,9 @@ class Inputs:
     def __init__(self, request: Any) -> None:
         self.arrived = time.monotonic()
         self.tensors: dict[str, np.ndarray] = {t.name(): np.array(t.as_numpy()) for t in request.inputs()}
+        for name, tensor in self.tensors.items():
+            if (length := max(tensor.shape, default=1)) > MAX_ROW_LENGTH:
+                raise InvalidArgument(f"{name} may hold at most {MAX_ROW_LENGTH} items a row, not {length}")
         self.requested_outputs: set[str] = set(request.requested_output_names())
         try:
             self._parameters: str = request.parameters()
@@ -35,7 +40,8 @@ class Inputs:
 
     def parameters(self) -> dict[str, Any]:
         given = json_object("the request parameters", self._parameters or "{}")
-        return {key: value for key, value in given.items() if not key.startswith("triton_")}
+        # /generate passes the request's `id` on as a parameter too.
+        return {key: value for key, value in given.items() if key != "id" and not key.startswith("triton_")}
 
     def scalar(self, name: str, row: int = 0) -> Any:
         """The value of a one-element input in one row of the batch, or None if it was left out."""

@@ -12,6 +12,7 @@ from upwell_engine.options import integer
 from upwell_engine.text.stream import TextStream
 from upwell_engine.text.tokenizer import Tokenizer
 from upwell_server.engine_process import protocol
+from upwell_server.triton.metrics import OUTCOMES
 from upwell_server.triton.models import ImmediateModel
 from upwell_server.triton.stream_state import StreamState
 from upwell_server.triton.tensors import Inputs, Outputs, decode_text, padded, strings
@@ -29,7 +30,12 @@ class TextStep(ImmediateModel):
 
 class Preprocessing(TextStep):
     def answer(self, inputs: Inputs, request: Any) -> Outputs:
-        rows = [self._encode(value) for value in inputs.tensors["QUERY"].flat]
+        try:
+            rows = [self._encode(value) for value in inputs.tensors["QUERY"].flat]
+        except InvalidArgument as error:
+            # The request ends here, so `generation` will not count it.
+            self.link.post(protocol.Finished(OUTCOMES[error.code]), urgent=False)
+            raise
         return {
             "INPUT_ID": padded(rows, -1, np.int32),
             "REQUEST_INPUT_LEN": np.array([[len(row)] for row in rows], np.int32),

@@ -59,11 +59,14 @@ def _read_params(inputs: Inputs, row: int, info: EngineInfo) -> SamplingParams:
         if found:
             values[name] = found[0]
 
+    spelled = given("sampling_parameters")
+    overrides = json_object("sampling_parameters", spelled) if spelled else {}
+
     # As in TensorRT-LLM, zero means unset, and decoding is greedy unless one of the two is set.
     top_k, top_p = given("top_k"), given("top_p")
     values |= {"top_k": top_k or None, "top_p": None if top_p is None or top_p <= 0 else top_p}
     values["temperature"] = given("temperature")
-    if values["top_k"] is None and values["top_p"] is None:
+    if not any((values | overrides)[name] for name in ("top_k", "top_p")):
         SamplingParams(temperature=values["temperature"])  # Unused, but a wrong one is still refused.
         values["temperature"] = 0
 
@@ -78,8 +81,7 @@ def _read_params(inputs: Inputs, row: int, info: EngineInfo) -> SamplingParams:
     values["stop"] = [word for word in inputs.texts("stop_words", row) if word]
     values["bad_words"] = [word for word in inputs.texts("bad_words", row) if word]
     values["include_stop_str_in_output"] = True
-    if extra := given("sampling_parameters"):
-        values |= json_object("sampling_parameters", extra)
+    values |= overrides
     if given("return_log_probs"):
         values["logprobs"] = 0
     return SamplingParams.from_dict(values)

@@ -25,15 +25,21 @@ FLAGGED_OUTPUTS = (
 
 class VllmModel(GeneratingModel):
     def read(self, inputs: Inputs) -> Call:
-        return VllmCall(inputs, _read_prompt(inputs), read_params(inputs), echo=_read_echo(inputs))
+        params = SamplingParams.from_dict(given_params(inputs))
+        return VllmCall(inputs, _read_prompt(inputs), params, echo=_read_echo(inputs))
 
 
-def read_params(inputs: Inputs) -> SamplingParams:
+def given_params(inputs: Inputs) -> dict[str, Any]:
     """The tensor replaces the request parameters. NVIDIA's sample client sends both."""
     given = inputs.scalar("sampling_parameters")
-    return SamplingParams.from_dict(
-        json_object("sampling_parameters", given) if given else inputs.parameters()
-    )
+    values = json_object("sampling_parameters", given) if given else inputs.parameters()
+    # Triton's OpenAI frontend sends a boolean with every chat request. vLLM reads true as 1.
+    if isinstance(wanted := values.get("logprobs"), bool):
+        values["logprobs"] = 1 if wanted else None
+    # The name until Triton 25.10.
+    if "guided_decoding" in values and "structured_outputs" not in values:
+        values["structured_outputs"] = values.pop("guided_decoding")
+    return values
 
 
 def _read_prompt(inputs: Inputs) -> str | list[int]:
