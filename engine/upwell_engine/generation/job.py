@@ -17,6 +17,7 @@ from upwell_engine.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from upwell_engine.sampling.grammar import Grammar, GrammarCompiler
+    from upwell_engine.text.chat import ChatTokenizer
 
 # A priority is a head start in the queue, not a class, so whoever has waited long enough goes first.
 SECONDS_PER_PRIORITY = 5.0
@@ -68,7 +69,7 @@ class Intake:
 
     def __init__(
         self,
-        tokenizer: Tokenizer,
+        tokenizer: "ChatTokenizer",
         vocab_size: int,
         eos_token_ids: frozenset[int],
         context: int,

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from upwell_engine.errors import EngineError, Unavailable
 from upwell_engine.messages import Delta, Failure, Request
@@ -19,7 +19,6 @@ from upwell_server.engine_process.channel import Channel
 
 if TYPE_CHECKING:
     from upwell_engine.engine import Engine
-    from upwell_engine.text.chat import ChatTokenizer
 
 REPORT_SECONDS = 0.2
 QUICK_PROMPT_LENGTH = 16_384
@@ -150,8 +149,8 @@ class Host:
 
     def _answer(self, question: protocol.Question) -> Any:
         if isinstance(question, protocol.EncodeChat):
-            tokenizer = cast("ChatTokenizer", self._engine.tokenizer)
-            return tokenizer.encode_chat(json.loads(question.messages), json.loads(question.tools))
+            messages, tools = json.loads(question.messages), json.loads(question.tools)
+            return self._engine.tokenizer.encode_chat(messages, tools)
         if isinstance(question, protocol.GetTokenizer):
             return self._engine.tokenizer.to_json()
         return json.dumps(asdict(self._engine.info))
