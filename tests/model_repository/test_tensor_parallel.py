@@ -35,7 +35,7 @@ def followers(processes):
 
 def test_two_ranks_serve_the_reference_tokens_and_recover_from_a_death(tiny_llama, reference):
     prompt = "Two ranks, one answer."
-    expected = reference.greedy(prompt, 24)
+    expected = reference.generate(prompt, 24, eos_token_id=None)[0, -24:].tolist()
     flags = ["--device=cpu", "--tensor-parallel-size=2", "--kv-cache-dtype=float32"]
     with serve(tiny_llama, *flags, models=["llm"]) as server, Client(server.grpc_url) as client:
         assert client.generate(prompt, max_tokens=24, **GREEDY).token_ids == expected

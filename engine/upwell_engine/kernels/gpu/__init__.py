@@ -1,5 +1,6 @@
 """Kernels in the Triton language, and CUDA graphs. `hardware` and `graphs` import without that compiler.
 
 The compiler builds a kernel again for each new alignment of a pointer, and each new divisibility of an
-integer. So whatever changes from step to step is listed in `do_not_specialize`.
+integer. So whatever changes from step to step is listed in `do_not_specialize`. It also reads a
+kernel's annotations as its own types, so kernels carry none but `tl.constexpr`.
 """

@@ -8,6 +8,8 @@ too few tiles to fill the GPU, the blocks are dealt in turn to several programs,
     key blocks, split two ways:                       [0][1][0][1][0]...
 """
 
+# mypy: allow-untyped-defs
+
 import math
 from typing import NamedTuple
 

@@ -3,6 +3,8 @@
 fp8 is E4M3. It is converted with integer operations, since most GPUs have no instruction for it.
 """
 
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

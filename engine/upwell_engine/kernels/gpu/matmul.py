@@ -1,5 +1,7 @@
 """Matmul with int8 or int4 weights, and with plain ones where the order of the sum must be fixed."""
 
+# mypy: allow-untyped-defs
+
 from typing import NamedTuple
 
 import triton

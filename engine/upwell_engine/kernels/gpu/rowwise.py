@@ -1,5 +1,7 @@
 """The kernels that treat each row alone: add with norm, activation, and rope with the KV write."""
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl
@@ -125,7 +127,7 @@ def _rope_and_store(
 def rope_and_store(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
     tokens, heads, half = len(qkv), attention.heads, attention.head_dim // 2
     query, cache = qkv.new_empty(tokens, heads * attention.head_dim), attention.cache
-    norms = (None, None, 0.0)
+    norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
     if attention.query_norm and attention.key_norm:
         norms = (attention.query_norm.weight, attention.key_norm.weight, attention.query_norm.eps)
     columns = triton.next_power_of_2(half)

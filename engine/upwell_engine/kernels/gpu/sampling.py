@@ -1,5 +1,7 @@
 """`reference.sample` with no sort and no scratch memory: one program to a row finds each cut by bisection."""
 
+# mypy: allow-untyped-defs
+
 import torch
 import triton
 import triton.language as tl

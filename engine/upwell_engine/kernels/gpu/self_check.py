@@ -14,7 +14,7 @@ from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.matmul import tiles
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.interface import Attention, Batch, Forward
-from upwell_engine.kernels.quantization import quantize
+from upwell_engine.kernels.quantization import Quantized, quantize
 from upwell_engine.kernels.reference import Linear
 
 if TYPE_CHECKING:
@@ -121,7 +121,8 @@ def _matmuls(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> 
     weight = samples.normal(48, model.hidden_size) / 8
     # With any quantisation the output layer is int8.
     methods = sorted({kernels.quantization, "int8"}) if kernels.quantization else []
-    for packed in [quantize(weight, method, kernels.device) for method in methods] or [weight]:
+    forms: list[Tensor | Quantized] = [quantize(weight, method, kernels.device) for method in methods]
+    for packed in forms or [weight]:
         for fewer in [0, *tiles(kernels.gpu)][:-1]:
             yield kernels.linear(samples.normal(fewer + 1, model.hidden_size), Linear(packed))
 
