@@ -51,7 +51,7 @@ def test_draws_follow_the_filtered_distribution(top_k, top_p, min_p):
     ):
         expected = warper(None, expected)
     expected = expected.softmax(dim=1)[0]
-    keys = torch.from_numpy(noise_keys(np.full(rows, 7, np.uint64), np.arange(rows)))
+    keys = torch.from_numpy(noise_keys(np.full(rows, 7, np.int64), np.arange(rows)))
     settings = [torch.full((rows,), value) for value in (0.8, top_k, float(top_p), float(min_p))]
     seen = sample(logits.expand(rows, -1), Draws(*settings, keys, False, True)).bincount(minlength=30) / rows
     assert (seen[expected == 0] == 0).all()

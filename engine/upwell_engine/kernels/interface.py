@@ -80,7 +80,7 @@ class Draws:
     top_k: Tensor  # int32 [R]; 0 is off
     top_p: Tensor  # float32 [R]; 1 is off
     min_p: Tensor  # float32 [R]; 0 is off
-    keys: Tensor  # int64 [R], a hash of (seed, position) that keys the row's noise
+    keys: Tensor  # int64 [R], made from (seed, position), which keys the row's noise
     all_greedy: bool
     any_filter: bool
     """Known on the host, so that a GPU can skip work without being asked."""

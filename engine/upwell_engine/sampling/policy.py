@@ -13,6 +13,7 @@ from upwell_engine.sampling_params import SamplingParams
 DRAW = np.dtype([("seed", "u8"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4")])
 # Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
 LOWEST_TEMPERATURE = 1e-5
+GOLDEN_STEP = np.int64(0x9E3779B97F4A7C15 - 2**64)
 
 
 @dataclass(slots=True)
@@ -40,9 +41,12 @@ def draw_record(params: SamplingParams, choice: int) -> bytes:
     return np.array([fields], DRAW).tobytes()
 
 
-def noise_keys(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> NDArray[np.int64]:
-    """Noise depends on the seed and the position alone, so batching and preemption cannot change a draw."""
-    return _mix64(seeds + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)
+def noise_keys(seeds: NDArray[np.int64], positions: NDArray[Any]) -> NDArray[np.int64]:
+    """Noise depends on the seed and the position alone, so batching and preemption cannot change a draw.
+
+    The kernels hash each key with each token, so it need only differ throughout from its neighbours.
+    """
+    return np.multiply(positions, GOLDEN_STEP, dtype=np.int64) + seeds
 
 
 def _mix64(x: NDArray[Any]) -> NDArray[np.uint64]:

@@ -1,5 +1,7 @@
 """From a step's logits to its tokens, without waiting for the device."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -63,10 +65,10 @@ class Picks:
             logits[row] = logprobs
         self._edits.apply(logits)
 
-        records = np.frombuffer(b"".join([policy.draw for policy in policies]), DRAW).repeat(
-            step.logit_counts
-        )
-        self.tokens = kernels.sample(logits, _draws(records, positions, logits.device))
+        records = b"".join([policy.draw for policy in policies])
+        seeds, draws_with = _unpack_draws(records, step.logit_counts, logits.device)
+        keys = to_device(noise_keys(seeds, positions), logits.device)
+        self.tokens = kernels.sample(logits, draws_with(keys=keys))
         self._tokens_on_host = HostCopy(self.tokens)
         if raw is not None:
             given = to_device(np.array(known, np.int32), logits.device)
@@ -122,14 +124,17 @@ class Picks:
         self._candidates.append((sequence, HostCopy(best.values, best.indices), scores))
 
 
-def _draws(records: NDArray[Any], positions: NDArray[Any], device: torch.device) -> Draws:
-    temperature, top_k, top_p, min_p = (records[name].copy() for name in DRAW.names[1:])  # type: ignore[index]
-    return Draws(
-        temperature=to_device(temperature, device),
-        top_k=to_device(top_k, device),
-        top_p=to_device(top_p, device),
-        min_p=to_device(min_p, device),
-        keys=to_device(noise_keys(records["seed"], positions), device),
-        all_greedy=not temperature.any(),
-        any_filter=bool(top_k.any() or min_p.any() or (top_p < 1).any()),
+# From one step to the next the batch is mostly the same, and only the noise keys change.
+@functools.lru_cache(maxsize=4)
+def _unpack_draws(
+    records: bytes, counts: tuple[int, ...], device: torch.device
+) -> tuple[NDArray[np.int64], Callable[..., Draws]]:
+    rows = np.frombuffer(records, DRAW).repeat(counts)
+    settings = {
+        name: to_device(rows[name].copy(), device) for name in ("temperature", "top_k", "top_p", "min_p")
+    }
+    any_filter = bool(rows["top_k"].any() or rows["min_p"].any() or (rows["top_p"] < 1).any())
+    draws = functools.partial(
+        Draws, **settings, all_greedy=not rows["temperature"].any(), any_filter=any_filter
     )
+    return rows["seed"].astype(np.int64), draws

@@ -44,7 +44,7 @@ template <class Format> struct Staging {
 };
 
 // Weights to prefetch during a tile, so many bytes at each step.
-struct Ahead { const char* address; i64 stride; };
+struct Ahead { const char* address; i64 stride; bool passing; };
 
 template <class Format, int kRows>
 __attribute__((noinline))
@@ -54,8 +54,10 @@ void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Wo
     _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++) {
       typename Format::Reader left(piece, half, 0), right(piece, half, 1);
       _Pragma("GCC unroll 1") for (int step = 0; step < kPieceSteps / 2; step++) {
-        prefetch(ahead.address);
-        if (Format::kPieceBytes > kPieceSteps * kCacheLine) prefetch(ahead.address + ahead.stride / 2);
+        // A full tile is bound by arithmetic, and spares itself the branch.
+        bool passing = kRows < kTileRows<Format> && ahead.passing;
+        prefetch(ahead.address, passing);
+        if (Format::kPieceBytes > kPieceSteps * kCacheLine) prefetch(ahead.address + ahead.stride / 2, passing);
         ahead.address += ahead.stride;
         auto first = left[step], second = right[step];
         UNROLL for (int row = 0; row < kRows; row++) {
@@ -106,7 +108,8 @@ template <class Format> struct Product {
     i64 block = chunk / panels.count, panel = chunk % panels.count;
     i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     // The next panel's reads are spread over all of this one's tiles, which keeps the memory busy throughout.
-    Ahead ahead{panels.start(panel), divide_up(Format::kPieceBytes, kPieceSteps * (end - first))};
+    Ahead ahead{panels.start(panel), divide_up(Format::kPieceBytes, kPieceSteps * (end - first)),
+                tiles == 1 && kCanPrefetchInPassing};
     if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < panels.count ? panel + 1 : 0);
     else if (worker.next_weights) ahead.address = worker.next_weights;
     for (i64 tile = first; tile < end; tile++) {

@@ -47,7 +47,18 @@ template <class T> INLINE T read(const void* from) {
 }
 template <class T> INLINE void write(void* to, T value) { std::memcpy(to, &value, sizeof value); }
 
-INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Data fetched in passing leaves the L3 cache to the KV pages and to Python.
+INLINE void prefetch(const void* address, bool passing = false) {
+  if (passing) __builtin_prefetch(address, 0, 0);
+  else __builtin_prefetch(address, 0, 2);
+}
+
+// Intel's processors keep such data in L1 alone, which a panel of weights outgrows.
+#ifdef __x86_64__
+static const bool kCanPrefetchInPassing = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
+#else
+constexpr bool kCanPrefetchInPassing = false;
+#endif
 
 // For the body of a loop that waits for another thread.
 INLINE void relax() {
