@@ -25,7 +25,7 @@ ACTIVATIONS: dict[str, Activation] = {
 # The other kinds change their frequencies as a sequence grows, which would outdate cached keys.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 # Options that change what a model computes, each with the value at which it does nothing.
-UNSUPPORTED_OPTIONS = {
+UNSUPPORTED_OPTIONS: dict[str, Any] = {
     "add_cross_attention": False,
     "attention_chunk_size": None,
     "attention_multiplier": None,
