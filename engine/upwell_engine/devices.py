@@ -21,6 +21,8 @@ from upwell_engine.settings import EngineSettings
 
 # A row of logits costs about 20 bytes a token of the vocabulary while it is scored. This bounds a step's.
 GPU_LOGIT_ROWS = 512
+# Streams wait out each step. Longer chunks are no faster on a CPU, and attention makes late ones slow.
+CPU_TOKEN_BUDGET, CPU_HALVING_CONTEXT = 256, 2048
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Placement:
     max_num_seqs: int
     max_num_batched_tokens: int
     max_logit_rows: int
+    halving_context: int = 0
     accelerate: bool = True
     warnings: list[str] = field(default_factory=list)
     fallbacks: dict[str, str] = field(default_factory=dict)
@@ -85,13 +88,15 @@ def place_on_cpu(settings: EngineSettings, stored_dtype: str, group: Group) -> P
         warnings.append(f"running on the slow reference path, where batching can change tokens: {reason}")
     else:
         kernels = CpuKernels(cache_dtype, settings.quantization)
-    tokens = settings.max_num_batched_tokens or 512
+    sequences = settings.max_num_seqs or 64
+    tokens = settings.max_num_batched_tokens or max(CPU_TOKEN_BUDGET, sequences)
     return Placement(
         kernels=kernels,
         weight_dtype=stored_dtype if settings.dtype == "auto" else settings.dtype,
-        max_num_seqs=settings.max_num_seqs or 64,
+        max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         max_logit_rows=tokens,
+        halving_context=CPU_HALVING_CONTEXT,
         # The native library can replay its own calls, but not a collective between them.
         accelerate=group.size == 1,
         warnings=warnings,

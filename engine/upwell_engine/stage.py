@@ -117,7 +117,12 @@ class Stage:
     def _scheduler(self, pages: int) -> Scheduler:
         limits, page_size = self.placement, self._settings.block_size
         return Scheduler(
-            pages, page_size, limits.max_num_seqs, limits.max_num_batched_tokens, limits.max_logit_rows
+            pages,
+            page_size,
+            limits.max_num_seqs,
+            limits.max_num_batched_tokens,
+            limits.max_logit_rows,
+            limits.halving_context,
         )
 
     def _warm_up(self, model: Running, pages: int) -> None:

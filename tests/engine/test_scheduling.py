@@ -7,6 +7,8 @@ import pytest
 from tests.support.engines import Driver, fake_engine
 from upwell_engine.errors import InvalidArgument, Unavailable
 from upwell_engine.generation.job import SECONDS_PER_PRIORITY
+from upwell_engine.scheduler.scheduler import Scheduler
+from upwell_engine.scheduler.sequence import Sequence
 
 LONG = {"max_tokens": 40, "ignore_eos": True, "temperature": 0}
 PREFIX = [3, 4, 5, 6, 7, 8, 9, 10] * 4
@@ -40,6 +42,15 @@ def test_a_long_prompt_is_chunked_while_streams_go_on():
         assert driver.engine.model.computed_tokens == 1 + 9 * step
         assert len(driver.answers[stream].tokens[0]) == 1 + step
     assert driver.answers[late].done
+
+
+def test_chunks_shrink_as_the_context_grows():
+    scheduler = Scheduler(64, 4, max_sequences=4, token_budget=16, halving_context=16)
+    scheduler.add(Sequence([3] * 40, 41, 0, None))
+    scheduler.add(Sequence([3] * 41, 42, 1, None))
+    steps = [scheduler.plan() for _ in range(5)]
+    assert [step.ends for step in steps] == [(16,), (24,), (30,), (35,), (40, 41)]
+    assert steps[-1].starts == (35, 40)
 
 
 @pytest.mark.parametrize("budget", [5, 1000])

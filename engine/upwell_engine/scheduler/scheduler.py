@@ -19,9 +19,19 @@ _rank = attrgetter("rank")
 
 class Scheduler:
     def __init__(
-        self, pages: int, page_size: int, max_sequences: int, token_budget: int, logit_budget: int = 0
+        self,
+        pages: int,
+        page_size: int,
+        max_sequences: int,
+        token_budget: int,
+        logit_budget: int = 0,
+        halving_context: int = 0,
     ) -> None:
-        """`logit_budget` bounds a step's rows of logits, which prompt logprobs make as many as its tokens."""
+        """`logit_budget` bounds a step's rows of logits, which prompt logprobs make as many as its tokens.
+
+        A token after `halving_context` others costs twice a first one, so chunks there are half as long.
+        """
+        self._halving_context = halving_context
         self.logit_budget = logit_budget or token_budget
         self.pool = PagePool(pages)
         self.page_size, self.max_sequences, self.token_budget = page_size, max_sequences, token_budget
@@ -116,8 +126,8 @@ class Scheduler:
                     resting.append(sequence)
                 continue
             end = min(known + len(sequence.drafts), sequence.limit - 1) if sequence.drafts else known
-            if end - start > budget:
-                end = start + budget
+            if end - start > 1 and end - start > (affordable := self._affordable(budget, start)):
+                end, budget = start + affordable, 0
             if end - sequence.first_logit > self.logit_budget - rows:
                 end = sequence.first_logit + self.logit_budget - rows
             needs_pages = sequence.forked or end > len(sequence.pages) * page_size
@@ -146,6 +156,10 @@ class Scheduler:
         width = max(map(len, tables))
         page_table = b"".join([table.ljust(width, b"\0") for table in tables])
         return Step(sequences, starts, ends, logit_counts, ids, page_table, copies)
+
+    def _affordable(self, budget: int, start: int) -> int:
+        halving = self._halving_context
+        return max(1, budget * halving // (halving + start)) if halving else budget
 
     def _admit(self, index: int, resting: list[Sequence]) -> int:
         """Moves the first waiting sequence to running[index], if there is room. Returns where that now is.
