@@ -210,6 +210,7 @@ TEXT = {"text_input": "a", "max_tokens": 4}
             {"input_ids": [5], "input_lengths": 2, "max_tokens": 1},
             "input_lengths must be",
         ),
+        ("preprocessing", {"QUERY": [["a" * 3000], [""]]}, "limit is 2048"),
         ("postprocessing", {"TOKENS_BATCH": [-1], "SEQUENCE_LENGTH": 1}, "an id in TOKENS_BATCH"),
         ("postprocessing", {"TOKENS_BATCH": [5], "SEQUENCE_LENGTH": 2}, "SEQUENCE_LENGTH must be"),
         ("postprocessing", {"TOKENS_BATCH": [5], "SEQUENCE_LENGTH": [1, 1]}, "one length for each"),

@@ -210,6 +210,16 @@ def test_shared_memory_levels_off_and_goes_with_the_model(server):
     server.load("llm")
 
 
+def test_a_timeout_holds_while_the_engine_does_not_answer(server):
+    frozen = engine(server)
+    frozen.suspend()
+    try:
+        response = post(server, "llm", text_input="a", timeout=0.1)
+    finally:
+        frozen.resume()
+    assert response.json()["error"] == "DEADLINE_EXCEEDED: the request ran past its timeout of 0.1 s"
+
+
 def test_a_killed_engine_fails_open_requests_and_comes_back(server):
     need(server, "ensemble", "llm_info")
     answer = generate(server, "llm", text_input="a", seed=1)

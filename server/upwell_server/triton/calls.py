@@ -1,5 +1,6 @@
 """One Triton request in progress, in terms that no wire contract owns."""
 
+import math
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -38,6 +39,7 @@ class Generation:
         self.prompt = prompt
         self.params = params
         self.echo = echo
+        self.deadline = time.monotonic() + (params.timeout or math.inf)
         self.prompt_text = prompt if isinstance(prompt, str) else ""
         self.prompt_tokens: int | None = None
         self.prompt_logprobs: list[Logprobs | None] | None = None

@@ -14,7 +14,7 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import EngineError, Unavailable
+from upwell_engine.errors import DeadlineExceeded, EngineError, Unavailable
 from upwell_engine.host import cpu_quota
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.link import EngineLink, Event, Lost
@@ -87,9 +87,18 @@ class Responder:
         # Each question is a round trip to Triton, so a crowd is asked less often.
         self._next_poll = time.monotonic() + min(0.6, 0.2 + 0.002 * len(self._senders))
         for call in list(self._senders):
-            if call in self._senders and self._senders[call].is_cancelled():
-                self._fail(call, protocol.Cancelled())
+            if call in self._senders and (error := self._reason_to_stop(call)):
+                self._fail(call, error)
             self._read_inbox(0)
+
+    def _reason_to_stop(self, call: Call) -> EngineError | None:
+        if self._senders[call].is_cancelled():
+            return protocol.Cancelled()
+        # The engine keeps timeouts more exactly, but not while it restarts or has yet to admit the request.
+        for each in call.generations:
+            if not each.done and each.deadline <= time.monotonic():
+                return DeadlineExceeded(f"the request ran past its timeout of {each.params.timeout:g} s")
+        return None
 
     def _read_inbox(self, timeout: float | None) -> None:
         """Waits for one item, and takes whatever else has come by then."""

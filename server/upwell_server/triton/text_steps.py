@@ -50,6 +50,11 @@ class Preprocessing(TextStep):
             )
         if not value or not (ids := self.tokenizer.encode(decode_text("text_input", value))):
             raise InvalidArgument("text_input must not be empty")
+        if len(ids) > context:
+            # Refused now, so that the rows after it are not read in vain.
+            raise InvalidArgument(
+                f"text_input has {len(ids)} tokens, but the limit is {context} (max_model_len)"
+            )
         return ids
 
 
