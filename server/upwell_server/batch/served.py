@@ -6,6 +6,7 @@ import logging
 import time
 from collections import defaultdict
 from contextlib import suppress
+from typing import Any
 
 from upwell_client import AsyncClient, Completion, DeadlineExceeded, InvalidArgument, Unavailable, UpwellError
 from upwell_engine.sampling_params import SamplingParams
@@ -80,7 +81,7 @@ class Served(Backend):
                     return completion
 
     async def _send(self, request: Request, params: SamplingParams) -> Completion:
-        sampling = params.to_dict() | {"max_tokens": params.max_tokens}
+        sampling: dict[str, Any] = params.to_dict() | {"max_tokens": params.max_tokens}
         if "messages" in request:
             return await self._client.chat(request["messages"], **sampling)
         return await self._client.generate(request["prompt"], **sampling)

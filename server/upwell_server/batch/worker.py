@@ -95,7 +95,7 @@ class Worker:
         if claim.entry.deaths >= DEATHS:
             log.warning("Task %s is set aside.", claim.task_id)
             return failure("SET_ASIDE", f"{claim.entry.deaths} workers died while they worked on it")
-        request = None
+        request: Any = None
         with suppress(ValueError, RecursionError):
             request = json.loads(claim.request)
         match request:

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -99,6 +101,13 @@ def test_the_command_applies_a_template_a_system_message_and_a_schema(tiny_serve
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rate: fine"}]
     with Client(tiny_server.http_url) as client:
         assert row["result"]["prompt_tokens"] == client.chat(messages, max_tokens=1).num_input_tokens
+
+
+def test_the_commands_import_nothing_that_a_bare_install_lacks():
+    extras = {"torch", "transformers", "msgspec", "redis", "pydantic", "fastapi", "psutil", "tqdm", "regex"}
+    code = "import sys, upwell_server.cli.batch, upwell_server.cli.worker; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert extras.isdisjoint(loaded.stdout.split())
 
 
 def test_options_that_would_fail_every_row_stop_the_job_first(tiny_server, tmp_path):

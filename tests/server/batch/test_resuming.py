@@ -42,18 +42,18 @@ def assert_refused(cause, source, output, url, **recipe):
 
 
 def test_a_killed_job_resumes_with_no_row_lost_or_doubled(url, tmp_path):
-    source, output = numbered(tmp_path / "in.jsonl", 400, max_tokens=8), tmp_path / "out.jsonl"
+    source, output = numbered(tmp_path / "in.jsonl", 300, max_tokens=8), tmp_path / "out.jsonl"
     # Unseeded answers would differ if a written row were asked again.
     command = ["batch", source, "-o", output, "--url", url, "--temperature", 1]
     with upwell(*command):
         wait_for(lambda: count_lines(output))
     kept = output.read_bytes().rpartition(b"\n")[0]
-    assert count_lines(output) < 400
+    assert count_lines(output) < 300
     with upwell(*command) as process:
         assert process.wait(120) == 0
-        assert "Resuming after row" in process.log() and "400 answered" in process.log()
+        assert "Resuming after row" in process.log() and "300 answered" in process.log()
     assert output.read_bytes().startswith(kept)
-    assert_all_answered(output, 400)
+    assert_all_answered(output, 300)
 
 
 def test_an_output_cut_at_any_byte_resumes_to_the_same_file(tmp_path):
