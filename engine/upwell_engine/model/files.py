@@ -10,6 +10,7 @@ from upwell_engine.errors import LoadError
 WANTED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 # Subfolders hold other exports, and `consolidated` is a second copy of Mistral's weights.
 UNWANTED = ["*/*", "consolidated*"]
+NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
 def fetch_checkpoint(model: str) -> Path:
@@ -39,11 +40,7 @@ def _cached(name: str) -> Path | None:
         )
     except (OSError, ValueError, KeyError):
         return None
-    return (
-        folder
-        if all((folder / file).exists() for file in {"config.json", "tokenizer.json", *weights})
-        else None
-    )
+    return folder if all((folder / file).exists() for file in {*NEEDED, *weights}) else None
 
 
 def _download(name: str) -> Path:
