@@ -13,12 +13,14 @@ from upwell_export.errors import ExportError, cause_of
 from upwell_export.source import Source
 
 Place = tuple[str, int]
+UNWARNED_READS = {"equal", "allclose", "is_nonzero"}  # The tracer freezes these without a word.
 VALUE_READS = {
     *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "__iter__"),
-    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero"),
+    *("item", "tolist", "numpy", *UNWARNED_READS),
 }
 # Their branches on sizes choose between equal ways to compute one thing.
 TRUSTED_LIBRARIES = {"torch", "transformers"}
+RELAYING_MODULES = {"torch.overrides", "torch._tensor", "warnings", "_py_warnings"}
 
 
 class _ValueReads(torch.overrides.TorchFunctionMode):
@@ -27,14 +29,22 @@ class _ValueReads(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.places: set[Place] = set()
+        self.unwarned: set[Place] = set()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in VALUE_READS:
-            frame = sys._getframe(1)
-            while frame.f_back and frame.f_globals.get("__name__") in ("torch.overrides", "torch._tensor"):
-                frame = frame.f_back
-            self.places.add((frame.f_code.co_filename, frame.f_lineno))
+        if (name := getattr(function, "__name__", "")) in VALUE_READS:
+            self.places.add(place := _calling_line())
+            if name in UNWARNED_READS and not _is_trusted(place[0]):
+                self.unwarned.add(place)
         return function(*args, **(kwargs or {}))
+
+
+def _calling_line() -> Place:
+    """The model's line that led to a hook. `0 in x` and `np.asarray(x)` get there through Tensor's code."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") in RELAYING_MODULES:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def capture(source: Source, method: str) -> tuple[torch.jit.ScriptModule, str]:
@@ -70,20 +80,20 @@ def _trace(source: Source) -> tuple[torch.jit.ScriptModule, list[Place], list[Pl
     """The trace, and the places where it froze something that depends on values, and on sizes."""
     with _ValueReads() as reads, torch.no_grad():
         source.module(*source.arguments(source.example))
-    with warnings.catch_warnings(record=True) as caught, torch.no_grad():
-        warnings.simplefilter("always")
+    frozen = set(reads.unwarned)
+
+    def note(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        if category is torch.jit.TracerWarning and "registered as constants" not in str(message):
+            frozen.add(_calling_line())
+
+    with warnings.catch_warnings(action="always"), torch.no_grad():
+        warnings.showwarning = note  # type: ignore[assignment]
         try:
             traced = torch.jit.trace(source.module, source.arguments(source.example), check_trace=False)
         except Exception as error:
             raise ExportError(
                 f"The model cannot be traced. Try --method script. {cause_of(error)}"
             ) from error
-    frozen = {
-        (warning.filename, warning.lineno)
-        for warning in caught
-        if warning.category is torch.jit.TracerWarning
-        and "registered as constants" not in str(warning.message)
-    }
     places = sorted(place for place in frozen if not _only_validates(place))
     on_sizes = [place for place in places if place not in reads.places and not _is_trusted(place[0])]
     return traced, [place for place in places if place in reads.places], on_sizes

@@ -49,7 +49,12 @@ def find_layout(source: Source, cases: list[Case]) -> Layout:
         return Layout(outputs, False, [])
     mask = next((tensor for tensor in source.inputs if tensor.name == MASK and tensor.default), None)
     axes = sorted({"length", str(mask.shape[1])}) if mask else []
-    if axes and not all(_ignores_padding(source, case, outputs, axes) for case in small_batches):
+    # An output axis of its own, as after a stride, could not be cut back to each request's size.
+    known = set(source.axis_sizes(source.example))
+    can_cut = all(set(tensor.dynamic_axes.values()) <= known for tensor in outputs)
+    if axes and not (
+        can_cut and all(_ignores_padding(source, case, outputs, axes) for case in small_batches)
+    ):
         source.notes.append("Padding changes this model's answers, so only equal lengths share a batch.")
         axes = []
     return Layout(outputs, True, axes)

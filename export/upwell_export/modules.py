@@ -71,7 +71,7 @@ def load_module(
     weights: Path | None = None,
     max_length: int | None,
 ) -> Source:
-    model = copy.deepcopy(model).cpu().eval()
+    model = _copy(model).cpu().eval()
     if weights:
         _load_weights(model, weights)
     parameters = _parameter_names(model)
@@ -94,6 +94,16 @@ def load_module(
         source.max_sizes = {"length": max_length}
     source.probes += _vary(source)
     return source
+
+
+def _copy(model: torch.nn.Module) -> torch.nn.Module:
+    # deepcopy refuses a tensor that autograd computed, such as the weight that weight_norm keeps.
+    kept = (value for part in model.modules() for value in vars(part).values())
+    computed = {id(each): each.detach() for each in kept if isinstance(each, torch.Tensor) and each.grad_fn}
+    try:
+        return copy.deepcopy(model, computed)
+    except Exception as error:
+        raise ExportError(f"The model cannot be copied for export. {cause_of(error)}") from error
 
 
 def _load_weights(model: torch.nn.Module, path: Path) -> None:
@@ -156,7 +166,9 @@ def _describe(example: Arrays, dynamic_axes: Mapping[str, Mapping[int, str]] | N
                     "Name each input's axes with dynamic_axes."
                 )
             inputs[name].shape[index] = axis
-    if MASK in inputs and inputs[MASK].shape == ["batch", "length"] and len(inputs) > 1:
+    # A missing mask takes its shape from the other inputs.
+    elsewhere = {axis for name, tensor in inputs.items() if name != MASK for axis in tensor.shape}
+    if MASK in inputs and inputs[MASK].shape == ["batch", "length"] and {"batch", "length"} <= elsewhere:
         inputs[MASK].default = "ones"
     return list(inputs.values())
 

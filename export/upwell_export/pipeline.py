@@ -76,7 +76,9 @@ def export(
         samples = read_calibration(Path(calibration), source) if calibration else source.probes
         cases = run_probes(source)
         layout = find_layout(source, cases)
-        models = build_models(source, layout, Serving(name, format, native, provider, max_batch_size))
+        # Dynamic int8 takes one scale from all that runs together, padding included.
+        serving = Serving(name, format, native, provider, max_batch_size, shares_runs=quantize != "dynamic")
+        models = build_models(source, layout, serving)
         source.notes += require_compatible(folder, models)
 
         lossy_cosine = DEFAULT_MIN_COSINE.get("int8" if quantize else dtype)

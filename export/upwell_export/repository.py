@@ -37,6 +37,13 @@ def require_compatible(repository: Path, models: list[TritonModel]) -> list[str]
                     f"{folder} cannot take this export as a new version, because of a change in {part}: "
                     f"{before[part]} would become {after}. Use another --name."
                 )
+        for sample in old.model_warmup:
+            for (name, index), limit in model.max_dims.items():
+                if name in sample.inputs and (size := sample.inputs[name].dims[index]) > limit:
+                    raise ExportError(
+                        f"{folder / 'config.pbtxt'} warms every version up at length {size}, and this export "
+                        f"takes {limit} at most, so it would not load. Use another --name."
+                    )
         settings = ("max_batch_size", "instance_group", "optimization")
         if kept := [name for name in settings if getattr(old, name) != getattr(model.config, name)]:
             notes.append(f"{folder / 'config.pbtxt'} keeps its own {', '.join(kept)}.")

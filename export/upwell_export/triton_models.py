@@ -22,6 +22,7 @@ class TritonModel:
     config: Any
     version_files: dict[str, bytes]
     shared_files: dict[str, bytes] = field(default_factory=dict)  # Beside the config, for all versions.
+    max_dims: dict[tuple[str, int], int] = field(default_factory=dict)  # By input, and index in its dims.
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Serving:
     native: bool
     provider: str
     max_batch_size: int
+    shares_runs: bool  # Whether the artifact may compute several requests at once.
 
 
 def build_models(source: Source, layout: Layout, serving: Serving) -> list[TritonModel]:
@@ -64,7 +66,7 @@ def _network(source: Source, layout: Layout, serving: Serving) -> TritonModel:
         max_batch_size=serving.max_batch_size if layout.batched else 0,
         input=inputs,
         output=outputs,
-        dynamic_batching={} if layout.batched else None,
+        dynamic_batching={} if layout.batched and (serving.shares_runs or not serving.native) else None,
         version_policy={"all": {}},
         model_warmup=[_warm_up(source, layout.batched, serving.native, shared)],
     )
@@ -84,9 +86,15 @@ def _network(source: Source, layout: Layout, serving: Serving) -> TritonModel:
         max_sizes=source.max_sizes,
         axis_sums=source.axis_sums,
         provider=serving.provider,
-        **asdict(layout),
+        **asdict(layout) | {"batched": layout.batched and serving.shares_runs},
     )
-    return TritonModel(config, files, shared)
+    max_dims = {
+        (tensor.name, index - layout.batched): source.max_sizes[axis]
+        for tensor in source.inputs
+        for index, axis in tensor.dynamic_axes.items()
+        if axis in source.max_sizes
+    }
+    return TritonModel(config, files, shared, max_dims)
 
 
 def _declare(tensor: Tensor, batched: bool, native: bool) -> dict[str, Any]:

@@ -54,6 +54,40 @@ def test_a_branch_on_data_is_never_traced(exported, repository, format, model, m
     assert not repository.exists()
 
 
+class Asks(nn.Module):
+    def __init__(self, question):
+        super().__init__()
+        self.question = question
+
+    def forward(self, x):
+        return x * 0 if self.question(x) else x * 2
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        lambda x: 1000 in x,
+        lambda x: np.asarray(x).max() > 1000,
+        lambda x: x.tolist()[0][0] > 1000,
+        lambda x: float(x.max()) > 1000,
+        lambda x: int(x.max()) > 1000,
+        lambda x: torch.equal(x, x * 0),
+        lambda x: torch.allclose(x, x * 0),
+        lambda x: x.max().is_nonzero(),
+    ],
+)
+def test_every_way_of_reading_data_prevents_a_trace(exported, question):
+    with pytest.raises(ExportError, match=r"depends on its data.*test_modules\.py:\d+ `lambda x"):
+        exported(Asks(question), method="trace", example_inputs=ROWS)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_module_that_keeps_a_computed_weight_is_exported(exported):
+    model = nn.utils.weight_norm(nn.Linear(4, 2))
+    _, run = exported(model, example_inputs=ROWS)
+    assert_close(run(input=ROWS)[0], model(ROWS))
+
+
 def test_a_module_that_is_already_scripted_is_taken_as_it_is(exported):
     _, run = exported(torch.jit.script(sources.Branching()), example_inputs=ROWS)
     assert_close(run(x=ROWS + 5000)[0], torch.full_like(ROWS, -1))

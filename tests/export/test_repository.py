@@ -43,6 +43,19 @@ def test_a_version_that_would_break_the_others_is_refused(exported, repository, 
     assert snapshot(repository) == before
 
 
+def test_a_version_that_would_fail_the_shared_warm_up_is_refused(exported):
+    ids = torch.arange(12).view(1, 12)
+    exported(nn.Embedding(20, 2), example_inputs=ids)
+    assert exported(nn.Embedding(20, 2), example_inputs=ids[:, :4], max_length=12)[0].version == 2
+    with pytest.raises(ExportError, match="at length 12, and this export takes 11 at most"):
+        exported(nn.Embedding(20, 2), example_inputs=ids[:, :4], max_length=11)
+
+
+def test_a_native_backend_never_joins_requests_for_dynamic_int8(exported, repository):
+    exported(sources.seeded(lambda: nn.Linear(4, 2)), example_inputs=ROWS, quantize="dynamic", native=True)
+    assert not config_of(repository).HasField("dynamic_batching")
+
+
 def test_a_write_that_fails_midway_is_undone(exported, repository, tmp_path, monkeypatch):
     write_encoder(tmp_path / "source")
     exported(tmp_path / "source")

@@ -27,7 +27,7 @@ class Network(msgspec.Struct, tag_field="role", tag="network"):
     file: str
     inputs: list[Tensor]
     outputs: list[Tensor]
-    batched: bool  # The first axis of every tensor counts rows that do not affect each other.
+    batched: bool  # Requests may share a run: every tensor starts with rows that do not affect each other.
     padded_axes: list[str] = []  # Masked padding at the end of these changes no answer.
     max_sizes: dict[str, int] = {}
     axis_sums: dict[str, list[str]] = {}

@@ -1,6 +1,5 @@
 """ONNX Runtime and TorchScript behind one call. Each is imported only by the model that needs it."""
 
-import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from upwell_engine.errors import LoadError
+from upwell_engine.host import cpu_quota
 from upwell_server.artifacts.inputs import Arrays
 from upwell_server.artifacts.manifest import Network
 
@@ -52,7 +52,7 @@ class OnnxRuntime(Runtime):
         options.log_severity_level = 3
         # Triton and the other steps share these cores, and spinning would take their time.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        options.intra_op_num_threads = cores = len(os.sched_getaffinity(0))
+        options.intra_op_num_threads = cores = cpu_quota()
         options.enable_mem_pattern = False  # It plans for one shape, and every batch has another.
         providers: list[Any] = []
         # Asking for CUDA where there is no GPU fills the log with errors.

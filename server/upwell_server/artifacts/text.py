@@ -10,8 +10,8 @@ from upwell_server.artifacts.batching import Answer
 from upwell_server.artifacts.inputs import Arrays
 from upwell_server.artifacts.manifest import MASK, Classify, Tokenize
 
-# A text is tokenized whole before it is truncated, and everyone else waits meanwhile.
 MAX_TEXT_BYTES = 2**20
+FIRST_WINDOW = 4096  # Characters.
 
 
 class TokenizeStep:
@@ -27,6 +27,8 @@ class TokenizeStep:
             encodings = [self._encode(row, text) for row, text in enumerate(request["text"].ravel())]
         except InvalidArgument as error:
             return error
+        if not encodings:
+            return InvalidArgument("text is empty")
         shape = (len(encodings), max(map(len, encodings)))
         ids = np.full(shape, self._manifest.pad_id, np.int64)
         mask = np.full(shape, self._manifest.pad_mask, np.int64)
@@ -42,7 +44,7 @@ class TokenizeStep:
         if len(text) > MAX_TEXT_BYTES:
             raise InvalidArgument(f"text {row} has {len(text)} bytes, over the limit of {MAX_TEXT_BYTES}")
         try:
-            encoding = self._tokenizer.encode(text.decode())
+            encoding = self._encode_kept_end(text.decode())
         except UnicodeDecodeError as error:
             raise InvalidArgument(f"text {row} is not UTF-8: {error}") from error
         except Exception as error:  # The only type that tokenizers raises.
@@ -50,6 +52,17 @@ class TokenizeStep:
         if not len(encoding):
             raise InvalidArgument(f"text {row} has no tokens")
         return encoding
+
+    def _encode_kept_end(self, text: str) -> tokenizers.Encoding:
+        """Reads little more than truncation keeps, since a whole book would hold up every other request."""
+        keeps_start = self._tokenizer.truncation["direction"] == "right"
+        window = FIRST_WINDOW
+        while True:
+            encoding = self._tokenizer.encode(text[:window] if keeps_start else text[-window:])
+            # The cut changes the tokens near it, so it must lie a whole length beyond those that are kept.
+            if window >= len(text) or len(encoding.overflowing) >= 2:
+                return encoding
+            window *= 4
 
 
 class ClassifyStep:

@@ -101,6 +101,36 @@ def test_a_mask_that_does_not_work_is_not_trusted(tmp_path):
     runner.assert_same_as_alone([tokens(1, 5), tokens(1, 6)], runs=[(1, 5), (1, 6)])
 
 
+class Strided(torch.nn.Module):
+    def forward(self, input_ids, attention_mask):
+        return (input_ids * attention_mask)[:, ::8]
+
+
+def test_an_output_that_could_not_be_cut_back_is_never_padded(tmp_path):
+    example = tokens(2, 10) | {"attention_mask": np.ones((2, 10), np.int64)}
+    runner = Runner(Strided(), tmp_path, example_inputs=example)
+    runner.assert_same_as_alone([tokens(1, 8), tokens(1, 9)], runs=[(1, 8), (1, 9)])
+
+
+class Gated(torch.nn.Module):
+    def forward(self, x, attention_mask):
+        return x * attention_mask.sum(dim=1, keepdim=True)
+
+
+def test_a_mask_is_required_where_no_other_input_gives_its_length(tmp_path):
+    rows = np.ones((2, 3), np.float32)
+    example = {"x": rows, "attention_mask": np.ones((2, 5), np.int64)}
+    runner = Runner(Gated(), tmp_path, example_inputs=example)
+    assert [tensor.default for tensor in runner.network.inputs] == [None, None]
+
+
+def test_dynamic_int8_never_takes_its_scale_from_another_request(tmp_path):
+    rows = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
+    model = sources.seeded(lambda: torch.nn.Linear(64, 64))
+    runner = Runner(model, tmp_path, example_inputs=rows, quantize="dynamic")
+    runner.assert_same_as_alone([{"input": rows}, {"input": rows * 1e6}], runs=[(2, 64), (2, 64)])
+
+
 def test_rows_that_affect_each_other_are_never_joined(tmp_path):
     rows = np.arange(6, dtype=np.float32).reshape(3, 2)
     runner = Runner(sources.Centred(), tmp_path, example_inputs=rows)

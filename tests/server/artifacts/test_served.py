@@ -4,7 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 
 import numpy as np
@@ -71,15 +71,19 @@ def server(repository, example_output):
         yield running
 
 
-def infer(server, model, outputs=None, **inputs):
+def as_tensors(inputs):
     tensors = []
     for name, value in inputs.items():
         array = np.asarray(value)
         tensors.append(tritonclient.grpc.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
         tensors[-1].set_data_from_numpy(array)
+    return tensors
+
+
+def infer(server, model, outputs=None, **inputs):
     wanted = outputs and [tritonclient.grpc.InferRequestedOutput(name) for name in outputs]
     with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
-        result = client.infer(model, tensors, outputs=wanted, client_timeout=120)
+        result = client.infer(model, as_tensors(inputs), outputs=wanted, client_timeout=120)
     return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
 
 
@@ -151,17 +155,22 @@ def test_unequal_requests_share_batches_and_bad_ones_fail_alone(server, minilm):
         "attention_mask has length 1, but": {"input_ids": [[5, 6]], "attention_mask": [[1]]},
         "token_type_ids holds 2,": {"input_ids": [[5]], "token_type_ids": [[2]]},
     }
+    # The first request keeps the model busy for far longer than the others take to arrive.
+    requests = [{"input_ids": np.full((8, 512), 5)}, *good[:12], *bad.values(), *good[12:]]
+    calls = [Future() for _ in requests]
     executions = server.metric("nv_inference_exec_count", model="minilm")
-    with ThreadPoolExecutor(32) as pool:
-        calls = [
-            pool.submit(infer, server, "minilm", **each) for each in (*good[:12], *bad.values(), *good[12:])
-        ]
-    for message, call in zip(bad, calls[12:], strict=False):
-        assert call.exception().status() == "StatusCode.INVALID_ARGUMENT"
-        assert call.exception().message().startswith(f"INVALID_ARG: {message}")
-    for request, call in zip(good, calls[:12] + calls[-12:], strict=True):
+    with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
+        for tensors, call in zip([as_tensors(each) for each in requests], calls, strict=True):
+            client.async_infer(
+                "minilm", tensors, lambda result, error, call=call: call.set_result(error or result)
+            )
+        _, *answers = (call.result(120) for call in calls)
+    for message, error in zip(bad, answers[12:], strict=False):
+        assert error.status() == "StatusCode.INVALID_ARGUMENT"
+        assert error.message().startswith(f"INVALID_ARG: {message}")
+    for request, result in zip(good, answers[:12] + answers[-12:], strict=True):
         expected = minilm(torch.from_numpy(request["input_ids"]))[0]
-        assert_allclose(call.result()["last_hidden_state"], expected, atol=1e-4)
+        assert_allclose(result.as_numpy("last_hidden_state"), expected, atol=1e-4)
     assert 0 < server.metric("nv_inference_exec_count", model="minilm") - executions < len(good)
 
 
@@ -174,6 +183,11 @@ def test_a_bad_text_is_named(server, text, message):
     with pytest.raises(InferenceServerException, match=f"INVALID_ARG: text 1 {message}"):
         infer(server, "sst2_text", text=column([b"fine", text]))
     assert infer(server, "sst2_text", ["label"], text=column(["fine"])) == {"label": [[b"POSITIVE"]]}
+
+
+def test_a_request_without_texts_is_named(server):
+    with pytest.raises(InferenceServerException, match="INVALID_ARG: text is empty"):
+        infer(server, "sst2_tokenize", text=np.empty((0, 1), object))
 
 
 def test_gpt2_matches_at_any_length_and_decodes_a_left_padded_batch(server):
