@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.support.serving import UPWELL
+from tests.support.serving import UPWELL, ended_if_we_die
 from upwell_server.batch.job import Job
 from upwell_server.batch.recipe import Recipe
 from upwell_server.batch.served import Served
@@ -55,7 +55,8 @@ def upwell(*arguments, env=None):
         process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=file, stderr=file)
         process.log = Path(file.name).read_text
         try:
-            yield process
+            with ended_if_we_die(process):
+                yield process
         finally:
             process.kill()
             process.wait()
