@@ -15,6 +15,7 @@ import venv
 import zipfile
 from pathlib import Path
 
+import httpx
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -105,7 +106,14 @@ def test_the_wheel_holds_the_packages_and_the_model_repository(source, dist):
 
 def test_the_server_extra_serves_and_a_bare_install_generates(dist, bare_upwell, tiny_llama, tmp_path):
     upwell = install(dist, tmp_path / "server", "server")
-    with serve(tiny_llama, "--device=cpu", command=[upwell], env=NOT_ACTIVATED, cwd="/") as server:
+    with serve(
+        tiny_llama, "--device=cpu", command=[upwell], env=NOT_ACTIVATED, cwd="/", gateway=True
+    ) as server:
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2, "ignore_eos": True}
+        reply = httpx.post(
+            f"{server.gateway_url}/v1/chat/completions", json=chat, timeout=120, trust_env=False
+        )
+        assert reply.json()["usage"]["completion_tokens"] == 2
         assert server.log.count("slow reference path") == 1
         for url in (server.http_url, server.grpc_url):
             generated = run(bare_upwell, "generate", "Hello", "--url", url, "--max-tokens", "8")

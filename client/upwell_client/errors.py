@@ -61,6 +61,7 @@ _BY_OPENING = {
     "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,
 }
+_FULL_PHRASES = ("queue is full", "maximum queue size", " already; try again")
 _ENSEMBLE_PREFIX = re.compile(r"^(in ensemble '[^']*', )+")
 
 
@@ -72,6 +73,11 @@ def error_from(message: str, otherwise: type[UpwellError] = InternalError) -> Up
         return _BY_CODE[code](reason or message)
     kinds = (kind for opening, kind in _BY_OPENING.items() if message.startswith(opening))
     return next(kinds, otherwise)(message)
+
+
+def is_full(error: Exception) -> bool:
+    """Triton has one code for a server that is full and one that is down."""
+    return isinstance(error, Unavailable) and any(phrase in str(error) for phrase in _FULL_PHRASES)
 
 
 def unreachable(url: str, cause: object) -> Unreachable:

@@ -11,6 +11,8 @@ from upwell_server.gateway.request import GenerationRequest
 
 Found = TypeVar("Found")
 _NOUNS = {"embed": "embedding model", "classify": "classifier"}
+# TGI serves one model, so its clients send a placeholder for the name.
+_PLACEHOLDERS = ("tgi", "dummy")
 
 
 class Fleet:
@@ -67,7 +69,8 @@ class Fleet:
             return list(dict.fromkeys(each.value["model"] for each in self._llms if each.value))
 
         def find() -> list[Backend]:
-            wanted = model or next(iter(names()), None)
+            is_unnamed = model is None or (model in _PLACEHOLDERS and model not in names())
+            wanted = next(iter(names()), None) if is_unnamed else model
             return [each for each in self.backends if each.llm.value and each.llm.value["model"] == wanted]
 
         if holders := await _look_up(self._llms, find):

@@ -18,6 +18,7 @@ from upwell_client import (
     Unreachable,
     UpwellError,
 )
+from upwell_client.errors import is_full
 from upwell_server.gateway import metrics
 from upwell_server.gateway.bodies import read_body
 from upwell_server.gateway.dialects import dialect_of
@@ -28,8 +29,6 @@ from upwell_server.gateway.settings import GatewaySettings
 KEYLESS_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"}
 """Anyone may GET these."""
 CLIENT_LEFT = 499
-# Triton has one code for a server that is full and one that is down.
-_FULL_PHRASES = ("queue is full", "maximum queue size", "requests open already")
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ class Front:
         except ClientDisconnect:
             exchange.status = CLIENT_LEFT
         except Exception as error:
-            await exchange.fail(scope, _as_refusal(error))
+            await exchange.fail(scope, as_refusal(error))
         finally:
             # A path that is not a route is the client's text, and would make a series each time.
             route = getattr(scope.get("route"), "path", "other")
@@ -110,7 +109,7 @@ class _Exchange:
             self._complete = not message.get("more_body")
 
 
-def _as_refusal(error: Exception) -> Refusal:
+def as_refusal(error: Exception) -> Refusal:
     match error:
         case Refusal():
             return error
@@ -128,6 +127,6 @@ def _as_refusal(error: Exception) -> Refusal:
             log.warning("a request failed: %s", error)
             return Refusal(502, f"the model failed: {error}")
         case UpwellError():
-            return Refusal(429 if any(phrase in str(error) for phrase in _FULL_PHRASES) else 503, str(error))
+            return Refusal(429 if is_full(error) else 503, str(error))
     log.error("a request failed", exc_info=error)
     return Refusal(500, "the gateway failed; its log says why")

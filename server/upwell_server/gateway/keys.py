@@ -51,6 +51,9 @@ def _read_file(file: str) -> list[str]:
 
 
 def _checked(key: str, place: str) -> str:
-    if not (key.isascii() and key.isprintable()) or " " in key:
-        raise InvalidArgument(f"{place} has a key with a space, or a character outside printable ASCII")
+    # These mean a list, a quoted key or a spreadsheet's empty row. None may pass for a key.
+    if not (key.isascii() and key.isprintable()) or any(mark in key for mark in " ,;\"'"):
+        raise InvalidArgument(
+            f"{place} has a key with a space, comma, semicolon or quote, or one that is not printable ASCII"
+        )
     return key

@@ -2,12 +2,16 @@
 
 import functools
 import json
+import logging
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Annotated
 
 from pydantic import Field
 
+from upwell_client.errors import UpwellError, is_full
 from upwell_client.task_store import DEFAULT_TTL, TASKS, TaskStore
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch.backend import checked_sampling
@@ -21,6 +25,8 @@ from upwell_server.gateway.service import Caller, CurrentGateway
 MAX_TTL = 7 * DEFAULT_TTL
 
 router = PLAIN.router()
+log = logging.getLogger(__name__)
+_store = functools.cache(TaskStore)
 
 
 class TaskBody(Sampling):
@@ -45,15 +51,17 @@ def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -> Json
         raise Refusal(400, str(error)) from None
     task_id = secrets.token_hex(16)
     requests = {_stored_id(caller, task_id): json.dumps(request)}
-    _store(gateway.settings.redis).submit(TASKS, requests, body.ttl or DEFAULT_TTL)
+    with _reaching(gateway.settings.redis) as store:
+        store.submit(TASKS, requests, body.ttl or DEFAULT_TTL)
     return {"id": task_id, "status": "queued", "result": None, "error": None}
 
 
 @router.get("/tasks/{task_id}")
 def read_task(task_id: str, gateway: CurrentGateway, caller: Caller) -> JsonObject:
-    store = _store(gateway.settings.redis)
-    # The ids of a job's rows, and of other callers' tasks, are not alphanumeric.
-    if not (task_id.isalnum() and (task := store.read([_stored_id(caller, task_id)])[0])):
+    with _reaching(gateway.settings.redis) as store:
+        # The ids of a job's rows, and of other callers' tasks, are not alphanumeric.
+        task = store.read([_stored_id(caller, task_id)])[0] if task_id.isalnum() else None
+    if task is None:
         raise Refusal(404, f"there is no task {task_id[:64]}; it may have expired")
     return asdict(task) | {"id": task_id}
 
@@ -63,8 +71,15 @@ def _stored_id(caller: str, task_id: str) -> str:
     return f"{caller}:{task_id}" if caller else task_id
 
 
-@functools.cache
-def _store(url: str | None) -> TaskStore:
+@contextmanager
+def _reaching(url: str | None) -> Iterator[TaskStore]:
+    """Redis's address, and what is wrong with it, go to the log and not to the caller."""
     if url is None:
         raise Refusal(501, "tasks need Redis: start the gateway with --redis")
-    return TaskStore(url)
+    try:
+        yield _store(url)
+    except UpwellError as error:
+        if is_full(error):
+            raise
+        log.warning("%s", error)
+        raise Refusal(503, "the tasks' Redis is not usable; the gateway's log says why") from None

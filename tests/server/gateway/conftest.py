@@ -10,7 +10,7 @@ from tests.support.serving import serve
 def small_server(tmp_path_factory):
     """A tiny model with room for one running request and one waiting, and a context that takes minutes."""
     model = write_tiny_checkpoint(tmp_path_factory.mktemp("small"), max_position_embeddings=ENDLESS_CONTEXT)
-    flags = ["--served-model-name", SMALL, "--max-num-seqs", 1, "--max-queue-size", 1, "--client-timeout", 2]
+    flags = ["--served-model-name", SMALL, "--max-num-seqs", 1, "--max-queue-size", 1]
     with serve(model, *flags, models=["llm", "llm_info", "chat"], gateway=True) as server:
         yield server
 

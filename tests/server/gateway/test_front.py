@@ -8,6 +8,8 @@ import psutil
 import pytest
 
 from tests.server.gateway.support import gateway_metric, unread_request
+from upwell_client.errors import error_from
+from upwell_server.gateway.front import as_refusal
 
 ROUTES = {
     "/v1/completions": (400, b'"max_tokens": 1, "prompt"'),
@@ -108,3 +110,17 @@ def test_the_gateway_has_not_loaded_torch(small_server):
     (process,) = (each for each in psutil.Process(small_server.pid).children() if "gateway" in each.cmdline())
     libraries = [each.path for each in process.memory_maps()]
     assert any("grpc" in path for path in libraries) and not any("libtorch" in path for path in libraries)
+
+
+@pytest.mark.parametrize(
+    ("message", "status"),
+    [
+        ("Exceeds maximum queue size", 429),
+        ("UNAVAILABLE: 64 long prompts or grammars are waiting already; try again later", 429),
+        ("UNAVAILABLE: 256 chat requests of this kind are open already; try again", 429),
+        ("UNAVAILABLE: this conversation has 8 requests open already; try again", 429),
+        ("Server exiting", 503),
+    ],
+)
+def test_every_kind_of_full_is_a_429(message, status):
+    assert as_refusal(error_from(message)).status == status

@@ -11,6 +11,7 @@ from tests.server.gateway.support import (
     ENDLESS,
     SMALL,
     events,
+    gateway,
     gateway_metric,
     openai_client,
     unread_request,
@@ -27,6 +28,13 @@ MESSAGES = [{"role": "user", "content": "a"}]
 def server(small_server):
     wait_until_idle(small_server)
     return small_server
+
+
+@pytest.fixture(scope="module")
+def impatient(small_server):
+    """A gateway apart, or it would drop the clients that other tests hold open."""
+    with gateway("--url", small_server.grpc_url, "--client-timeout", 2) as running:
+        yield running.url
 
 
 @contextlib.contextmanager
@@ -87,14 +95,14 @@ def test_a_reader_that_pauses_loses_nothing_and_holds_no_one_up(tiny_server, htt
         assert [value for choice in choices for value in choice["logprobs"][column]] == values
 
 
-def test_a_reader_that_never_reads_is_dropped(server):
+def test_a_reader_that_never_reads_is_dropped(server, impatient):
     cancelled = server.metric("llm_requests_total", outcome="cancelled")
-    with unread_request(server.gateway_url, "/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}):
+    with unread_request(impatient, "/v1/completions", ENDLESS | {"stream": True, "logprobs": 20}):
         wait_for(lambda: server.metric("llm_requests_total", outcome="cancelled") > cancelled, 30)
 
 
-def test_a_body_that_never_arrives_is_a_408(server):
-    with unread_request(server.gateway_url, "/v1/completions", b"{", length=100) as connection:
+def test_a_body_that_never_arrives_is_a_408(impatient):
+    with unread_request(impatient, "/v1/completions", b"{", length=100) as connection:
         response = HTTPResponse(connection)
         response.begin()
         assert response.status == 408 and "2 s" in json.load(response)["error"]["message"]

@@ -108,11 +108,13 @@ def test_the_cache_key_holds_the_model_its_revision_and_the_order_of_a_schema():
 
 
 def test_the_memory_cache_is_bounded_and_expires():
-    store, run = MemoryStore(ttl=0.5, max_bytes=10_000), asyncio.run
+    store, run = MemoryStore(ttl=600, max_bytes=10_000), asyncio.run
     for index in range(20):
         run(store.set(str(index), b"x" * 2000))
     assert run(store.get("19")) and not run(store.get("15"))
-    wait_for(lambda: run(store.get("19")) is None)
+    brief = MemoryStore(ttl=0.05, max_bytes=10_000)
+    run(brief.set("key", b"x"))
+    wait_for(lambda: run(brief.get("key")) is None)
 
 
 def test_a_cache_in_redis_expires_and_its_failure_costs_only_misses(small_server, http):
@@ -158,7 +160,13 @@ def test_key_files_are_read_as_they_are_saved(tmp_path, encoding):
     assert len({keys.caller(f"bearer {key}".encode()) for key in (ALICE, BOB)}) == 2
 
 
-@pytest.mark.parametrize(("content", "cause"), [("# none\n", "holds no key"), ("a\nsecret # Bob", "line 2")])
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("# none\n", "holds no key"),
+        *((f"a\n{line}", "line 2") for line in ("secret # Bob", "secret,b", '"secret"', ";;")),
+    ],
+)
 def test_a_bad_key_file_is_refused_without_being_quoted(tmp_path, content, cause):
     (tmp_path / "keys").write_text(content)
     with pytest.raises(InvalidArgument, match=cause) as raised:

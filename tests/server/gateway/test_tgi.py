@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 from huggingface_hub.errors import ValidationError
 
-from tests.server.gateway.support import BOOLEAN_SCHEMA, WEEK
+from tests.server.gateway.support import BOOLEAN_SCHEMA, QUESTION, WEEK
 from tests.support.checkpoints import SMOLLM
 from upwell_client import Client
 
@@ -105,3 +105,11 @@ def test_the_named_routes(smollm_server, http):
     info = http.get(f"{url}/info").json()
     assert (info["model_id"], info["max_total_tokens"]) == (SMOLLM, 8192)
     assert http.get(f"{url}/health").status_code == 200
+
+
+def test_chat_works_with_the_librarys_placeholder_name_and_its_form_of_a_schema(client):
+    response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": BOOLEAN_SCHEMA}}
+    reply = client.chat_completion(QUESTION, max_tokens=32, response_format=response_format)
+    jsonschema.validate(json.loads(reply.choices[0].message.content), BOOLEAN_SCHEMA)
+    assert reply.model == SMOLLM
+    assert {each.model for each in client.chat_completion(QUESTION, max_tokens=2, stream=True)} == {SMOLLM}

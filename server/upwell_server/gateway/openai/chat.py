@@ -74,7 +74,7 @@ async def chat_completion(body: ChatCompletionBody, gateway: CurrentGateway, cal
         request.sampling["logprobs"] = body.top_logprobs or 0
     new_reader = _offer_tools(body, request)
     writers = [ChoiceWriter(new_reader(), body.top_logprobs or 0) for _ in range(body.n or 1)]
-    model = body.model or (await gateway.fleet.describe(None))["model"]
+    model = (await gateway.fleet.describe(body.model))["model"]
     envelope = Envelope(
         body, model, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion"
     )

@@ -76,7 +76,7 @@ async def completion(body: CompletionBody, gateway: CurrentGateway, caller: Call
     echoes = [
         await _echo(gateway, each, body.logprobs is not None) if body.echo else None for each in requests
     ]
-    model = body.model or (await gateway.fleet.describe(None))["model"]
+    model = (await gateway.fleet.describe(body.model))["model"]
     envelope = Envelope(body, model, "cmpl-", "text_completion")
     writers = [PromptWriter(envelope, index * n, body.logprobs, echo) for index, echo in enumerate(echoes)]
     chunks = merge([gateway.generate(request) for request in requests])

@@ -30,12 +30,19 @@ class NamedSchema(Body):
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    value: JsonObject | None = Field(
+        None, description="A schema for `json_object`, as TGI's clients send it."
+    )
 
     def grammar(self) -> JsonObject | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise invalid(
                 "response_format.json_schema", "must be given with the type json_schema, and only then"
             )
+        if self.value is not None:
+            if self.type != "json_object":
+                raise invalid("response_format.value", "may be given only with the type json_object")
+            return {"json": self.value}
         if self.json_schema:
             return {"json": self.json_schema.definition}
         return {"json_object": True} if self.type == "json_object" else None
