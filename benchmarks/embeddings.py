@@ -27,7 +27,7 @@ from tests.support.serving import serve
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CLIENTS = 32
 BAR = 0.85
-BATCH_SIZES = (1, 2, 4, 16)
+BATCH_SIZES = (2, 4, 16, 32)
 
 
 def make_texts(tokenizer: tokenizers.Tokenizer, count: int, shortest: int, longest: int) -> list[str]:

@@ -185,11 +185,6 @@ def test_a_bad_text_is_named(server, text, message):
     assert infer(server, "sst2_text", ["label"], text=column(["fine"])) == {"label": [[b"POSITIVE"]]}
 
 
-def test_a_request_without_texts_is_named(server):
-    with pytest.raises(InferenceServerException, match="INVALID_ARG: text is empty"):
-        infer(server, "sst2_tokenize", text=np.empty((0, 1), object))
-
-
 def test_gpt2_matches_at_any_length_and_decodes_a_left_padded_batch(server):
     reference, tokenizer = load_reference(DISTILGPT2)
     for length in (1, 5, 33):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import transformers
 
-from tests.support.checkpoints import DISTILGPT2
+from tests.support.checkpoints import DISTILGPT2, byte_tokenizer
 from upwell_server.artifacts.manifest import Tokenize
 from upwell_server.artifacts.text import TokenizeStep
 
@@ -34,3 +34,13 @@ def test_a_long_text_gets_the_same_tokens_without_being_read_whole(tmp_path, mod
         (answer,) = step.answer([{"text": np.array([[text.encode()]], object)}], {"input_ids"})
         assert answer["input_ids"].tolist() == [tokenizer.encode(text).ids]
         assert recording.characters < len(text) / 4
+
+
+def test_a_request_without_texts_fails_alone(tmp_path):
+    tokenizer = byte_tokenizer().backend_tokenizer
+    tokenizer.enable_truncation(256)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    step = TokenizeStep(Tokenize("tokenizer.json", pad_id=0, pad_mask=-1), tmp_path)
+    empty, good = step.answer([{"text": np.full((rows, 1), b"a", object)} for rows in (0, 1)], {"input_ids"})
+    assert str(empty) == "text is empty"
+    assert good["input_ids"].tolist() == [tokenizer.encode("a").ids]
