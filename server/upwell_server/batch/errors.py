@@ -10,5 +10,9 @@ class BatchError(Exception):
     """The job cannot start or go on. What it has written stays good."""
 
 
+class EngineFailed(BatchError):
+    """The engine in this process broke, and one of the open requests may be the cause."""
+
+
 def failure(code: str, message: object) -> Outcome:
     return {"error": {"code": code, "message": str(message)}}

@@ -13,7 +13,7 @@ from upwell_engine import errors, messages
 from upwell_engine.sampling_params import SamplingParams
 from upwell_engine.settings import EngineSettings
 from upwell_server.batch.backend import Backend
-from upwell_server.batch.errors import BatchError
+from upwell_server.batch.errors import EngineFailed
 from upwell_server.batch.recipe import Request
 from upwell_server.chat.messages import read_messages
 from upwell_server.chat.prompts import Prompter
@@ -99,7 +99,7 @@ class Local(Backend):
                         self._gather(output)
         except Exception as error:
             log.exception("The engine failed.")
-            self._ended.set_exception(BatchError(f"the engine failed: {error}"))
+            self._ended.set_exception(EngineFailed(f"the engine failed: {error}"))
         finally:
             engine.close()
 

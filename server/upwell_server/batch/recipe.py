@@ -43,12 +43,12 @@ class Recipe:
         return list(dict.fromkeys(name for _, name in _PLACEHOLDER.findall(self.template) if name))
 
     def request(self, fields: dict[str, Any]) -> Request:
-        own = fields.get("sampling_parameters") or {}
+        own = _optional(fields, "sampling_parameters") or {}
         if not isinstance(own, dict):
             raise refusal("sampling_parameters", "a JSON object", own)
         sampling = DEFAULT_SAMPLING | self.sampling | own
-        if fields.get("max_tokens") not in (None, ""):
-            sampling["max_tokens"] = fields["max_tokens"]
+        if (limit := _optional(fields, "max_tokens")) not in (None, ""):
+            sampling["max_tokens"] = limit
         return self.ask(self._content(fields), sampling)
 
     def ask(self, content: Any, sampling: dict[str, Any]) -> Request:
@@ -73,10 +73,9 @@ class Recipe:
             return _PLACEHOLDER.sub(lambda found: found[1] or _text(_value(fields, found[2])), self.template)
         if self.column is not None:
             return _value(fields, self.column)
-        name = find_name(fields, "messages")
-        if name is None or not isinstance(messages := fields[name], list):
+        if not isinstance(messages := _optional(fields, "messages"), list):
             return _value(fields, "prompt")
-        if (prompt := find_name(fields, "prompt")) and fields[prompt] is not None:
+        if _optional(fields, "prompt") is not None:
             raise NoPrompt("the row has both a prompt and messages")
         return checked_messages(messages)
 
@@ -86,6 +85,11 @@ def checked_messages(messages: Any) -> list[Any]:
     if not (isinstance(messages, list) and messages and isinstance(messages[0], dict)):
         raise refusal("messages", "a list of objects with a role and content", messages)
     return messages
+
+
+def _optional(fields: dict[str, Any], wanted: str) -> Any:
+    name = find_name(fields, wanted)
+    return None if name is None else fields[name]
 
 
 def _value(fields: dict[str, Any], wanted: str) -> Any:

@@ -8,7 +8,8 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from upwell_client import AsyncClient, Completion, DeadlineExceeded, InvalidArgument, Unavailable, UpwellError
+from upwell_client import AsyncClient, Completion, DeadlineExceeded, InvalidArgument, UpwellError
+from upwell_client.errors import is_full
 from upwell_engine.sampling_params import SamplingParams
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import BatchError
@@ -20,8 +21,6 @@ WATCH_SECONDS = 10.0
 LEAST_TIMEOUT_SECONDS = 10.0
 TRIES_IN_COMPANY = 2
 TRIES = 4
-# Triton has one code for a server that is full and one that is down.
-_FULL_PHRASES = ("queue is full", "maximum queue size", " already; try again")
 _PROBES: dict[bool, Request] = {
     False: {"prompt": "Hi"},
     True: {"messages": [{"role": "user", "content": "Hi"}]},
@@ -67,7 +66,7 @@ class Served(Backend):
                 except (InvalidArgument, DeadlineExceeded):
                     raise
                 except UpwellError as error:
-                    if not _is_full(error):
+                    if not is_full(error):
                         await self._confirm_working("messages" in request)
                         if (failures := failures + 1) == TRIES:
                             raise type(error)(f"the request failed {TRIES} times: {error}") from None
@@ -120,7 +119,3 @@ class Served(Backend):
         if probe:
             with suppress(InvalidArgument):
                 await self._send(probe, SamplingParams(max_tokens=1, priority=-1000, timeout=self._timeout))
-
-
-def _is_full(error: UpwellError) -> bool:
-    return isinstance(error, Unavailable) and any(phrase in str(error) for phrase in _FULL_PHRASES)

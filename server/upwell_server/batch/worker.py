@@ -8,11 +8,11 @@ from collections.abc import Callable
 from contextlib import aclosing, closing, suppress
 from typing import Any
 
-from upwell_client import Unavailable
+from upwell_client import Unavailable, UpwellError
 from upwell_client.task_store import TaskStore
 from upwell_server.batch.backend import Backend, cancel_all, race
 from upwell_server.batch.claims import Claim, Claims, Entry
-from upwell_server.batch.errors import Outcome, failure
+from upwell_server.batch.errors import BatchError, EngineFailed, Outcome, failure
 
 RETRY_SECONDS = 0.25
 DEATHS_IN_COMPANY = 2
@@ -34,7 +34,7 @@ class Worker:
         self._redis_is_away = False
 
     async def run(self) -> None:
-        """Runs until it is cancelled, or its backend fails. Either way, it gives its open tasks back."""
+        """Runs until it is cancelled, or its backend fails. Unless it crashed, it gives its tasks back."""
         with closing(self._store):
             async with aclosing(self._backend):
                 await self._redis(self._claims.join)
@@ -42,10 +42,15 @@ class Worker:
                 log.info("Worker %s is ready, with %s.", self._claims.name, self._backend.model)
                 try:
                     await race(self._take(), self._report(), self._keep(), self._backend.watch())
-                finally:
-                    await cancel_all(list(self._held.values()))
+                except EngineFailed:
+                    # This must count as a death, or a task that breaks engines would go round for ever.
+                    raise
+                except (asyncio.CancelledError, BatchError, UpwellError):
                     with suppress(Unavailable):
                         self._claims.give_back(self._held)
+                    raise
+                finally:
+                    await cancel_all(list(self._held.values()))
 
     async def _take(self) -> None:
         while True:

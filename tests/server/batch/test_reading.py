@@ -145,3 +145,8 @@ def test_a_file_that_changes_during_the_job_stops_it(tmp_path):
         path.write_text("a\nb\nc\n")
         with pytest.raises(BatchError, match="changed"):
             next(records)
+
+
+def test_a_rows_own_options_match_in_any_case():
+    request = Recipe().request({"Prompt": "a", "Max_Tokens": 3, "SAMPLING_PARAMETERS": {"seed": 1}})
+    assert request["sampling"] == {"max_tokens": 3, "temperature": 0, "seed": 1}

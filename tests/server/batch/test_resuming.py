@@ -42,7 +42,10 @@ def assert_refused(cause, source, output, url, **recipe):
 
 
 def test_a_killed_job_resumes_with_no_row_lost_or_doubled(url, tmp_path):
-    source, output = numbered(tmp_path / "in.jsonl", 300, max_tokens=8), tmp_path / "out.jsonl"
+    given = [{"id": number, "prompt": f"row {number}", "max_tokens": 8} for number in range(300)]
+    # The last row is slow, so that even a fast machine is killed mid-job.
+    given[-1] |= {"max_tokens": 1000, "sampling_parameters": {"ignore_eos": True}}
+    source, output = write_rows(tmp_path / "in.jsonl", given), tmp_path / "out.jsonl"
     # Unseeded answers would differ if a written row were asked again.
     command = ["batch", source, "-o", output, "--url", url, "--temperature", 1]
     with upwell(*command):

@@ -17,7 +17,7 @@ from upwell_client.task_store import ROWS, TASKS, TaskStore, record_key
 from upwell_server.batch import job
 from upwell_server.batch.backend import race
 from upwell_server.batch.claims import GROUP, Claims
-from upwell_server.batch.errors import BatchError
+from upwell_server.batch.errors import BatchError, EngineFailed
 from upwell_server.batch.served import Served
 from upwell_server.batch.submitter import Submitter
 from upwell_server.batch.worker import Worker
@@ -56,7 +56,15 @@ def test_a_job_outlives_a_worker_redis_and_its_submitter(redis, tiny_server, tmp
     env = {"UPWELL_REDIS": redis.url}
     with upwell(*work, env=env) as doomed, upwell(*work, env=env) as survivor:
         wait_for(lambda: "ready" in doomed.log() and "ready" in survivor.log())
+        for worker in (doomed, survivor):
+            worker.send_signal(signal.SIGSTOP)
         with upwell(*submit) as first:
+            wait_for(lambda: redis.client.xlen(ROWS) == 900)
+            # No worker gets the last row, so the job cannot end before it is killed.
+            ((entry, last),) = redis.client.xrevrange(ROWS, count=1)
+            redis.client.xdel(ROWS, entry)
+            for worker in (doomed, survivor):
+                worker.send_signal(signal.SIGCONT)
             wait_for(lambda: f"-{doomed.pid}-" in holders(redis))
             doomed.kill()
             with redis.stopped():
@@ -64,6 +72,7 @@ def test_a_job_outlives_a_worker_redis_and_its_submitter(redis, tiny_server, tmp
             wait_for(lambda: count_lines(output))
             logs = first.log()
         assert count_lines(output) < 900
+        redis.client.delete(record_key(last[b"id"].decode()))
         with upwell(*submit) as second:
             assert second.wait(120) == 0
             logs += second.log() + survivor.log() + (tmp_path / "out.jsonl.progress").read_text()
@@ -130,6 +139,20 @@ def test_a_task_that_outlives_four_workers_is_set_aside_but_not_its_neighbour(re
         assert tasks.get(ids[1]).status == "done"
 
 
+@pytest.mark.parametrize(
+    ("error", "deaths"), [(EngineFailed("it broke"), 1), (TypeError(), 1), (BatchError("no server"), 0)]
+)
+def test_only_a_workers_crash_counts_against_its_task(redis, tiny_server, error, deaths):
+    class Failing(Served):
+        async def _send(self, request, params):
+            raise error
+
+    with Tasks(redis.url) as tasks, pytest.raises(type(error)):
+        tasks.submit("deadly")
+        asyncio.run(Worker(TaskStore(redis.url), Failing(tiny_server.grpc_url, 120), 600).run())
+    assert [entry.deaths for entry in Claims(TaskStore(redis.url), 0).abandoned(5)] == [deaths]
+
+
 def test_claims_are_kept_or_given_back_and_the_first_outcome_stands(redis):
     with Tasks(redis.url) as tasks:
         id = tasks.submit("Hello")
@@ -190,5 +213,6 @@ def test_the_gateway_takes_tasks_and_shows_each_to_its_own_key(redis, work_until
         with redis.stopped():
             refused = http.get(path)
         assert refused.status_code == 503 and "secret" not in refused.text + running.log()
+        assert "127.0.0.1" not in refused.text and f"127.0.0.1:{redis.port}" in running.log()
         without_redis = http.post(f"{tiny_server.gateway_url}/tasks", content=json.dumps({"prompt": "a"}))
         assert without_redis.status_code == 501 and "--redis" in without_redis.text
