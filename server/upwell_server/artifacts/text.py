@@ -55,7 +55,7 @@ class TokenizeStep:
 
     def _encode_kept_end(self, text: str) -> tokenizers.Encoding:
         """Reads little more than truncation keeps, since a whole book would hold up every other request."""
-        keeps_start = self._tokenizer.truncation["direction"] == "right"
+        keeps_start = (self._tokenizer.truncation or {}).get("direction") != "left"
         window = FIRST_WINDOW
         while True:
             encoding = self._tokenizer.encode(text[:window] if keeps_start else text[-window:])

@@ -21,7 +21,7 @@ from tests.export.sources import VISION_OPTIONS, seeded
 from tests.support.checkpoints import DISTILGPT2, load_reference
 from tests.support.serving import UPWELL, serve
 from upwell_client import Client
-from upwell_export import export
+from upwell_export import export, onnx_graph
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -66,6 +66,10 @@ def server(repository, example_output):
     )
     export(sources.Centred(), name="centred", repository=repository, example_inputs=torch.eye(3))
     export(f"{EXAMPLE}/model.py:build", name="text_encoder", repository=repository)  # Version 2, untrained.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnx_graph, "MAX_INLINE_BYTES", 0)
+        table = torch.nn.Embedding.from_pretrained(torch.arange(2000.0).view(1000, 2))
+        export(table, name="external", repository=repository, example_inputs=torch.tensor([[1, 2]]))
     shutil.copytree(Path(__file__).with_name("format_1"), repository / "format_1")
     with serve("--no-llm", "--model-repository", repository) as running:
         yield running
@@ -219,6 +223,11 @@ def test_a_torchscript_model_takes_images_and_one_number_a_row(server):
 def test_a_model_that_cannot_batch_takes_any_number_of_rows(server):
     rows = np.arange(300, dtype=np.float32).reshape(100, 3)
     assert_allclose(infer(server, "centred", x=rows)["output"], rows - rows.mean(axis=0))
+
+
+def test_weights_beside_the_graph_are_served(server, repository):
+    assert (repository / "external/1/model.onnx.data").stat().st_size == 8000
+    assert infer(server, "external", input=[[999]])["output"].tolist() == [[[1998, 1999]]]
 
 
 def test_a_repository_from_the_first_release_still_answers(server):
