@@ -20,7 +20,7 @@ from upwell_engine.parallel.group import Group
 from upwell_engine.settings import EngineSettings
 
 # A row of logits costs about 20 bytes a token of the vocabulary while it is scored. This bounds a step's.
-GPU_LOGIT_ROWS = 512
+LOGIT_ROWS = 512
 # Streams wait out each step. Longer chunks are no faster on a CPU, and attention makes late ones slow.
 CPU_TOKEN_BUDGET, CPU_HALVING_CONTEXT = 256, 2048
 
@@ -31,12 +31,15 @@ class Placement:
     weight_dtype: str
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_logit_rows: int
     halving_context: int = 0
     accelerate: bool = True
     warnings: list[str] = field(default_factory=list)
     fallbacks: dict[str, str] = field(default_factory=dict)
     """Why each part failed its self-check. Graphs are checked later, and join it then."""
+
+    @property
+    def max_logit_rows(self) -> int:
+        return min(self.max_num_batched_tokens, max(LOGIT_ROWS, self.max_num_seqs))
 
 
 def find_gpu(settings: EngineSettings, rank: int = 0) -> Gpu | None:
@@ -95,7 +98,6 @@ def place_on_cpu(settings: EngineSettings, stored_dtype: str, group: Group) -> P
         weight_dtype=stored_dtype if settings.dtype == "auto" else settings.dtype,
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
-        max_logit_rows=tokens,
         halving_context=CPU_HALVING_CONTEXT,
         # The native library can replay its own calls, but not a collective between them.
         accelerate=group.size == 1,
@@ -132,8 +134,7 @@ def place_on_gpu(
     sequences = settings.max_num_seqs or 256
     # The reference's attention takes memory for every pair of a step's tokens and their keys.
     tokens = settings.max_num_batched_tokens or (512 if "attention" in fallbacks else 8192)
-    rows = min(tokens, max(GPU_LOGIT_ROWS, sequences))
-    return Placement(kernels, dtype, sequences, tokens, rows, warnings=warnings, fallbacks=fallbacks.reasons)
+    return Placement(kernels, dtype, sequences, tokens, warnings=warnings, fallbacks=fallbacks.reasons)
 
 
 def _gpu_dtype(settings: EngineSettings, stored_dtype: str, gpu: Gpu) -> str:

@@ -8,7 +8,7 @@ too few tiles to fill the GPU, the blocks are dealt in turn to several programs,
     key blocks, split two ways:                       [0][1][0][1][0]...
 """
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
 from typing import NamedTuple
@@ -135,7 +135,7 @@ def _merge(
 
 
 def attend(query: Tensor, attention: Attention, batch: Batch, gpu: Gpu, deterministic: bool) -> Tensor:
-    tokens, sequences = len(query), len(batch.context_lengths)
+    query, tokens, sequences = query.contiguous(), len(query), len(batch.context_lengths)
     head_dim, group = attention.head_dim, attention.heads // attention.kv_heads
     columns = max(16, triton.next_power_of_2(head_dim))
     short, tall = (SHORT_BEFORE_AMPERE, TALL_BEFORE_AMPERE) if gpu.is_before_ampere else (SHORT, TALL)

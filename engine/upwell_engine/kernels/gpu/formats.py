@@ -3,7 +3,7 @@
 fp8 is E4M3. It is converted with integer operations, since most GPUs have no instruction for it.
 """
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
 import triton.language as tl

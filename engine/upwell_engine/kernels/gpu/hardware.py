@@ -1,6 +1,5 @@
 """One GPU, and everything we ask of the CUDA runtime other than launching kernels."""
 
-import functools
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,13 +34,10 @@ class Gpu:
     def pin(self, tensor: Tensor) -> Tensor:
         return torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor)
 
-    @functools.cached_property
-    def _capture_stream(self) -> torch.cuda.Stream:
-        return torch.cuda.Stream(self.device)
-
     def capture(self, works: Sequence[Work]) -> list[Work]:
         """A graph of each. They share memory, so none may leave a result in a tensor that it made itself."""
-        stream, pool, replays = self._capture_stream, torch.cuda.graph_pool_handle(), []
+        # A stream of their own: destroying a graph frees the cuBLAS workspace of all that share its stream.
+        stream, pool, replays = torch.cuda.Stream(self.device), torch.cuda.graph_pool_handle(), []
         torch.cuda.synchronize(self.device)
         # A collection could destroy an older graph, which is illegal during a capture.
         gc.collect()

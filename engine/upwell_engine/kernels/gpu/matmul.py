@@ -1,6 +1,6 @@
 """Matmul with int8 or int4 weights, and with plain ones where the order of the sum must be fixed."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 from typing import NamedTuple
 
@@ -80,7 +80,7 @@ def tiles(gpu: Gpu) -> dict[int, Tile]:
 
 
 def matmul(x: Tensor, weight: Tensor | Quantized, gpu: Gpu, deterministic: bool) -> Tensor:
-    rows, (outputs, inputs) = len(x), weight.shape
+    x, rows, (outputs, inputs) = x.contiguous(), len(x), weight.shape
     as_if_rows = DETERMINISTIC_ROWS if deterministic else rows
     tile = next(tile for most, tile in tiles(gpu).items() if as_if_rows <= most)
     parts = (

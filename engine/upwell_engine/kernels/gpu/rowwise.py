@@ -1,6 +1,6 @@
 """The kernels that treat each row alone: add with norm, activation, and rope with the KV write."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import torch
 import triton
@@ -36,12 +36,12 @@ def _add_norm(
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
     """The sum is float32: it grows with depth, and in some models past the range of float16."""
-    rows, width = x.shape
+    x, (rows, width) = x.contiguous(), x.shape
     normed, total = torch.empty_like(x), torch.empty_like(x, dtype=torch.float32)
     columns = triton.next_power_of_2(width)
     tile_rows = max(1, ELEMENTS_PER_PROGRAM // columns)
     _add_norm[(triton.cdiv(rows, tile_rows),)](
-        x, None if residual is None else residual.float(), norm.weight, norm.bias, normed, total,
+        x, None if residual is None else residual.float().contiguous(), norm.weight, norm.bias, normed, total,
         rows, width, norm.eps, ROWS=tile_rows, COLUMNS=columns, num_warps=4 if columns <= 2048 else 8,
     )  # fmt: skip
     return normed, total
@@ -76,7 +76,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     columns = min(triton.next_power_of_2(width), ELEMENTS_PER_PROGRAM)
     tile_rows = ELEMENTS_PER_PROGRAM // columns
     _activate[(triton.cdiv(rows, tile_rows), triton.cdiv(width, columns))](
-        x, y, rows, width, KIND=activation, GATED=gated, ROWS=tile_rows, COLUMNS=columns
+        x.contiguous(), y, rows, width, KIND=activation, GATED=gated, ROWS=tile_rows, COLUMNS=columns
     )
     return y
 
@@ -133,7 +133,7 @@ def rope_and_store(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
     columns = triton.next_power_of_2(half)
     tile_rows = max(1, ELEMENTS_PER_PROGRAM // columns)
     _rope_and_store[(triton.cdiv(tokens * (heads + 2 * attention.kv_heads), tile_rows),)](
-        qkv, query, cache.view(torch.uint8) if cache.itemsize == 1 else cache,
+        qkv.contiguous(), query, cache.view(torch.uint8) if cache.itemsize == 1 else cache,
         batch.positions, batch.slots, attention.rope, *norms,
         tokens, heads, attention.kv_heads, cache.shape[3], HALF=half, ROWS=tile_rows, COLUMNS=columns,
     )  # fmt: skip

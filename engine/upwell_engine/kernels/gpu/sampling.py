@@ -1,6 +1,6 @@
 """`reference.sample` with no sort and no scratch memory: one program to a row finds each cut by bisection."""
 
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import torch
 import triton
@@ -94,7 +94,7 @@ def sample(logits: Tensor, draws: Draws) -> Tensor:
     rows, vocabulary = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int32)
     _sample[(rows,)](
-        logits, draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys, tokens, vocabulary,
-        BLOCK=min(triton.next_power_of_2(vocabulary), LARGEST_BLOCK), num_warps=16,
+        logits.contiguous(), draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys,
+        tokens, vocabulary, BLOCK=min(triton.next_power_of_2(vocabulary), LARGEST_BLOCK), num_warps=16,
     )  # fmt: skip
     return tokens
