@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,23 +113,20 @@ def transformers_rates(config: Any, gpu: Gpu, dtype: torch.dtype, sizes: Sizes) 
     with gpu.device:
         network = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
-    def rate(batch: int, reply: int) -> float:
-        ids = torch.randint(3, config.vocab_size, (batch, sizes.prompt), device=gpu.device)
-        options = {"max_new_tokens": reply, "min_new_tokens": reply, "do_sample": True, "pad_token_id": 0}
-        mask = torch.ones_like(ids)
-        return (
-            batch
-            * reply
-            / seconds_of(lambda: network.generate(ids, attention_mask=mask, **options, **SAMPLING), gpu)
+    def rate(batch: int) -> float:
+        """The better of two whole runs, since attention may first build a plan for each length."""
+        ids, reply = (
+            torch.randint(3, config.vocab_size, (batch, sizes.prompt), device=gpu.device),
+            sizes.reply,
         )
+        options = {"max_new_tokens": reply, "min_new_tokens": reply, "do_sample": True, "pad_token_id": 0}
+        run = partial(network.generate, ids, attention_mask=torch.ones_like(ids), **options, **SAMPLING)
+        return batch * reply / min(seconds_of(run, gpu) for _ in range(2))
 
-    rates, batch = {}, sizes.batch
-    rate(1, 2)
-    rates[1] = rate(1, sizes.reply)
+    rates, batch = {1: rate(1)}, sizes.batch
     while batch > 1 and batch not in rates:
         try:
-            rate(batch, 2)
-            rates[batch] = rate(batch, sizes.reply)
+            rates[batch] = rate(batch)
         except torch.OutOfMemoryError:
             batch //= 2
     return rates

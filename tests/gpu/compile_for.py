@@ -67,6 +67,7 @@ def launch_everything(gpu):
             launch(GpuKernels(gpu, dtype, cache_dtype), model, "norm", "rope", "attention", "activation")
         for activation in ACTIVATIONS:
             launch(GpuKernels(gpu, dtype), shape("llama", 128, 4096, activation, 0), "activation")
+        launch(GpuKernels(gpu, dtype), shape("llama", 256, 4096, "silu", 0), "attention")
         launch(GpuKernels(gpu, dtype, None, "int4"), LLAMA, "matmul")
         launch(GpuKernels(gpu, dtype, deterministic=True), LLAMA, "matmul")
     for model in MODELS:

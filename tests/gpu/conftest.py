@@ -1,7 +1,9 @@
 """These tests run on a GPU if there is one, and otherwise in the Triton language's interpreter."""
 
 import os
+import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -41,6 +43,31 @@ def dtype(request, gpu):
     if request.param == "bfloat16" and gpu.is_before_ampere:
         pytest.skip("this GPU has no bfloat16")
     return getattr(torch, request.param)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilers(request, tmp_path_factory):
+    """A process and its report for each generation. They work while the other tests run."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
+    started = {}
+    if any(map(needs_the_compilers, request.session.items)):
+        for capability in (75, 80, 90):
+            report = tmp_path_factory.mktemp("compiled") / "kernels.json"
+            command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
+            with report.open("w") as output:
+                started[capability] = subprocess.Popen(command, env=environment, stdout=output), report
+    yield started
+    for process, _ in started.values():
+        process.kill()
+        process.wait()
+
+
+def needs_the_compilers(test):
+    return test.path == Path(__file__).with_name("test_compiling.py")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=needs_the_compilers)
 
 
 def pytest_report_header():

@@ -1,5 +1,10 @@
 """What stands in for the CUDA runtime where there is none."""
 
+import functools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -43,18 +48,25 @@ class InterpretedGpu(Gpu):
 
 
 def speed_up_the_interpreter():
-    """It patches the whole language again at each call of a helper, which is most of its time."""
-    from triton.runtime.interpreter import InterpretedFunction
+    """Spares it the work that changes no result, which is most of its time."""
+    from triton.runtime import interpreter
 
-    patch_and_call, patched = InterpretedFunction.__call__, set()
+    # It would patch the whole language again for each launch and each call of a helper.
+    patch_once = functools.cache(interpreter._patch_lang)
 
-    def call(self, *arguments, **options):
-        if self.fn in patched:
-            return self.rewrite()(*arguments, **options)
-        patched.add(self.fn)
-        return patch_and_call(self, *arguments, **options)
+    def patch_for_good(function):
+        patch_once(function)
+        return SimpleNamespace(restore=lambda: None)
 
-    InterpretedFunction.__call__ = call
+    interpreter._patch_lang = patch_for_good
+    # It would repeat each sum and product in 64 bits, for an assertion that is off.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # It would build a table of every type for each operation.
+    numpy_type = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: (
+        np.dtype(np.uint64) if kind.scalar.is_ptr() else numpy_type(kind.scalar)
+    )
 
 
 def mend_loops_in_the_interpreter():

@@ -1,10 +1,6 @@
 """Compiles every configuration that we launch, for three generations of GPU."""
 
 import json
-import os
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,16 +9,11 @@ SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_attend", "_merge", "_matmul", "_sample"}
 
 
-def compile_for(capability):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-    command = [sys.executable, "-m", "tests.gpu.compile_for", str(capability)]
-    return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
-
-
 @pytest.fixture(scope="module")
-def compiled():
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(SHARED_BYTES, pool.map(compile_for, SHARED_BYTES), strict=True))
+def compiled(compilers):
+    for process, _ in compilers.values():
+        assert process.wait() == 0
+    return {capability: json.loads(report.read_text()) for capability, (_, report) in compilers.items()}
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

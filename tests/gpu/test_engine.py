@@ -6,14 +6,19 @@ import threading
 import pytest
 import torch
 
+from tests.gpu.stand_in import Capturable
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from upwell_engine import SamplingParams
+from upwell_engine.devices import place_on_cpu, place_on_gpu
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.kernels.gpu import attention, graphs, kernels, rowwise, self_check
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.interface import BatchLimits
 from upwell_engine.loading import load_engine
 from upwell_engine.messages import Request
+from upwell_engine.parallel.group import ALONE
+from upwell_engine.runner import Runner
+from upwell_engine.sampling.sampler import Picks
 from upwell_engine.settings import EngineSettings
 
 PROMPTS = [list(range(3, 22)), [40], [9, 8, 7]]
@@ -142,7 +147,7 @@ def test_only_as_much_is_offloaded_as_was_asked(gpu):
 
 
 def test_prompt_logprobs_keep_within_the_rows_that_were_profiled(start, checkpoint, monkeypatch):
-    monkeypatch.setattr("upwell_engine.devices.GPU_LOGIT_ROWS", 4)
+    monkeypatch.setattr("upwell_engine.devices.LOGIT_ROWS", 4)
     rows, sample = [], kernels.GpuKernels.sample
     monkeypatch.setattr(
         kernels.GpuKernels,
@@ -154,6 +159,13 @@ def test_prompt_logprobs_keep_within_the_rows_that_were_profiled(start, checkpoi
     assert rows[0] == max(rows) == 4
     expected = reference_logprobs(checkpoint(), prompt)[range(9), prompt[1:]].tolist()
     assert [each[0].logprob for each in deltas[0].prompt_logprobs[1:]] == pytest.approx(expected, abs=0.03)
+
+
+@pytest.mark.parametrize(("tokens", "sequences", "rows"), [(256, 64, 256), (8192, 64, 512), (8192, 900, 900)])
+def test_a_step_has_as_few_rows_of_logits_on_a_cpu_as_on_a_gpu(gpu, tokens, sequences, rows):
+    settings = EngineSettings(max_num_batched_tokens=tokens, max_num_seqs=sequences)
+    assert place_on_cpu(settings, "float16", ALONE).max_logit_rows == rows
+    assert place_on_gpu(settings, "float16", ALONE, gpu, []).max_logit_rows == rows
 
 
 def test_padding_leaves_nothing_of_the_step_before(gpu):
@@ -205,6 +217,14 @@ def test_a_broken_part_falls_back_alone(
     assert_gives_the_reference_tokens(engine, checkpoint(), PROMPTS[2:])
 
 
+def test_fast_attention_takes_the_query_of_a_rope_that_fell_back(start, checkpoint, monkeypatch):
+    """GPT-2 turns nothing, so the reference's query is a view of Q, K and V."""
+    monkeypatch.setattr(rowwise, "rope_and_store", cannot_compile)
+    engine = start("gpt2", checks=["rope"], max_num_batched_tokens=4)
+    assert engine.info.fallbacks == ["rope", "cuda_graphs"]
+    assert_gives_the_reference_tokens(engine, checkpoint("gpt2"), PROMPTS[2:])
+
+
 def with_memory(monkeypatch, gpu, free_at_first, free_after_profiling, total):
     readings = iter([(free_at_first * MIB, total * MIB), (free_after_profiling * MIB, total * MIB)])
     monkeypatch.setattr(type(gpu), "memory", lambda self: next(readings))
@@ -249,6 +269,22 @@ def test_a_t4_runs_in_float16(start, gpu, monkeypatch):
     )
     with pytest.raises(InvalidArgument, match="must be auto or float16, not bfloat16"):
         start(dtype="bfloat16")
+
+
+def test_a_step_is_queued_before_the_last_is_read_and_reads_no_tensor_itself(start, monkeypatch):
+    engine, events = start(checks=(), max_num_batched_tokens=2), []
+    launch, wait = Runner.launch, Picks.wait
+
+    def launch_blind(self, step):
+        events.append("launch")
+        with Capturable():
+            return launch(self, step)
+
+    monkeypatch.setattr(Runner, "launch", launch_blind)
+    monkeypatch.setattr(Picks, "wait", lambda self: events.append("wait") or wait(self))
+    params = SamplingParams(max_tokens=3, min_tokens=3, top_k=9, logit_bias={5: 1}, logprobs=2)
+    generate(engine, [[40]], params)
+    assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no bfloat16 and no streams")

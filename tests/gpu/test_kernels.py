@@ -64,6 +64,7 @@ def test_attention_with_a_window_whole_and_split(gpu, dtype, window, multiproces
         {"page_size": 32},
         {"page_size": 128},
         {"head_dim": 80},
+        {"head_dim": 256},
         {"head_dim": 8, "group": 20},
     ],
     ids=str,
@@ -78,6 +79,12 @@ def test_the_tiles_of_a_t4(gpu):
     check_attention(gpu, torch.float16, [(40, 41)], group=3, cache_dtype=FP8)
     for rows in (3, 33):
         check_linear(gpu, torch.float16, "int4", rows)
+
+
+def test_hopper_reads_fp8_as_a_type_of_its_own(gpu, dtype):
+    if gpu.device.type == "cpu":
+        gpu.capability = 90
+    check_attention(gpu, dtype, [(20, 21)], cache_dtype=FP8)
 
 
 def test_attention_finds_its_sequence_among_hundreds(gpu, dtype, samples):
@@ -166,6 +173,23 @@ def test_activations(gpu, dtype, samples, activation, gated, width):
     fast, plain = pair(gpu, dtype)
     x = 3 * samples.normal(3, width)
     assert_near(fast.activate(x, activation, gated), plain.activate(x, activation, gated))
+
+
+def test_kernels_take_views_as_the_reference_may_give_them(gpu, dtype, samples):
+    fast, _ = pair(gpu, dtype, deterministic=True)
+    batch, draws, norm = samples.batch([(0, 3)]), samples.draws([(1, 0, 1, 0)] * 3), samples.norm(96)
+    layer, wider = (samples.attention(batch, heads, 1, 32, dtype) for heads in (1, 3))
+    packed, view = fast.pack_linear(samples.normal(16, 96)), samples.normal(3, 200)[:, :96]
+    calls = [
+        lambda x: fast.add_norm(x, x, norm)[0],
+        lambda x: fast.activate(x, "silu", True),
+        lambda x: fast.linear(x, packed),
+        lambda x: fast.rope_and_store(x, layer, batch),
+        lambda x: fast.attend(x, wider, batch),
+    ]
+    assert [torch.equal(call(view), call(view.contiguous())) for call in calls] == [True] * len(calls)
+    logits = samples.normal(3, 200, dtype=torch.float32)[:, :96]
+    assert torch.equal(fast.sample(logits, draws), reference.sample(logits, draws))
 
 
 def test_float16_overflow_gives_neither_inf_nor_nan(gpu):
