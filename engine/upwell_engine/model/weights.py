@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from upwell_engine.kernels.interface import Kernels, Norm, Packed
+from upwell_engine.kernels.memory import zeros_on_demand
 from upwell_engine.model.architecture import Architecture
 from upwell_engine.model.checkpoint import Checkpoint
 from upwell_engine.parallel.group import ALONE, Group
@@ -134,7 +135,12 @@ class WeightLoader:
             if len(tensors) == 1 == self._group.size:
                 return tensors[0]
             apart = tensors if len(tensors) > 1 else tensors[0].split_with_sizes(sizes)
-            return torch.cat([self._own(each, 0, width) for each, width in zip(apart, widths, strict=True)])
+            parts = [self._own(each, 0, width) for each, width in zip(apart, widths, strict=True)]
+            # Off the heap, where each layer's passing copy would leave a hole that stays resident.
+            whole = zeros_on_demand(
+                (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype, parts[0].device
+            )
+            return torch.cat(parts, out=whole)
 
         weight = joined([self._matrix(f"{prefix}{name}.weight", rows, hidden) for name, rows in stored])
         bias = None

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from upwell_engine.kernels.cpu import calls
-from upwell_engine.kernels.cpu.buffers import Arena, huge_zeros
+from upwell_engine.kernels.cpu.buffers import Arena
 from upwell_engine.kernels.cpu.library import load_library
 from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
 from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+from upwell_engine.kernels.memory import zeros_on_demand
 
 # A larger step is recorded again when one comes, so a huge token budget reserves nothing until it is used.
 FIRST_CAPACITY = 2048
@@ -72,7 +73,8 @@ class CpuKernels:
         return self._pack(weight, None) if tied_head is None else tied_head
 
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
-        return huge_zeros(shape, self.cache_dtype)
+        # In huge pages, the first token would make 2 MB of every layer resident.
+        return zeros_on_demand(shape, self.cache_dtype, self.device)
 
     def embed(self, ids: Tensor, table: calls.Weights) -> Tensor:
         rows = self._mode.indices(ids)
