@@ -110,9 +110,7 @@ def beams(load: Callable[..., LLM], arguments: argparse.Namespace) -> None:
         engine.step()
         most = max(most, engine.stats().kv_blocks_used)
     unshared = width * (prompt_tokens + new_tokens) // engine.scheduler.page_size
-    print(
-        f"{width} beams held at most {most} pages: {most / unshared:.0%} of the {unshared} they would unshared"
-    )
+    print(f"{width} beams held at most {most} pages, {most / unshared:.0%} of the unshared {unshared}")
 
 
 def main() -> None:

@@ -141,9 +141,7 @@ def stall() -> None:
     with serve(SMALL, "--quantization", "int8") as running:
         for _ in range(3):
             gap, seconds = asyncio.run(longest_stall(running.grpc_url))
-            print(
-                f"A 4,096-token prompt took {seconds:.1f} s; the 8 streams' longest gap was {gap * 1000:.0f} ms"
-            )
+            print(f"A 4,096-token prompt took {seconds:.1f} s; the longest gap was {gap * 1000:.0f} ms")
 
 
 def engine_memory(running: Server) -> int:
