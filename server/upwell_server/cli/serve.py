@@ -14,7 +14,6 @@ from upwell_server.cli.engine_flags import flag_of, with_engine_flags, with_flag
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.settings import DEFAULT_PORT, GatewaySettings
 from upwell_server.launcher.errors import LaunchError
-from upwell_server.launcher.launch import Launch
 from upwell_server.launcher.repository import LlmSettings, packaged_repository
 
 SHARED_SETTING = "redis"
@@ -67,6 +66,9 @@ def command(
     require_extra("engine" if tritonserver else "server", "upwell serve")
     if not no_gateway:
         require_extra("server", "upwell serve, without --no-gateway,")
+    # Imported late: the launcher needs the extras, whose absence must be told in one line.
+    from upwell_server.launcher.launch import Launch
+
     try:
         Launch(
             settings=_settings(engine, chat, no_llm, bool(model_repository)),
