@@ -23,13 +23,18 @@ COMMANDS = {
     "chat": Command("Chat with a running server."),
     "bench": Command("Measure a server on five standard workloads."),
     "export": Command("Export a model to ONNX or TorchScript, as a Triton model.", "export"),
+    "quantize": Command("Quantise a model to 4 or 8 bits, in a standard format.", "export"),
+    "prune": Command("Zero or remove a model's least useful weights.", "export"),
+    "distill": Command("Train a student model to follow a teacher.", "export"),
+    "compare": Command("Compare variants of a model on size, quality and speed.", "export"),
     "gateway": Command("Serve OpenAI, TGI and Ollama clients in front of Triton servers.", "server"),
+    "canary": Command("Move a gateway's traffic to a new variant in judged steps."),
     "batch": Command("Run a file of prompts through a model."),
     "worker": Command("Work on batch jobs and tasks from Redis."),
 }
 MODULES_OF_EXTRA = {
-    "engine": ("torch", "transformers", "msgspec", "redis"),
-    "server": ("torch", "transformers", "msgspec", "fastapi", "uvicorn", "cachetools"),
+    "engine": ("torch", "transformers", "msgspec", "psutil", "redis"),
+    "server": ("torch", "transformers", "msgspec", "psutil", "fastapi", "uvicorn", "cachetools"),
     "export": ("torch", "transformers", "onnx", "onnxruntime"),
 }
 
