@@ -1,0 +1,101 @@
+"""Calibration text: pieces of the user's file, or what the model itself writes."""
+
+import gc
+import random
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from upwell_engine import LLM, SamplingParams
+from upwell_engine.errors import EngineError
+from upwell_engine.model.source import Source
+from upwell_engine.text.tokenizer import Tokenizer
+from upwell_export.calibration import read_texts
+from upwell_export.compression.layers import LayeredModel
+from upwell_export.compression.progress import progress
+from upwell_export.errors import ExportError
+
+SAMPLES = 64
+LENGTH = 512
+SAMPLES_AT_ONCE = 32
+MOST_CHARACTERS_PER_TOKEN = 16
+
+
+def calibration_tokens(
+    model: LayeredModel, path: Path | None, samples: int = SAMPLES, length: int = LENGTH, seed: int = 0
+) -> Tensor:
+    """[samples, length] token ids. A short file gives fewer samples, and a short context shorter ones."""
+    length = min(length, model.architecture.context)
+    if path:
+        return torch.tensor(_from_file(model, path, samples, length))
+    return torch.tensor(sample_from_model(str(model.folder), samples, length, seed))
+
+
+def _opening(tokenizer: Tokenizer) -> list[int]:
+    """What the tokenizer puts before every text: BOS, or nothing."""
+    marked, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    return marked[: marked.index(bare[0])] if bare else []
+
+
+def _from_file(model: LayeredModel, path: Path, samples: int, length: int) -> list[list[int]]:
+    try:
+        texts = read_texts(path)
+        # Plain text is taken as it stands, with its indentation and blank lines.
+        text = "\n\n".join(texts) if path.suffix.lower() == ".jsonl" else path.read_text("utf-8-sig")
+    except (OSError, ValueError, RecursionError) as error:
+        raise ExportError(f"Cannot calibrate with {path}: {error}.") from error
+    span = length * MOST_CHARACTERS_PER_TOKEN
+    if len(text) > samples * span:
+        text = "".join(text[at : at + span] for at in _spread(len(text), samples))
+    opening, ids = _opening(model.tokenizer), model.tokenizer.encode(text, add_special_tokens=False)
+    size = length - len(opening)
+    if len(ids) < size:
+        raise ExportError(
+            f"Cannot calibrate with {path}: it has {len(ids)} tokens, and one sample needs {size}."
+        )
+    if max(ids) >= model.architecture.vocab_size:
+        raise ExportError(
+            f"Cannot calibrate with {path}: the model has no embedding for its token {max(ids)}."
+        )
+    return [opening + ids[at : at + size] for at in _spread(len(ids), min(samples, len(ids) // size))]
+
+
+def _spread(total: int, count: int) -> list[int]:
+    """A file may be sorted by topic or length, so its start would not stand for it."""
+    return [index * total // count for index in range(count)]
+
+
+def sample_from_model(name: str, samples: int, length: int, seed: int) -> list[list[int]]:
+    """Each sample grows from one random token, which spreads them over topics."""
+    rows: list[list[int]] = []
+    try:
+        source = Source.open(name)
+        tokenizer, opening = source.tokenizer, _opening(source.tokenizer)
+        known = {each for each in tokenizer.vocabulary().values() if each < source.model.vocab_size}
+        firsts = random.Random(seed).choices(sorted(known - set(tokenizer.special_tokens)), k=samples)
+        llm = LLM(
+            name,
+            quantization=None if getattr(source.checkpoint, "quantization", None) else "int8",
+            max_model_len=length,
+            max_num_seqs=SAMPLES_AT_ONCE,
+        )
+        with progress(None, "Sampling text", total=samples, unit="sample") as bar:
+            for start in range(0, samples, SAMPLES_AT_ONCE):
+                prompts = [[*opening, first] for first in firsts[start : start + SAMPLES_AT_ONCE]]
+                params = [
+                    SamplingParams(
+                        max_tokens=length - len(prompt), ignore_eos=True, seed=seed * samples + start + index
+                    )
+                    for index, prompt in enumerate(prompts)
+                ]
+                results = llm.generate(prompts, params, use_tqdm=False)
+                rows += [
+                    each + result.outputs[0].token_ids for each, result in zip(prompts, results, strict=True)
+                ]
+                bar.update(len(prompts))
+    except EngineError as error:
+        raise ExportError(f"Cannot sample text from {name}: {error}") from error
+    del llm
+    gc.collect()  # The engine's weights would otherwise stay beside the work that follows.
+    return rows
