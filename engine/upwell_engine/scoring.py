@@ -1,0 +1,47 @@
+"""Whole rows of logits for a text that is already known, from the weights and kernels that would serve it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from upwell_engine.devices import device_of, find_gpu, using
+from upwell_engine.model.source import Source
+from upwell_engine.parallel.group import ALONE
+from upwell_engine.scheduler.step import Step
+from upwell_engine.settings import EngineSettings
+from upwell_engine.stage import Stage
+
+STEP_TOKENS = 256
+
+
+class Scorer:
+    def __init__(self, settings: EngineSettings, source: Source, context: int) -> None:
+        """Holds one sequence of up to `context` tokens, on one rank. Other settings apply as given."""
+        pages = -(-context // settings.block_size)
+        settings = replace(
+            settings,
+            max_model_len=context,
+            num_kv_blocks=pages,
+            max_num_seqs=1,
+            max_num_batched_tokens=STEP_TOKENS,
+            tensor_parallel_size=1,
+        )
+        gpu = find_gpu(settings)
+        self._device = device_of(gpu)
+        with using(self._device):
+            self._runner = Stage(settings, [source], gpu, ALONE).models[0].runner
+        self._page_table = np.arange(pages, dtype=np.int32).tobytes()
+
+    def logits(self, ids: list[int], first: int) -> Iterator[Tensor]:
+        """The rows of positions `first` onwards, a step at a time, on the host. Each overwrites the last."""
+        for start in range(0, len(ids), STEP_TOKENS):
+            end = min(start + STEP_TOKENS, len(ids))
+            wanted = max(0, end - max(start, first))
+            step = Step((), (start,), (end,), (wanted,), ids[start:end], self._page_table, [])
+            with torch.inference_mode(), using(self._device):
+                rows = self._runner._run(self._runner._flatten(step)[0])
+            if wanted:
+                yield rows.cpu()
