@@ -1,5 +1,6 @@
 """What compressing a model gained and lost, in a few lines."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from upwell_engine.model.files import fetch_checkpoint
@@ -10,26 +11,42 @@ CHUNKS, CHUNK_LENGTH = 8, 256
 NOT_COMPARABLE = "not comparable"
 
 
-def account(source: str, result: str | Path, text: Path | None = None) -> str:
-    """Measures both on `text`, or on a little text sampled from `source`."""
-    variants = [EngineSettings(model=str(model)) for model in (source, result)]
+def account(source: str, result: str | Path, text: Path | None = None, before: str | None = None) -> str:
+    """Measures them on `text`, or on a little text sampled from `source`.
+
+    `before` is what `result` was made from, if that is not `source`: a student, ahead of its training.
+    """
+    models = [str(model) for model in (source, before, result) if model]
+    variants = [EngineSettings(model=model) for model in models]
     chunks = evaluation_text(variants, text, CHUNKS, CHUNK_LENGTH)
-    before, after = evaluate(variants, chunks)
-    old, new = (size_on_disk(variant.model) for variant in variants)
-    rows = {"size": f"{spell_bytes(old)} -> {spell_bytes(new)} ({new / old - 1:+.1%})"}
-    rows |= dict.fromkeys(["perplexity", "KL divergence", "top-1 agreement"], NOT_COMPARABLE)
-    if before.perplexity and after.perplexity:
-        change = after.perplexity / before.perplexity - 1
-        rows["perplexity"] = f"{before.perplexity:.2f} -> {after.perplexity:.2f} ({change:+.1%})"
-    if after.divergence:
-        rows["KL divergence"] = f"{after.divergence.kl:.4f} nats a token"
-        rows["top-1 agreement"] = f"{after.divergence.top1:.1%}"
+    qualities = evaluate(variants, chunks)
+    sizes = [size_on_disk(model) for model in models]
+    perplexities = [quality.perplexity for quality in qualities]
+    divergences = [quality.divergence for quality in qualities[1:]]
+    rows = {
+        "size": _steps(map(spell_bytes, sizes)) + _change(sizes[0], sizes[-1]),
+        "perplexity": _steps(f"{each:.2f}" if each else None for each in perplexities)
+        + _change(perplexities[0], perplexities[-1]),
+        "KL divergence": _steps(f"{each.kl:.4f}" if each else None for each in divergences)
+        + (" nats a token" if divergences[-1] else ""),
+        "top-1 agreement": _steps(f"{each.top1:.1%}" if each else None for each in divergences),
+    }
     origin = f"of {text}" if text else "sampled from it"
     lines = [f"Against {source}, on {scored_tokens(chunks):,} tokens {origin}:"]
+    rows = {"models": _steps(models)} | rows if before else rows
     lines += [f"  {name:<17}{value}" for name, value in rows.items()]
-    if after.not_comparable:
-        lines.append(f"{result} is {NOT_COMPARABLE} because {after.not_comparable}.")
+    for model, quality in zip(models, qualities, strict=True):
+        if quality.not_comparable:
+            lines.append(f"{model} is {NOT_COMPARABLE} because {quality.not_comparable}.")
     return "\n".join([*lines, "`upwell compare` scores more text, and measures speed and memory."])
+
+
+def _steps(values: Iterable[str | None]) -> str:
+    return " -> ".join(value or NOT_COMPARABLE for value in values)
+
+
+def _change(old: float | None, new: float | None) -> str:
+    return f" ({new / old - 1:+.1%})" if old and new else ""
 
 
 def size_on_disk(model: str) -> int:
@@ -38,5 +55,5 @@ def size_on_disk(model: str) -> int:
 
 
 def spell_bytes(size: float) -> str:
-    unit, name = next(pair for pair in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB"), (1, "B")) if size >= pair[0])
+    unit, name = (1e9, "GB") if size >= 1e9 else (1e6, "MB") if size >= 1e6 else (1e3, "kB")
     return f"{size / unit:.{2 if size < 10 * unit else 1}f} {name}"

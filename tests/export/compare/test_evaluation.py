@@ -127,3 +127,12 @@ def test_the_account_gives_size_and_quality(tiny_llama, tmp_path):
     assert lines[1].split()[0] == "size" and "(-49." in lines[1]
     assert 0 < float(lines[3].split()[2]) < 0.01
     assert 90 < float(lines[4].split()[2].rstrip("%")) <= 100
+
+
+def test_the_account_of_a_student_shows_it_before_and_after(tiny_llama, tmp_path):
+    untrained, text = write_tiny_checkpoint(tmp_path, seed=1), tmp_path / "text"
+    text.write_text("some words " * 30)
+    rows = account(tiny_llama, tiny_llama, text, before=untrained).splitlines()
+    teacher, before, after = map(float, rows[3].split()[1:6:2])
+    assert teacher == after != before
+    assert rows[4].endswith("-> 0.0000 nats a token") and rows[5].endswith("-> 100.0%")
