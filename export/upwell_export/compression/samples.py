@@ -66,8 +66,13 @@ def _spread(total: int, count: int) -> list[int]:
     return [index * total // count for index in range(count)]
 
 
-def sample_from_model(name: str, samples: int, length: int, seed: int) -> list[list[int]]:
-    """Each sample grows from one random token, which spreads them over topics."""
+def sample_from_model(
+    name: str, samples: int, length: int, seed: int, exact: bool = False
+) -> list[list[int]]:
+    """Each sample grows from one random token, which spreads them over topics.
+
+    A float model runs at int8, which is faster, unless `exact`.
+    """
     rows: list[list[int]] = []
     try:
         source = Source.open(name)
@@ -76,7 +81,7 @@ def sample_from_model(name: str, samples: int, length: int, seed: int) -> list[l
         firsts = random.Random(seed).choices(sorted(known - set(tokenizer.special_tokens)), k=samples)
         llm = LLM(
             name,
-            quantization=None if getattr(source.checkpoint, "quantization", None) else "int8",
+            quantization=None if exact or getattr(source.checkpoint, "quantization", None) else "int8",
             max_model_len=length,
             max_num_seqs=SAMPLES_AT_ONCE,
         )
