@@ -38,6 +38,12 @@ class EngineSettings(Options):
     max_queue_size: int = option(
         1024, integer(0), "Requests that may wait beyond max_num_seqs before new ones are refused."
     )
+    max_answer_tokens: int = option(
+        2**20, integer(1), "Most tokens in one served answer, counting every choice and logprob."
+    )
+    watchdog_timeout: int = option(
+        60, integer(0, 86400), "Seconds that a served engine may take over one step. 0 means no limit."
+    )
     block_size: int = option(16, one_of(16, 32, 64, 128), "Tokens in a KV page: 16, 32, 64 or 128.")
     num_kv_blocks: int | None = option(None, integer(1), "Pages in the KV pool. Default: sized from memory.")
     gpu_memory_utilization: float = option(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import queue
+import time
 from pathlib import Path
 
 import psutil
@@ -158,6 +159,23 @@ def test_unloading_lets_an_open_stream_finish(server):
     server.load("llm")
 
 
+def test_a_model_reloads_under_its_own_open_stream(server):
+    answer, the_engine = generate(server, "llm", text_input="a", seed=1), engine(server)
+    stream = running(server, "llm")
+    # A new configuration makes Triton start the model afresh.
+    config = HTTP.get(f"{server.http_url}/v2/models/llm/config").json()
+    config["parameters"]["release"] = {"string_value": "2"}
+    body = {"parameters": {"config": json.dumps(config)}}
+    HTTP.post(f"{server.http_url}/v2/repository/models/llm/load", json=body).raise_for_status()
+    assert len(processes(server, "/llm/1/model.py")) == 2
+    assert generate(server, "llm", text_input="a", seed=1) == answer
+    for _ in range(stream.arrivals.qsize() + 2):
+        assert stream.next() and not stream.ended
+    stream.cancel()
+    wait_for(lambda: len(processes(server, "/llm/1/model.py")) == 1)
+    assert engine(server) == the_engine
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -226,7 +244,9 @@ def test_a_killed_engine_fails_open_requests_and_comes_back(server):
     streams = [running(server, "llm"), running(server, "ensemble")]
     killed = engine(server)
     killed.kill()
+    began = time.monotonic()
     assert all("UNAVAILABLE: the engine stopped" in stream.error() for stream in streams)
+    assert time.monotonic() - began < 5
     assert post(server, "llm_info", "infer", inputs=[]).status_code == 503
     assert generate(server, "llm", text_input="a", seed=1) == answer
     wait_for(lambda: post(server, "llm_info", "infer", inputs=[]).status_code == 200)

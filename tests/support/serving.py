@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -20,9 +21,14 @@ START_SECONDS = 240
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in listeners]
+    """From below the ephemeral range, where no outgoing connection can take one before its server binds."""
+    ports = set()
+    while len(ports) < count:
+        # Not the shared generator, which tests seed.
+        port = random.SystemRandom().randrange(10_000, 32_768)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.add(port)
+    return list(ports)
 
 
 def wait_for(condition, seconds=60):
@@ -32,6 +38,12 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, f"{condition} did not hold within {seconds} s"
         time.sleep(0.05)
     return value
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def read_metric(text, name, **labels):
@@ -98,6 +110,14 @@ class Server:
         runs = {_run_directory(process) for process in found} - {None}
         return found | {process for process in psutil.process_iter() if _run_directory(process) in runs}
 
+    def process_with(self, word):
+        """The one process whose command line holds `word`."""
+        (only,) = (process for process in self.processes() if word in _command_line(process))
+        return only
+
+    def engine(self):
+        return self.process_with("upwell_server.engine_process")
+
     def stop(self, number=signal.SIGTERM):
         """Signals the launcher, and returns its exit code."""
         self.process.send_signal(number)
@@ -105,6 +125,12 @@ class Server:
             return self.process.wait(60)
         finally:
             self.process.kill()
+
+
+def _command_line(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
 
 
 def _run_directory(process):

@@ -4,10 +4,18 @@ from upwell_server.engine_process.protocol import Describe
 from upwell_server.triton.models import ImmediateModel
 from upwell_server.triton.tensors import Inputs, Outputs, strings
 
+PATIENCE_SECONDS = 3
+"""Less than the gateway waits, so that it can tell a silent engine from a silent Triton."""
+
 
 class TritonPythonModel(ImmediateModel):
     """The engine's description of itself."""
 
     def answer(self, inputs: Inputs, request: Any) -> Outputs:
+        self.open_requests.refuse_if_draining()
         # A probe must fail at once while the engine is down. Asking is still what restarts it.
-        return {"info": strings([self.link.ask(Describe(), timeout=5 if self.link.connected else 0)])}
+        return {
+            "info": strings(
+                [self.link.ask(Describe(), timeout=PATIENCE_SECONDS if self.link.connected else 0)]
+            )
+        }

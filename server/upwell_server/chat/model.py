@@ -52,15 +52,18 @@ class ChatModel(LinkedModel):
             min(context, self._limits.session_max_tokens or context), self._limits.session_max_turns
         )
         self._prompter = Prompter(self._apply_template, context)
-        self._responder = Responder(self.link, self._inbox, GeneratingModel.RESPONSE_SECONDS)
+        self._responder = Responder(
+            self.link, self._inbox, self.open_requests, GeneratingModel.RESPONSE_SECONDS
+        )
 
     def on_events(self, events: list[Event]) -> None:
         self._inbox.put(events)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            sender = request.get_response_sender()
+            sender = self.open_requests.sender_of(request)
             try:
+                self.open_requests.refuse_if_draining()
                 self._begin(Inputs(request), sender)
             except Exception as error:
                 self._responder.refuse(sender, error)
@@ -114,8 +117,9 @@ class ChatModel(LinkedModel):
     def _answer(self, turn: Turn, sender: Any) -> None:
         prompt = self._prompter.encode(turn.messages, turn.tools)
         if prompt is None:
+            size = len(to_json([*turn.messages, *turn.tools]).encode())
             raise InvalidArgument(
-                f"messages and tools take over {self._prompter.most_bytes} bytes, too many for "
+                f"messages and tools take {size} bytes, too many for "
                 f"max_model_len ({self.link.info.max_model_len})"
             )
         self._responder.serve(sender, lambda: ChatCall(turn, prompt))
@@ -153,7 +157,7 @@ class ChatModel(LinkedModel):
             session.write(kept)
         _send_messages(action, sender, kept)
 
-    def _apply_template(self, messages: str, tools: str) -> list[int]:
+    def _apply_template(self, messages: str, tools: str) -> list[int] | None:
         return self.link.ask(protocol.EncodeChat(messages=messages, tools=tools), TEMPLATE_SECONDS)
 
 

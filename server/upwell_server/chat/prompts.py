@@ -29,10 +29,10 @@ _SAMPLE_TOOL = {
 class Prompter:
     """Many templates pass over tools or tool calls in silence. For those, they are spelled out as text."""
 
-    def __init__(self, apply_template: Callable[[str, str], list[int]], context: int) -> None:
+    def __init__(self, apply_template: Callable[[str, str], list[int] | None], context: int) -> None:
         """`apply_template` takes messages and tools as JSON."""
         self._apply_template = apply_template
-        self.most_bytes = context * MAX_BYTES_PER_TOKEN
+        self._most_bytes = context * MAX_BYTES_PER_TOKEN
         self._shows_tools = self._tells_apart(([_QUESTION], []), ([_QUESTION], [_SAMPLE_TOOL]))
         self._shows_calls = self._tells_apart((_sample_call("f"), []), (_sample_call("g"), []))
 
@@ -42,7 +42,7 @@ class Prompter:
         if tools and not self._shows_tools:
             messages, tools = _with_instructions(messages, tools), []
         spelled = to_json(messages), to_json(tools)
-        if sum(len(part.encode()) for part in spelled) > self.most_bytes:
+        if sum(len(part.encode()) for part in spelled) > self._most_bytes:
             return None
         return self._apply_template(*spelled)
 

@@ -18,6 +18,8 @@ from upwell_server.launcher.repository import LlmSettings, packaged_repository
 
 SHARED_SETTING = "redis"
 """One flag serves both the conversations and the gateway."""
+DRAIN_SETTING = "drain_timeout"
+"""One flag serves both Triton and the gateway."""
 
 
 def _port(help: str) -> Any:
@@ -79,6 +81,7 @@ def command(
             metrics_port=metrics_port,
             gateway_port=gateway_port,
             gateway=_gateway_settings(gateway, no_gateway),
+            drain_timeout=gateway.get(DRAIN_SETTING, GatewaySettings.drain_timeout),
             tritonserver=tritonserver,
             triton_arguments=triton_arg or [],
             verbose=verbose,
@@ -106,6 +109,6 @@ def _gateway_settings(gateway: dict[str, Any], no_gateway: bool) -> GatewaySetti
         # A bad key file should not have to wait for a download.
         Keys(settings.api_key_file)
         return settings
-    if flags := [flag_of(name) for name in gateway if name != SHARED_SETTING]:
+    if flags := [flag_of(name) for name in gateway if name not in (SHARED_SETTING, DRAIN_SETTING)]:
         raise LaunchError(f"--no-gateway starts no gateway, so it cannot take {', '.join(flags)}")
     return None

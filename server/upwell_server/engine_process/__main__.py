@@ -33,7 +33,8 @@ def main(descriptor: int, address: Path) -> int:
         # Imported here so that a missing torch is reported like any other failure to load.
         from upwell_engine.loading import load_engine
 
-        engine = load_engine(EngineSettings.from_dict(json.load(sys.stdin)))
+        settings = EngineSettings.from_dict(json.load(sys.stdin))
+        engine = load_engine(settings)
     except Exception as error:
         if not isinstance(error, EngineError):
             traceback.print_exc()
@@ -52,7 +53,7 @@ def main(descriptor: int, address: Path) -> int:
         # A step that never returns must not keep the process alive.
         threading.Timer(CLOSE_SECONDS, _leave, [1]).start()
 
-    Host(engine, on_deserted).run(starter, listener)
+    Host(engine, settings, on_deserted).run(starter, listener)
     engine.close()
     return 0
 

@@ -1,4 +1,4 @@
-"""Typed messages over a Unix socket. The kernel closes it when a process dies, so no heartbeat is needed."""
+"""Typed messages over a Unix socket. The kernel closes it when a process dies."""
 
 import socket
 import struct
@@ -44,9 +44,13 @@ class Channel:
         self._unread = unread[len(messages) :]
         return messages
 
-    def close(self) -> None:
+    def cut(self) -> None:
+        """Ends `receive` as if the other end had gone. Any thread."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self.cut()
         self.post(None)
         self._writer.join()
         self._reader.close()

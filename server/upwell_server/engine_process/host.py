@@ -1,6 +1,7 @@
 """Runs a loaded engine for the Triton models that are connected to it."""
 
 import json
+import os
 import socket
 import threading
 import time
@@ -11,11 +12,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from upwell_engine.errors import EngineError, Unavailable
+from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
 from upwell_engine.messages import Delta, Failure, Request
 from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
+from upwell_server.engine_process.limits import FAR, is_far_too_long, within_answer_limit
+from upwell_server.engine_process.watchdog import PULSES_PER_TIMEOUT
 
 if TYPE_CHECKING:
     from upwell_engine.engine import Engine
@@ -29,8 +33,10 @@ MAX_SLOW_JOBS = 256
 class Host:
     """The calling thread steps the engine; a thread for each model reads that model's messages."""
 
-    def __init__(self, engine: "Engine", on_deserted: Callable[[], None]) -> None:
+    def __init__(self, engine: "Engine", settings: EngineSettings, on_deserted: Callable[[], None]) -> None:
         self._engine = engine
+        self._settings = settings
+        self._last_turn = time.monotonic()
         self._on_deserted = on_deserted
         self._lock = threading.Lock()
         self._models: list[Channel] = []
@@ -46,7 +52,10 @@ class Host:
         self._welcome(first)
         _in_background(self._accept, listener)
         _in_background(self._report)
+        if self._settings.watchdog_timeout:
+            _in_background(self._pulse)
         while not self._deserted:
+            self._last_turn = time.monotonic()
             if self._engine.wait(0.1):
                 self._route(self._engine.step())
 
@@ -77,7 +86,7 @@ class Host:
                 connection.close()
                 return
             model = Channel(connection, protocol.ToEngine)
-            model.post(protocol.Ready(self._engine.info))
+            model.post(protocol.Ready(self._engine.info, os.getpid()))
             self._models.append(model)
         _in_background(self._listen, model)
 
@@ -135,9 +144,16 @@ class Host:
         id, prompt = message.id, message.prompt
         if id not in self._owners:
             return
+        params = within_answer_limit(
+            SamplingParams.from_dict(message.params), self._settings.max_answer_tokens
+        )
+        if isinstance(prompt, str) and self._is_far_too_long(prompt):
+            context = self._engine.info.max_model_len
+            limit = f"the limit is {context} tokens (max_model_len)"
+            raise InvalidArgument(f"the prompt has over {FAR * context} tokens, but {limit}")
         self._awaiting_first.add(id)
         try:
-            prompt_tokens = self._engine.submit(Request(id, prompt, SamplingParams.from_dict(message.params)))
+            prompt_tokens = self._engine.submit(Request(id, prompt, params))
         finally:
             if id not in self._owners:
                 # Cancelled while it was being tokenised, before the engine knew of it.
@@ -149,11 +165,19 @@ class Host:
 
     def _answer(self, question: protocol.Question) -> Any:
         if isinstance(question, protocol.EncodeChat):
+            if self._is_far_too_long(question.messages + question.tools):
+                return None
             messages, tools = json.loads(question.messages), json.loads(question.tools)
             return self._engine.tokenizer.encode_chat(messages, tools)
         if isinstance(question, protocol.GetTokenizer):
             return self._engine.tokenizer.to_json()
+        # This is the readiness check, so traffic turns away before the watchdog fires.
+        if 0 < self._settings.watchdog_timeout / 2 < (seconds := time.monotonic() - self._last_turn):
+            raise Unavailable(f"the engine has been in one step for {seconds:.0f} s")
         return json.dumps(asdict(self._engine.info))
+
+    def _is_far_too_long(self, text: str) -> bool:
+        return is_far_too_long(text, self._engine.tokenizer, self._engine.info.max_model_len)
 
     def _cancel(self, id: str) -> None:
         self._fail(id, protocol.Cancelled.code, str(protocol.Cancelled()))
@@ -163,6 +187,14 @@ class Host:
         self._awaiting_first.discard(id)
         if (owner := self._owners.pop(id, None)) is not None:
             owner.post(protocol.Failed(id, code, message.encode(errors="backslashreplace").decode()))
+
+    def _pulse(self) -> None:
+        while True:
+            earlier = self._last_turn
+            time.sleep(self._settings.watchdog_timeout / PULSES_PER_TIMEOUT)
+            if self._last_turn != earlier:
+                for model in self._models.copy():
+                    model.post(protocol.Pulse())
 
     def _report(self) -> None:
         outcomes: Counter[str] = Counter()

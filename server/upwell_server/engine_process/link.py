@@ -10,11 +10,12 @@ from typing import Any
 
 import msgspec
 
-from upwell_engine.errors import LoadError, Unavailable
+from upwell_engine.errors import EngineError, LoadError, Unavailable
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
 from upwell_server.engine_process.rendezvous import attach
+from upwell_server.engine_process.watchdog import Watchdog
 
 CLOSE_SECONDS = 10
 
@@ -45,8 +46,8 @@ class EngineLink:
         self._backlog: list[protocol.Message] = []
         self._questions: dict[str, Future[Any]] = {}
         self._closed = False
-        self._channel: Channel | None
-        self._channel, self.info = attach(settings)
+        self._restart_failure: str | None = None
+        self._channel: Channel | None = self._attach()
         self._thread = threading.Thread(target=self._run, name="engine-link", daemon=True)
         self._thread.start()
 
@@ -71,6 +72,8 @@ class EngineLink:
             self.post(msgspec.structs.replace(question, id=id))
             return answer.result(timeout)
         except TimeoutError:
+            if failure := self._restart_failure:
+                raise EngineError(failure) from None
             state = f"did not answer within {timeout:g} s" if self.connected else "is restarting"
             raise Unavailable(f"the engine {state}") from None
         finally:
@@ -86,6 +89,13 @@ class EngineLink:
             self._channel.post(None)
         self._thread.join(CLOSE_SECONDS)
 
+    def _attach(self) -> Channel:
+        channel, ready = attach(self._settings)
+        self.info, self._restart_failure = ready.info, None
+        # A process that is stuck in a driver closes no socket, even when it is killed.
+        self._watchdog = Watchdog(ready.pid, self._settings.watchdog_timeout, channel.cut)
+        return channel
+
     def _run(self) -> None:
         while (channel := self._channel) is not None:
             try:
@@ -93,6 +103,7 @@ class EngineLink:
                     self._dispatch(messages)
             except msgspec.DecodeError:
                 traceback.print_exc()
+            self._watchdog.stop()
             self._lose("the engine stopped, and is restarting; try again")
             channel.close()
             self._reconnect()
@@ -100,7 +111,9 @@ class EngineLink:
     def _dispatch(self, messages: list[Any]) -> None:
         events = []
         for message in messages:
-            if isinstance(message, protocol.Report):
+            if isinstance(message, protocol.Pulse):
+                self._watchdog.feed()
+            elif isinstance(message, protocol.Report):
                 self._on_report(message)
             elif isinstance(message, protocol.Answer):
                 if answer := self._questions.pop(message.id, None):
@@ -126,9 +139,10 @@ class EngineLink:
         """Tries at once, and after a failure again whenever there is something to send."""
         while not self._closed:
             try:
-                channel, self.info = attach(self._settings)
+                channel = self._attach()
             except LoadError as error:
-                self._lose(f"the engine stopped, and could not restart: {error}")
+                self._restart_failure = f"the engine stopped, and could not restart: {error}"
+                self._lose(self._restart_failure)
                 with self._changed:
                     self._changed.wait_for(lambda: self._backlog or self._closed)
                 continue

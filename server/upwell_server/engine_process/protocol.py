@@ -54,7 +54,10 @@ class GetTokenizer(Question):
 
 
 class EncodeChat(Question):
-    """For a conversation's token ids. Both fields are JSON, which keeps clients' big numbers whole."""
+    """For a conversation's token ids, or None if it is far too long.
+
+    Both fields are JSON, which keeps clients' big numbers whole.
+    """
 
     messages: str = "[]"
     tools: str = "null"
@@ -75,6 +78,11 @@ class Finished(Message):
 
 class Ready(Message):
     info: EngineInfo
+    pid: int
+
+
+class Pulse(Message):
+    """The engine has finished a step since the previous one, or is idle."""
 
 
 class Accepted(Message):
@@ -111,4 +119,4 @@ class Report(Message):
 
 
 ToEngine = Submit | Cancel | Describe | GetTokenizer | EncodeChat | Finished
-FromEngine = Ready | Accepted | Deltas | Failed | Answer | Report
+FromEngine = Ready | Pulse | Accepted | Deltas | Failed | Answer | Report

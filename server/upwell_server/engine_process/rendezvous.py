@@ -18,7 +18,6 @@ from pathlib import Path
 import psutil
 
 from upwell_engine.errors import LoadError
-from upwell_engine.messages import EngineInfo
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
@@ -42,7 +41,7 @@ def server_folder() -> Path:
     return folder
 
 
-def attach(settings: EngineSettings) -> tuple[Channel, EngineInfo]:
+def attach(settings: EngineSettings) -> tuple[Channel, protocol.Ready]:
     """Blocks until the engine with these settings is ready. Raises LoadError."""
     spelled = json.dumps(settings.to_dict(), sort_keys=True).encode()
     try:
@@ -60,14 +59,14 @@ def attach(settings: EngineSettings) -> tuple[Channel, EngineInfo]:
         raise LoadError(f"the engine could not start: {error}") from None
 
 
-def _join(address: str) -> tuple[Channel, EngineInfo] | None:
+def _join(address: str) -> tuple[Channel, protocol.Ready] | None:
     try:
         return _greet(_connect(address))
     except (FileNotFoundError, ConnectionError):
         return None
 
 
-def _start_once(folder: Path, address: str, settings: bytes) -> tuple[Channel, EngineInfo]:
+def _start_once(folder: Path, address: str, settings: bytes) -> tuple[Channel, protocol.Ready]:
     failure = folder / "failure"
     with suppress(FileNotFoundError):
         if time.time() - failure.stat().st_mtime < RETRY_SECONDS:
@@ -79,7 +78,7 @@ def _start_once(folder: Path, address: str, settings: bytes) -> tuple[Channel, E
         raise
 
 
-def _start(folder: Path, address: str, settings: bytes) -> tuple[Channel, EngineInfo]:
+def _start(folder: Path, address: str, settings: bytes) -> tuple[Channel, protocol.Ready]:
     (folder / "socket").unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
@@ -116,12 +115,12 @@ def _connect(address: str) -> socket.socket:
     return connection
 
 
-def _greet(connection: socket.socket) -> tuple[Channel, EngineInfo] | None:
+def _greet(connection: socket.socket) -> tuple[Channel, protocol.Ready] | None:
     """None if the engine went away without a word."""
     channel = Channel(connection, protocol.FromEngine)
     match channel.receive(1):
-        case [protocol.Ready(info)]:
-            return channel, info
+        case [protocol.Ready() as ready]:
+            return channel, ready
         case [protocol.Failed(message=message)]:
             channel.close()
             raise LoadError(message)

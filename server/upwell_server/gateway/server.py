@@ -4,18 +4,23 @@ import asyncio
 import gc
 import ipaddress
 import logging
+import signal
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
 
 import uvicorn
+from starlette.middleware import Middleware
 
 from upwell_server.gateway.app import create_app
+from upwell_server.gateway.draining import Admission
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.settings import KEY_VARIABLE, LISTENING, GatewaySettings
 from upwell_server.launcher import network
 
-DRAIN_SECONDS = 25
+FLUSH_SECONDS = 2
+"""For clients to take the errors of the requests that ran out of time."""
 # Longer than the minute for which load balancers reuse a connection.
 KEEP_ALIVE_SECONDS = 75
 
@@ -23,13 +28,16 @@ log = logging.getLogger(__name__)
 
 
 def run(urls: Sequence[str], host: str, port: int, settings: GatewaySettings) -> None:
-    """Serves until SIGINT or SIGTERM, then lets open requests finish."""
+    """Serves until a signal: SIGTERM drains, and SIGINT fails the open requests."""
     logging.basicConfig(format="upwell gateway: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     keys, address = Keys(settings.api_key_file), network.resolve(host)
     network.require_free(address, {"--port": port})
+    app, admission = create_app(urls, settings, keys), Admission()
+    # The last is the innermost.
+    app.user_middleware.append(Middleware(admission.around))
     config = uvicorn.Config(
-        create_app(urls, settings, keys),
+        app,
         # Unlike httptools, h11 limits the size of headers.
         http="h11",
         ws="none",
@@ -39,14 +47,14 @@ def run(urls: Sequence[str], host: str, port: int, settings: GatewaySettings) ->
         server_header=False,
         date_header=False,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
     )
     if warning := exposure_warning(address, keys):
         log.warning("%s", warning)
     with _listen(address, port, settings.client_timeout) as listener:
         # What is imported stays for good, and scanning it would pause every stream.
         gc.freeze()
-        _Server(config, f"http://{network.authority(address, port)}").run([listener])
+        url = f"http://{network.authority(address, port)}"
+        _Server(config, url, admission, settings.drain_timeout).run([listener])
 
 
 def exposure_warning(address: str, keys: Keys) -> str | None:
@@ -73,19 +81,40 @@ def _listen(address: str, port: int, client_timeout: int) -> socket.socket:
 class _Server(uvicorn.Server):
     """Sleeps until a signal, where uvicorn wakes ten times a second. A signal is a clean exit."""
 
-    def __init__(self, config: uvicorn.Config, url: str) -> None:
+    def __init__(self, config: uvicorn.Config, url: str, admission: Admission, drain_timeout: int) -> None:
         super().__init__(config)
-        self._url = url
+        self._url, self._admission, self._drain_timeout = url, admission, drain_timeout
         self._stopping = asyncio.Event()
+        self._interrupted = False
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
+        # From `upwell serve`, whose Triton drains too: refuse work, but go on answering probes.
+        self._loop.add_signal_handler(signal.SIGUSR1, self._admission.refuse_new_requests)
         await super().serve(sockets)
 
     async def main_loop(self) -> None:
+        """It listens through the drain, so that probes and late clients get an answer."""
         print(f"{LISTENING} {self._url}", flush=True)
         await self._stopping.wait()
+        deadline = self._loop.time() + self._drain_timeout
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._admission.idle.wait()
+        self._admission.fail_open_requests()
+        # A slow reader may be behind an answer that is complete.
+        left = min(self._drain_timeout, int(deadline - self._loop.time()))
+        self.config.timeout_graceful_shutdown = max(FLUSH_SECONDS, left)
+        self.should_exit = True
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.force_exit, self.should_exit = self.should_exit, True
-        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._loop.call_soon_threadsafe(self._stop, sig)
+
+    def _stop(self, sig: int) -> None:
+        self._admission.refuse_new_requests()
+        self._stopping.set()
+        if sig == signal.SIGINT:
+            self.force_exit = self.should_exit or self._interrupted
+            self._interrupted = True
+            self._drain_timeout = 0
+            self._admission.fail_open_requests()

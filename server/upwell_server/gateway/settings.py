@@ -29,3 +29,4 @@ class GatewaySettings(Options):
         60, integer(1, 86400), "Seconds that a client may take to send a body, or leave an answer unread."
     )
     log_prompts: bool = option(False, boolean, "Write each prompt to the gateway's log.")
+    drain_timeout: int = option(25, integer(0, 86400), "Seconds for open requests to finish after SIGTERM.")

@@ -5,13 +5,13 @@ import threading
 
 from upwell_server.chat.settings import REDIS_VARIABLE
 from upwell_server.gateway.settings import LISTENING, GatewaySettings
-from upwell_server.launcher.supervisor import Supervisor
+from upwell_server.launcher.supervisor import Child, Supervisor
 from upwell_server.launcher.triton_log import show
 
 
 def start_gateway(
     supervisor: Supervisor, settings: GatewaySettings, address: str, port: int, triton_url: str
-) -> threading.Event:
+) -> tuple[Child, threading.Event]:
     """The event is set once it listens."""
     given, listening = settings.to_dict(), threading.Event()
     # Every user of the machine can read a command line, and the URL may hold a password.
@@ -26,5 +26,4 @@ def start_gateway(
         else:
             show(line)
 
-    supervisor.start("The gateway", command, environment, take)
-    return listening
+    return supervisor.start("The gateway", command, environment, take), listening

@@ -2,7 +2,9 @@
 
 import json
 import shlex
+import signal
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +14,9 @@ from upwell_server.launcher import network, repository
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.gateway import start_gateway
 from upwell_server.launcher.installation import find_installation
+from upwell_server.launcher.shutdown import drain
 from upwell_server.launcher.stubs import StubWatch
-from upwell_server.launcher.supervisor import Supervisor
+from upwell_server.launcher.supervisor import Child, Supervisor
 from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog
 
 DOWNLOAD_SCRIPT = "upwell_server.launcher.download"
@@ -36,6 +39,7 @@ class Launch:
     metrics_port: int
     gateway_port: int
     gateway: GatewaySettings | None
+    drain_timeout: int
     tritonserver: str | None
     triton_arguments: Sequence[str]
     verbose: bool
@@ -50,23 +54,35 @@ class Launch:
                 network.require_free(address, self._port_by_flag() | gateway_port)
                 self._start_triton(supervisor, address, log)
                 # It starts while the models load, and stops before Triton does.
-                listening = self.gateway and start_gateway(
-                    supervisor,
-                    self.gateway,
-                    address,
-                    self.gateway_port,
-                    f"grpc://{network.authority(address, self.grpc_port)}",
-                )
+                gateway = listening = None
+                if self.gateway:
+                    url = f"grpc://{network.authority(address, self.grpc_port)}"
+                    gateway, listening = start_gateway(
+                        supervisor, self.gateway, address, self.gateway_port, url
+                    )
                 self._wait_for_triton(supervisor, address, log)
                 if listening:
                     supervisor.wait_until(listening.is_set)
                 stubs = StubWatch()
                 stubs.check()
                 print(self._welcome(address), flush=True)
-                supervisor.serve(stubs.check)
+                self._serve(supervisor, gateway, stubs)
         except LaunchError as error:
             # Only now has the whole log been read.
             raise LaunchError(log.explain(str(error))) from None
+
+    def _serve(self, supervisor: Supervisor, gateway: Child | None, stubs: StubWatch) -> None:
+        seconds = 0
+        try:
+            if supervisor.serve(stubs.check) == signal.SIGTERM:
+                seconds = self.drain_timeout
+        finally:
+            # After a failure too, so that open requests hear why they end.
+            deadline = time.monotonic() + seconds
+            drain(supervisor, gateway, deadline)
+        if self.repositories:
+            # Only Triton knows of the requests to the user's models.
+            supervisor.extend_grace(deadline)
 
     def _port_by_flag(self) -> dict[str, int]:
         return {
@@ -116,6 +132,8 @@ class Launch:
             f"--metrics-address={address}",
             *(f"{flag}={port}" for flag, port in self._port_by_flag().items()),
             f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix}",
+            # When to give up is the launcher's decision.
+            f"--exit-timeout-secs={self.drain_timeout + 30}",
             # Every model waits for the one engine, so they might as well all start at once.
             "--model-load-thread-count=16",
             # Completing a configuration starts its model twice. Ours are complete; the user's may not be.

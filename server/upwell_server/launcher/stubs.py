@@ -12,36 +12,46 @@ import psutil
 from upwell_server.launcher.errors import LaunchError
 
 STUB = "triton_python_backend_stub"
-LOOK_SECONDS = 2
+# Listing processes reads all of /proc, so new stubs are looked for less often than known ones are checked.
+SEARCH_SECONDS = 2
 # Triton collects a stub that it has ended itself at once, and leaves one that died as a zombie.
-LOOKS_UNTIL_DEAD = 3
+SECONDS_UNTIL_DEAD = 1.5
 
 
 class StubWatch:
     def __init__(self) -> None:
         self._models: dict[psutil.Process, str] = {}
-        self._looks_as_zombie: dict[psutil.Process, int] = {}
-        self._next_look = 0.0
+        self._zombie_since: dict[psutil.Process, float] = {}
+        self._next_search = 0.0
 
     def check(self) -> None:
         """Raises LaunchError once a stub under this process has died."""
-        if time.monotonic() < self._next_look:
-            return
-        self._next_look = time.monotonic() + LOOK_SECONDS
-        models, looks = {}, {}
+        now = time.monotonic()
+        if now >= self._next_search:
+            self._next_search = now + SEARCH_SECONDS
+            self._search()
+        self._zombie_since = {
+            stub: self._zombie_since.get(stub, now) for stub in self._models if _is_zombie(stub)
+        }
+        for stub, since in self._zombie_since.items():
+            if now - since >= SECONDS_UNTIL_DEAD:
+                raise LaunchError(
+                    f"the process of the model {self._models[stub]} died, and Triton cannot restart it"
+                )
+
+    def _search(self) -> None:
+        models = {}
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if process in self._models and process.status() == psutil.STATUS_ZOMBIE:
-                    models[process] = self._models[process]
-                    looks[process] = self._looks_as_zombie.get(process, 0) + 1
-                elif model := self._models.get(process) or _model_of(process):
+                if model := self._models.get(process) or _model_of(process):
                     models[process] = model
-        self._models, self._looks_as_zombie = models, looks
-        for process, count in looks.items():
-            if count >= LOOKS_UNTIL_DEAD:
-                raise LaunchError(
-                    f"the process of the model {models[process]} died, and Triton cannot restart it"
-                )
+        self._models = models
+
+
+def _is_zombie(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return bool(process.status() == psutil.STATUS_ZOMBIE)
+    return False
 
 
 def _model_of(process: psutil.Process) -> str | None:

@@ -37,6 +37,9 @@ class Child:
     process: subprocess.Popen[str]
     reader: threading.Thread
 
+    def has_ended(self) -> bool:
+        return self.process.returncode is not None
+
     def ending(self) -> str:
         code = self.process.returncode
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
@@ -47,14 +50,14 @@ class Supervisor:
     """When a child ends, or the `with` block does, every child ends and `directory` is removed.
 
     It takes over SIGINT, SIGTERM and SIGHUP for the rest of the process. The first makes the current wait
-    leave the block quietly, and a second cuts the children's grace period short.
+    leave the block quietly. A second cuts every later wait short, if either was Ctrl-C.
     """
 
     def __enter__(self) -> Self:
         self._children: list[Child] = []
         self._wakers: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._signals = 0
-        self._serving = False
+        self._signals: list[int] = []
+        self._grace_end: float | None = None
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGTERM, self._on_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Leave nohup in force.
@@ -74,15 +77,16 @@ class Supervisor:
         command: Sequence[str],
         environment: Mapping[str, str],
         on_line: Callable[[str], None],
-    ) -> None:
+    ) -> Child:
         """Starts a child with `environment` added to ours. `on_line` gets its output, on another thread."""
         self._children.append(self._spawn(name, command, environment, on_line, subprocess.STDOUT))
+        return self._children[-1]
 
     def run_step(self, name: str, command: Sequence[str]) -> None:
         """Runs a child to its end, on our stderr. If it fails, its last line of stdout says why."""
         lines: list[str] = []
         step = self._spawn(name, command, {}, lines.append, None)
-        self.wait_until(lambda: step.process.returncode is not None)
+        self.wait_until(step.has_ended)
         if step.process.returncode:
             step.reader.join(GRACE_SECONDS)
             raise LaunchError(lines[-1] if lines else step.ending())
@@ -91,22 +95,33 @@ class Supervisor:
         """Returns when `condition` holds. Raises LaunchError if a child ends first."""
         while not self._signals:
             for child in self._children:
-                if child.process.returncode is not None:
+                if child.has_ended():
                     raise LaunchError(child.ending())
             if condition():
                 return
             self._pause(poll_seconds)
         raise _StopRequested
 
-    def serve(self, check: Callable[[], None]) -> None:
-        """Waits for a stop signal, or for `check` to raise. From here on, children get time to end."""
-        self._serving = True
-        self.wait_until(check, IDLE_POLL_SECONDS)
+    def serve(self, check: Callable[[], None]) -> int:
+        """Returns the first stop signal, unless `check` raises. From here on, children get time to end."""
+        self._grace_end = 0.0
+        with contextlib.suppress(_StopRequested):
+            self.wait_until(check, IDLE_POLL_SECONDS)
+        return self._signals[0]
+
+    def linger(self, condition: Callable[[], bool], deadline: float) -> None:
+        """A wait for after the stop signal. It also ends at `deadline`, or when the operator insists."""
+        while not (condition() or self._is_hurried() or time.monotonic() >= deadline):
+            self._pause(POLL_SECONDS)
+
+    def extend_grace(self, deadline: float) -> None:
+        """Children that are asked to stop may take until then."""
+        self._grace_end = deadline
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> bool:
         # Triton acts on no signal while it loads, and until then it has no request to finish.
-        if self._serving:
-            self._ask_children_to_stop()
+        if self._grace_end is not None:
+            self._ask_children_to_stop(max(self._grace_end, time.monotonic() + GRACE_SECONDS))
         self._janitor.communicate()
         # The janitor has done this already, unless someone killed it.
         janitor.sweep(self.directory)
@@ -151,20 +166,22 @@ class Supervisor:
         return Child(name, process, reader)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._signals += 1
+        self._signals.append(number)
         self._wakers.put(None)
+
+    def _is_hurried(self) -> bool:
+        # A service manager or a wrapper may repeat SIGTERM, and means no more by it.
+        return len(self._signals) > 1 and signal.SIGINT in self._signals
 
     def _pause(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
             self._wakers.get(timeout=seconds)
 
-    def _ask_children_to_stop(self) -> None:
-        deadline = time.monotonic() + GRACE_SECONDS
+    def _ask_children_to_stop(self, deadline: float) -> None:
         # Last first, because a later child may depend on an earlier one.
         for child in reversed(self._children):
             child.process.terminate()
-            while child.process.returncode is None and self._signals < 2 and time.monotonic() < deadline:
-                self._pause(POLL_SECONDS)
+            self.linger(child.has_ended, deadline)
 
 
 def _temporary_folder() -> str:

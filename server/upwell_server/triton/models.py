@@ -13,6 +13,7 @@ from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_server.engine_process.link import EngineLink, Event
 from upwell_server.triton.calls import Call
 from upwell_server.triton.metrics import Metrics
+from upwell_server.triton.open_requests import OpenRequests
 from upwell_server.triton.responder import Inbox, Responder
 from upwell_server.triton.settings_file import read_settings
 from upwell_server.triton.tensors import Inputs, Outputs, as_engine_error, error_response, response
@@ -25,6 +26,7 @@ class LinkedModel:
         try:
             self.check_config()
             self.settings = read_settings(Path(args["model_repository"]).parent)
+            self.open_requests = OpenRequests()
             self._metrics = Metrics()
             self.link = EngineLink(self.settings, self.on_events, self._metrics.publish)
             self.start()
@@ -53,7 +55,8 @@ class ImmediateModel(LinkedModel, ABC):
     def answer(self, inputs: Inputs, request: Any) -> Outputs: ...
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._respond(request) for request in requests]
+        with self.open_requests.one_more():
+            return [self._respond(request) for request in requests]
 
     def _respond(self, request: Any) -> Any:
         try:
@@ -80,20 +83,23 @@ class GeneratingModel(LinkedModel, ABC):
         return bool(self.config.get("model_transaction_policy", {}).get("decoupled"))
 
     def start(self) -> None:
-        self.responder = Responder(self.link, self._inbox, self.RESPONSE_SECONDS)
+        self.responder = Responder(self.link, self._inbox, self.open_requests, self.RESPONSE_SECONDS)
 
     def on_events(self, events: list[Event]) -> None:
         self._inbox.put(events)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.responder.serve(request.get_response_sender(), functools.partial(self._read, request))
+            self.responder.serve(
+                self.open_requests.sender_of(request), functools.partial(self._read, request)
+            )
 
     def finalize(self) -> None:
         self.responder.close()
         super().finalize()
 
     def _read(self, request: Any) -> Call:
+        self.open_requests.refuse_if_draining()
         inputs = Inputs(request)
         if not self.decoupled and "stream" in inputs.tensors and inputs.tensors["stream"].any():
             raise InvalidArgument("stream must be false on a unary model; the one without _unary streams")

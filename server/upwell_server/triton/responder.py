@@ -18,8 +18,11 @@ from upwell_engine.errors import DeadlineExceeded, EngineError, Unavailable
 from upwell_engine.host import cpu_quota
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.link import EngineLink, Event, Lost
+from upwell_server.launcher.drain import CUT_SHORT
 from upwell_server.triton.calls import Call, Generation
 from upwell_server.triton.metrics import OUTCOMES, SUCCESS
+from upwell_server.triton.open_requests import OpenRequests
+from upwell_server.triton.shared_memory import require_room
 from upwell_server.triton.tensors import as_engine_error, error_response, response
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -36,10 +39,13 @@ def sending_share(device: str) -> float:
 
 
 class Responder:
-    def __init__(self, link: EngineLink, inbox: Inbox, response_seconds: float) -> None:
+    def __init__(
+        self, link: EngineLink, inbox: Inbox, open_requests: OpenRequests, response_seconds: float
+    ) -> None:
         """`inbox` is where the link puts its events. `response_seconds` is the CPU time of a response."""
         self._link = link
         self._inbox = inbox
+        self._open_requests = open_requests
         self._pause_per_response = response_seconds / sending_share(link.info.device)
         self._senders: dict[Call, Any] = {}
         self._generations: dict[str, tuple[Call, Generation]] = {}
@@ -84,6 +90,8 @@ class Responder:
         self._next_round = began + min(LONGEST_PAUSE, sent * self._pause_per_response)
 
     def _poll_cancels(self) -> None:
+        if self._open_requests.are_out_of_time():
+            self._fail_all(Unavailable(CUT_SHORT))
         # Each question is a round trip to Triton, so a crowd is asked less often.
         self._next_poll = time.monotonic() + min(0.6, 0.2 + 0.002 * len(self._senders))
         for call in list(self._senders):
@@ -159,7 +167,10 @@ class Responder:
     def _flush(self, call: Call) -> int:
         self._due.pop(call, None)
         try:
-            responses = [response(outputs, call.requested_outputs) for outputs in call.render()]
+            rendered = call.render()
+            if call.done:
+                require_room(rendered[-1])
+            responses = [response(outputs, call.requested_outputs) for outputs in rendered]
             last = responses.pop() if call.done else None
             for each in responses:
                 self._senders[call].send(each)

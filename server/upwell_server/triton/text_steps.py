@@ -12,6 +12,7 @@ from upwell_engine.options import integer
 from upwell_engine.text.stream import TextStream
 from upwell_engine.text.tokenizer import Tokenizer
 from upwell_server.engine_process import protocol
+from upwell_server.engine_process.limits import is_far_too_long
 from upwell_server.triton.metrics import OUTCOMES
 from upwell_server.triton.models import ImmediateModel
 from upwell_server.triton.stream_state import StreamState
@@ -44,11 +45,12 @@ class Preprocessing(TextStep):
 
     def _encode(self, value: bytes) -> list[int]:
         context = self.link.info.max_model_len
-        if len(value) > MAX_BYTES_PER_TOKEN * context:
+        text = decode_text("text_input", value)
+        if len(value) > MAX_BYTES_PER_TOKEN * context or is_far_too_long(text, self.tokenizer, context):
             raise InvalidArgument(
                 f"text_input has {len(value)} bytes, too many for max_model_len ({context})"
             )
-        if not value or not (ids := self.tokenizer.encode(decode_text("text_input", value))):
+        if not value or not (ids := self.tokenizer.encode(text)):
             raise InvalidArgument("text_input must not be empty")
         if len(ids) > context:
             # Refused now, so that the rows after it are not read in vain.

@@ -11,7 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.serving import READY_LINE, serve, wait_for
+from tests.support.serving import READY_LINE, is_alive, serve, wait_for
+from upwell_server.launcher.supervisor import GRACE_SECONDS
 
 ROOT = Path(__file__).parents[3]
 # A helper that leaves its session and ignores SIGTERM is the hardest kind of process to clean up after.
@@ -20,12 +21,6 @@ START_A_HELPER = """subprocess.run("trap '' TERM; sleep 600 &", shell=True, star
 
 def triton_of(server):
     return next(child for child in psutil.Process(server.pid).children() if child.name() == "tritonserver")
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 class Footprint:
@@ -71,6 +66,20 @@ def test_sigterm_leaves_nothing(server):
     assert server.stop(signal.SIGTERM) == 0
     assert footprint.left() == []
     assert server.log.splitlines()[-1].startswith("  Metrics")
+
+
+def test_sigterm_waits_for_a_request_to_the_users_own_model(write_model):
+    wait = f"print('upwell: busy', file=sys.stderr), time.sleep({GRACE_SECONDS + 1})"
+    slow = f"answer = self.execute; self.execute = lambda requests: ({wait}) and answer(requests)"
+    with (
+        serve("--no-llm", "--model-repository", write_model(initialize=slow)) as server,
+        contextlib.closing(HTTPConnection(server.http_address, timeout=60)) as caller,
+    ):
+        caller.request("POST", "/v2/models/prefix/generate", '{"text_input": "a"}', {"Connection": "close"})
+        wait_for(lambda: "upwell: busy" in server.log)
+        server.process.terminate()
+        assert b"text_output" in caller.getresponse().read()
+        assert server.process.wait(60) == 0
 
 
 def test_a_killed_launcher_leaves_nothing(server):

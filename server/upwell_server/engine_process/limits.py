@@ -1,0 +1,38 @@
+"""Bounds on the memory that one request can take."""
+
+from dataclasses import replace
+
+from upwell_engine.options import refusal
+from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.text.tokenizer import Tokenizer
+
+PIECE_LENGTH = 16_384
+FAR = 4
+"""Times the context. It leaves room for a count that is only rough."""
+
+
+def is_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> bool:
+    """Counts piece by piece, because tokenising a whole text takes a hundred times its size in memory."""
+    room = FAR * context
+    if len(text) <= max(room, PIECE_LENGTH):
+        return False
+    for start in range(0, len(text), PIECE_LENGTH):
+        room -= len(tokenizer.encode(text[start : start + PIECE_LENGTH], add_special_tokens=False))
+        if room < 0:
+            return True
+    return False
+
+
+def within_answer_limit(params: SamplingParams, max_answer_tokens: int) -> SamplingParams:
+    """Like the context's end, the limit stops a choice with `length`.
+
+    Triton keeps every response that its client has not read, and tells the model nothing of it. So the only
+    bound on what a stalled reader costs is the size of its answer.
+    """
+    most = max(1, max_answer_tokens // (params.n * (1 + (params.logprobs or 0))))
+    if params.min_tokens > most:
+        expected = f"at most {most} with this n and logprobs (max_answer_tokens is {max_answer_tokens})"
+        raise refusal("min_tokens", expected, params.min_tokens)
+    if params.max_tokens is None or params.max_tokens > most:
+        return replace(params, max_tokens=most)
+    return params

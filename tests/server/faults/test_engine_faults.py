@@ -1,0 +1,102 @@
+"""An engine that is killed, stopped or stuck, and processes that nothing can restart."""
+
+import signal
+import tempfile
+import time
+
+import psutil
+import pytest
+
+from tests.model_repository.wire import post
+from tests.server.faults.support import (
+    DOORS,
+    ENDLESS,
+    WATCHDOG_SECONDS,
+    answer,
+    begun,
+    error_of,
+    good_streams,
+    health,
+    stream,
+)
+from tests.support.serving import is_alive, serve, wait_for
+from upwell_engine.errors import EngineError
+from upwell_engine.settings import EngineSettings
+from upwell_server.engine_process.link import EngineLink
+from upwell_server.engine_process.protocol import Describe
+
+KILLED = f"upwell: killed the engine, which finished no step in {WATCHDOG_SECONDS} s"
+
+
+def test_slow_steps_do_not_trip_the_watchdog(server):
+    engine = server.engine()
+    with good_streams(server):
+        # Together they take longer than the timeout.
+        for _ in range(2):
+            began = time.monotonic()
+            engine.send_signal(signal.SIGUSR1)
+            time.sleep(0.2)
+            answer(server)
+            assert time.monotonic() - began > WATCHDOG_SECONDS / 2
+    assert server.engine() == engine
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGUSR2], ids=["stopped", "stuck-in-a-step"])
+def test_a_wedged_engine_fails_its_requests_and_is_replaced(server, fault):
+    expected, engine, kills = answer(server), server.engine(), server.log.count(KILLED)
+    streams = [begun(stream(server, door, ENDLESS)) for door in DOORS]
+    began = time.monotonic()
+    engine.send_signal(fault)
+    if fault == signal.SIGSTOP:
+        assert health(server.gateway_url) == (503, 200)
+    else:
+        unready = wait_for(lambda: post(server, "llm_info", "infer", inputs=[]).json().get("error"))
+        assert "the engine has been in one step" in unready
+    for each in streams:
+        assert "the engine stopped, and is restarting" in error_of(each)
+    assert WATCHDOG_SECONDS < time.monotonic() - began < 1.15 * WATCHDOG_SECONDS + 5
+    assert health(server.gateway_url) == (503, 200)
+    assert server.log.count(KILLED) > kills
+
+    # This one waits out the restart.
+    assert answer(server) == expected
+    wait_for(lambda: health(server.gateway_url) == (200, 200))
+    assert server.engine() != engine and not engine.is_running()
+
+
+def test_loading_and_idling_are_no_wedge_and_a_failed_restart_is_an_error(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv("UPWELL_PYTHON", raising=False)
+    before = set(psutil.Process().children())
+    began = time.monotonic()
+    link = EngineLink(EngineSettings(model=tiny_llama, watchdog_timeout=1), lambda _: None, lambda _: None)
+    try:
+        assert time.monotonic() - began > 1.15
+        (engine,) = set(psutil.Process().children()) - before
+        time.sleep(1.5)
+        assert link.ask(Describe(), timeout=60)
+        assert engine.is_running()
+
+        def failure():
+            try:
+                link.ask(Describe(), timeout=0)
+            except EngineError as error:
+                return error.code == "INTERNAL" and str(error)
+
+        monkeypatch.setenv("UPWELL_PYTHON", "false")
+        engine.kill()
+        assert "could not restart" in wait_for(failure)
+    finally:
+        link.close()
+
+
+def test_a_dead_stub_stops_the_server_and_the_other_models_streams_are_told(endless_llama):
+    with serve(endless_llama, models=["llm", "llm_info", "llm_unary"], gateway=True) as server:
+        streams = [begun(stream(server, door, ENDLESS)) for door in DOORS]
+        processes = server.processes()
+        server.process_with("/llm_unary/1/model.py").kill()
+        for each in streams:
+            assert "the server shut down" in error_of(each)
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith("upwell: the process of the model llm_unary died")
+        assert not any(map(is_alive, processes))
