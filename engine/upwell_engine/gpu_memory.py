@@ -23,13 +23,14 @@ def weight_bytes(model: Architecture, quantization: str | None) -> tuple[int, in
 class MemoryBudget:
     """Make it before loading anything. Memory that other processes hold does not count against our share."""
 
-    def __init__(self, gpu: Gpu, settings: EngineSettings, models: list[Architecture]) -> None:
+    def __init__(self, gpu: Gpu, settings: EngineSettings, sizes: list[tuple[int, int]]) -> None:
+        """`sizes` has each model's, as `weight_bytes` gives them."""
         self._gpu, self._settings = gpu, settings
         gpu.release_unused_memory()
         self._free, self._total = gpu.memory()
         share = int(self._total * settings.gpu_memory_utilization)
         self._allowed = max(0, min(share, self._free - SPARE_BYTES))
-        layers, tables = map(sum, zip(*(weight_bytes(m, settings.quantization) for m in models), strict=True))
+        layers, tables = map(sum, zip(*sizes, strict=True))
         self._weights = tables + max(0, layers - int(settings.cpu_offload_gb * GIB))
         if self._weights >= self._allowed:
             raise self.refusal("before any room for a step or the KV pool")

@@ -47,6 +47,13 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     limited_by, warnings = "max_model_len", list(placement.warnings)
     for part, reason in placement.fallbacks.items():
         warnings.append(f"the GPU's {part} failed the self-check and fell back to plain PyTorch: {reason}")
+    for each in filter(None, (source, draft)):
+        warnings += each.checkpoint.conversions()
+    if settings.quantization and source.checkpoint.quantization:
+        warnings.append(
+            f"{settings.model} is {source.checkpoint.quantization} already, so --quantization rounds only "
+            "the matrices that it has in floats"
+        )
     if main.context < wanted_context:
         limited_by = "the whole KV pool; see num_kv_blocks"
         remedy = "--gpu-memory-utilization" if gpu and not settings.num_kv_blocks else "--num-kv-blocks"
@@ -76,7 +83,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         device=str(kernels.device),
         kernels=kernels.name,
         dtype=placement.weight_dtype,
-        quantization=settings.quantization,
+        quantization=source.checkpoint.quantization or settings.quantization,
         max_model_len=main.context,
         max_num_seqs=placement.max_num_seqs,
         vocab_size=model.vocab_size,
@@ -98,7 +105,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
 def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tuple[Stage, Followers]:
     # An impossible split is refused before any process starts.
     split_model(source.model, settings.tensor_parallel_size)
-    followers = Followers(replace(settings, model=str(source.checkpoint.folder)))
+    followers = Followers(replace(settings, model=str(source.checkpoint.path)))
     with followers.needed(LoadError):
         stage = Stage(settings, [source], gpu, followers.join(device_of(gpu)))
     stage.models[0].runner.tell_other_ranks = followers.send

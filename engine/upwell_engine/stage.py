@@ -6,7 +6,7 @@ import torch
 
 from upwell_engine import host
 from upwell_engine.devices import Placement, place_on_cpu, place_on_gpu
-from upwell_engine.gpu_memory import MemoryBudget
+from upwell_engine.gpu_memory import MemoryBudget, weight_bytes
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import BatchLimits
 from upwell_engine.model.decoder import Decoder
@@ -51,7 +51,13 @@ class Stage:
         if gpu is None:
             self._load_on_cpu()
             return
-        budget = MemoryBudget(gpu, settings, self._parts)
+        sizes = [
+            (source.checkpoint.nbytes // group.size, 0)
+            if source.checkpoint.quantization
+            else weight_bytes(part, settings.quantization)
+            for source, part in zip(sources, self._parts, strict=True)
+        ]
+        budget = MemoryBudget(gpu, settings, sizes)
         try:
             self._load_on_gpu(gpu, budget)
         except torch.OutOfMemoryError:

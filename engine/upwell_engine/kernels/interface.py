@@ -11,6 +11,8 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
+from upwell_engine.kernels.quantization import Matrix
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Packed = Any
 """Weights in whatever form the kernels that packed them read fastest."""
@@ -97,7 +99,7 @@ class Kernels(Protocol):
 
     def pack_linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         activation: Activation | None = None,
@@ -106,13 +108,14 @@ class Kernels(Protocol):
         """Takes a host tensor [outputs, inputs] of any strides, and quantises it if the kernels are set to.
 
         `weight` maps a file: keep no reference to it, and make no whole float32 copy of it. If `gated`, its
-        first half is the gate, and the result is activation(gate) * up, half as wide.
+        first half is the gate, and the result is activation(gate) * up, half as wide. A matrix that comes
+        quantised is never rounded again.
         """
 
-    def pack_head(self, weight: Tensor) -> Packed:
+    def pack_head(self, weight: Matrix) -> Packed:
         """As `pack_linear`, for the output layer, whose `linear` gives float32."""
 
-    def pack_embedding(self, weight: Tensor, tied_head: Packed | None = None) -> Packed:
+    def pack_embedding(self, weight: Matrix, tied_head: Packed | None = None) -> Packed:
         """A look-up table [rows, hidden]. `tied_head`, packed from the same weights, may be shared."""
 
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
@@ -126,6 +129,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, weights: Packed) -> Tensor:
         """[T, inputs] to [T, outputs], with the bias and activation that were packed."""
+
+    def join(self, left: Tensor, right: Tensor, multiply: bool) -> Tensor:
+        """Their columns side by side, or their product."""
 
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         """Norms and turns Q and K, writes K and V to their slots, and returns Q for `attend`.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
 from upwell_engine.kernels.memory import zeros_on_demand
-from upwell_engine.kernels.quantization import Quantized, quantize
+from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -24,7 +24,7 @@ WIDEN_AT_ONCE = 1 << 20
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor | Quantized
+    weight: Matrix
     bias: Tensor | None = None
     activation: Activation | None = None
     gated: bool = False
@@ -50,12 +50,14 @@ class ReferenceKernels:
     def _place(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
-    def _store(self, weight: Tensor, quantization: str | None) -> Tensor | Quantized:
+    def _store(self, weight: Matrix, quantization: str | None) -> Matrix:
+        if isinstance(weight, Quantized):
+            return weight.moved(self._place)
         return quantize(weight, quantization, self.device) if quantization else self._place(weight)
 
     def pack_linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         activation: Activation | None = None,
@@ -64,17 +66,17 @@ class ReferenceKernels:
         placed_bias = None if bias is None else self._place(bias).to(self.dtype)
         return Linear(self._store(weight, self.quantization), placed_bias, activation, gated)
 
-    def pack_head(self, weight: Tensor) -> Linear:
+    def pack_head(self, weight: Matrix) -> Linear:
         # Four bits cost far more accuracy here than in any other layer.
         return Linear(self._store(weight, self.quantization and "int8"), float32_output=True)
 
-    def pack_embedding(self, weight: Tensor, tied_head: Linear | None = None) -> Tensor | Quantized:
-        return self._place(weight) if tied_head is None else tied_head.weight
+    def pack_embedding(self, weight: Matrix, tied_head: Linear | None = None) -> Matrix:
+        return self._store(weight, None) if tied_head is None else tied_head.weight
 
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         return zeros_on_demand(shape, self.cache_dtype, self.device)
 
-    def embed(self, ids: Tensor, table: Tensor | Quantized) -> Tensor:
+    def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         return table[ids.long()].to(self.dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -98,6 +100,12 @@ class ReferenceKernels:
             return ACTIVATIONS[activation](x)
         gate, up = x.chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
+
+    def join(self, left: Tensor, right: Tensor, multiply: bool) -> Tensor:
+        if not multiply:
+            return torch.cat([left, right], dim=1)
+        largest = torch.finfo(left.dtype).max
+        return (left * right).clamp_(-largest, largest)
 
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         heads = qkv.view(len(qkv), -1, attention.head_dim)

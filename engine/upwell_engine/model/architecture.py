@@ -44,7 +44,6 @@ UNSUPPORTED_OPTIONS: dict[str, Any] = {
     "num_local_experts": 0,
     "partial_rotary_factor": 1,
     "pruned_heads": {},
-    "quantization_config": None,
     "residual_multiplier": 1,
     "rope_interleaved": False,
     "use_bidirectional_attention": False,
@@ -98,6 +97,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def read_architecture(folder: Path) -> Architecture:
     written = read_json_object(folder / "config.json")
+    return build_architecture(written, folder / "config.json", _eos_token_ids(folder, written))
+
+
+def build_architecture(written: dict[str, Any], origin: Path, eos_token_ids: frozenset[int]) -> Architecture:
     name = str(written.get("model_type"))
     classes = [str(each) for each in written.get("architectures") or []]
     if name not in FAMILIES or not all(each.endswith(("ForCausalLM", "LMHeadModel")) for each in classes):
@@ -107,12 +110,12 @@ def read_architecture(folder: Path) -> Architecture:
         )
     _refuse_unsupported_options(written)
     try:
-        config = AutoConfig.for_model(**written)
+        config = AutoConfig.for_model(**{k: v for k, v in written.items() if k != "quantization_config"})
         own_fields = _gpt2_fields(config) if name == "gpt2" else _llama_fields(config)
     except LoadError:
         raise
     except Exception as error:  # transformers' validators raise many kinds.
-        raise LoadError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from None
+        raise LoadError(f"{origin} is not valid: {' '.join(str(error).split())}") from None
     return Architecture(
         name=name,
         family=FAMILIES[name],
@@ -121,7 +124,7 @@ def read_architecture(folder: Path) -> Architecture:
         heads=config.num_attention_heads,
         context=config.max_position_embeddings,
         tied_head=config.tie_word_embeddings,
-        eos_token_ids=_eos_token_ids(folder, written),
+        eos_token_ids=eos_token_ids,
         **own_fields,
     )
 

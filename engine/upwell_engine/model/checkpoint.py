@@ -1,12 +1,14 @@
 """Reads tensors from single or sharded safetensors files, one at a time."""
 
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from upwell_engine.errors import LoadError
+from upwell_engine.kernels.quantization import Matrix
 from upwell_engine.model.architecture import read_json_object
 
 # Buffers that older versions of transformers saved, and that follow from the config.
@@ -15,9 +17,12 @@ FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 class Checkpoint:
+    quantization: str | None = None
+    """The format's name, if the weights come quantised."""
+
     def __init__(self, folder: Path, root: str) -> None:
         """Names are given without `root`, whether or not the files have it."""
-        self.folder = folder
+        self.path = folder
         self._files = _weight_files(folder)
         self._places: dict[str, tuple[Path, str]] = {}
         self._types: dict[str, str] = {}
@@ -30,48 +35,80 @@ class Checkpoint:
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"{path} is missing, cut short or damaged: {error}") from None
         self._unread = {name for name in self._places if not name.endswith(DERIVED)}
+        self._conversions: dict[str, dict[str, tuple[int, int]]] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
 
     def dtype_name(self, name: str) -> str:
-        if name not in self._places:
-            raise LoadError(f"{self.folder} lacks the tensor {name}, which its config calls for")
-        if self._types[name] not in FLOAT_TYPES:
-            raise LoadError(
-                f"the tensor {name} is {self._types[name]}; Upwell reads {', '.join(FLOAT_TYPES)}"
-            )
-        return FLOAT_TYPES[self._types[name]]
+        return FLOAT_TYPES[self._require(name, FLOAT_TYPES)]
 
     def read(self, name: str, *shape: int) -> Tensor:
+        """In floats, and in the shape that an unquantised folder has it in."""
+        self._require(name, FLOAT_TYPES)
+        return self._checked(name, shape)
+
+    def matrix(self, name: str, outputs: int, inputs: int, inputs_first: bool = False) -> Matrix:
+        """[outputs, inputs], and still quantised if it is stored so."""
+        return self.read(name, inputs, outputs).T if inputs_first else self.read(name, outputs, inputs)
+
+    def _require(self, name: str, types: Collection[str]) -> str:
+        if name not in self._places:
+            raise LoadError(f"{self.path} lacks the tensor {name}, which its config calls for")
+        if self._types[name] not in types:
+            raise LoadError(f"the tensor {name} is {self._types[name]}; Upwell reads {', '.join(types)}")
+        return self._types[name]
+
+    def _stored(self, name: str) -> Tensor:
         """A view of the file. Each has a mapping of its own, so dropping it gives its memory back."""
-        self.dtype_name(name)
         path, stored = self._places[name]
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(stored)
+        self._unread.discard(name)
+        return tensor
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        tensor = self._stored(name)
         if tensor.shape != shape:
             raise LoadError(
                 f"the tensor {name} is {list(tensor.shape)}, but the config implies {list(shape)}"
             )
-        self._unread.discard(name)
         return tensor
+
+    def converted(self, name: str, how: str, bytes_before: int, bytes_after: int) -> None:
+        """Notes that a matrix is not held as it is stored."""
+        self._conversions.setdefault(how, {})[name] = bytes_before, bytes_after
+
+    def conversions(self) -> list[str]:
+        """A line for the log about each kind."""
+        lines = []
+        for how, sizes in self._conversions.items():
+            before, after = (sum(column) / 2**20 for column in zip(*sizes.values(), strict=True))
+            count = "1 matrix" if len(sizes) == 1 else f"{len(sizes)} matrices"
+            lines.append(f"converted {count} from {how}: {after:.2f} MiB in memory, not {before:.2f} MiB")
+        return lines
+
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in self._files)
 
     def refuse_unread(self) -> None:
         """A tensor that nothing read belongs to a feature that we would otherwise silently leave out."""
         if self._unread:
             names = ", ".join(sorted(self._unread)[:3])
-            raise LoadError(
-                f"{self.folder} holds {len(self._unread)} tensors that Upwell cannot use: {names}"
-            )
+            raise LoadError(f"{self.path} holds {len(self._unread)} tensors that Upwell cannot use: {names}")
 
     def fingerprint(self) -> str:
         """Changes when any file does. The hub's cache names files by their content, so replicas agree."""
         digest = hashlib.sha256()
-        for path in sorted({*self._files, *self.folder.glob("*.json"), *self.folder.glob("*.jinja")}):
+        for path in sorted(self._fingerprinted()):
             target = path.resolve()
             stamp = target.name if target.parent.name == "blobs" else target.stat().st_mtime_ns
             digest.update(f"{path.name} {target.stat().st_size} {stamp}\n".encode())
         return digest.hexdigest()
+
+    def _fingerprinted(self) -> set[Path]:
+        return {*self._files, *self.path.glob("*.json"), *self.path.glob("*.jinja")}
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from upwell_engine.kernels.interface import Attention, Batch, Kernels
+from upwell_engine.kernels.interface import Attention, Batch, Kernels, Packed
 from upwell_engine.model.architecture import Architecture
-from upwell_engine.model.weights import Weights
+from upwell_engine.model.weights import Joined, Weights
 from upwell_engine.parallel.group import ALONE, Group
 from upwell_engine.parallel.shards import split_model
 
@@ -49,7 +49,7 @@ class Decoder:
         residual = None if weights.positions is None else kernels.embed(batch.positions, weights.positions)
         for layer, attention in zip(weights.layers, self._attention, strict=True):
             x, residual = kernels.add_norm(x, residual, layer.attention_norm)
-            query = kernels.rope_and_store(kernels.linear(x, layer.qkv), attention, batch)
+            query = kernels.rope_and_store(self._spread(x, layer.qkv), attention, batch)
             x = kernels.attend(query, attention, batch)
             if layer is weights.layers[-1]:
                 # Every K and V is written by now, so only the rows that give logits still matter.
@@ -57,9 +57,15 @@ class Decoder:
                 residual = kernels.take_rows(residual, batch.logit_rows)
             x = group.sum(kernels.linear(x, layer.attention_out))
             x, residual = kernels.add_norm(x, residual, layer.mlp_norm)
-            x = group.sum(kernels.linear(kernels.linear(x, layer.mlp_in), layer.mlp_out))
+            x = group.sum(kernels.linear(self._spread(x, layer.mlp_in), layer.mlp_out))
         x, _ = kernels.add_norm(x, residual, weights.final_norm)
         return group.join_columns(kernels.linear(x, weights.head), self._vocab_size)
+
+    def _spread(self, x: Tensor, weights: Packed) -> Tensor:
+        if isinstance(weights, Joined):
+            left, right = self._spread(x, weights.left), self._spread(x, weights.right)
+            return self._kernels.join(left, right, weights.multiply)
+        return self._kernels.linear(x, weights)
 
     def _embed(self, ids: Tensor) -> Tensor:
         if self._group.size == 1:

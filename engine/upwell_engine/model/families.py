@@ -23,7 +23,10 @@ class Family:
     final_norm: str
     norms_have_bias: bool = False
     inputs_first: bool = False
-    """Matrices are stored [inputs, outputs]."""
+    """The layers' matrices are stored [inputs, outputs]."""
+
+    def stores_inputs_first(self, name: str) -> bool:
+        return self.inputs_first and name.startswith(self.layer.partition("{")[0])
 
 
 LLAMA = Family(

@@ -1,4 +1,4 @@
-"""Finds a checkpoint's folder, downloading it if need be. Imports neither torch nor transformers."""
+"""Finds a checkpoint's folder or GGUF file, downloading a folder if need be. Does not import torch."""
 
 import json
 from pathlib import Path
@@ -17,15 +17,36 @@ def fetch_checkpoint(model: str) -> Path:
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if folder.exists():
-            raise LoadError(f"{model} is a file; give the checkpoint's folder or a Hugging Face name")
+            return _gguf_file(folder)
+        if model.lower().endswith(".gguf") and (model.count("/") != 1 or folder.parent.is_dir()):
+            raise LoadError(f"there is no file {model}")
         if model.startswith((".", "/", "~")):
             raise LoadError(f"there is no folder {model}")
         folder = _cached(model) or _download(model)
+    has_safetensors = any(folder.glob("*.safetensors"))
+    if not has_safetensors and (files := sorted(folder.glob("*.gguf"))):
+        raise LoadError(f"{model} is a folder of GGUF files; give one of them, such as {files[0]}")
     if not (folder / "config.json").is_file():
-        raise LoadError(f"{model} has no config.json, so it is not a Hugging Face checkpoint")
-    if not any(folder.glob("*.safetensors")):
+        raise LoadError(
+            f"{model} has no config.json, so it is not a Hugging Face checkpoint; "
+            "for a GGUF model, download one file and give its path"
+        )
+    if not has_safetensors:
         raise LoadError(f"{model} has no .safetensors weights; convert it with transformers' save_pretrained")
     return folder
+
+
+def _gguf_file(path: Path) -> Path:
+    try:
+        if path.is_file():
+            with open(path, "rb") as file:
+                if file.read(4) == b"GGUF":
+                    return path
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from None
+    raise LoadError(
+        f"{path} is a file, but not a GGUF file; give one, a checkpoint's folder or a Hugging Face name"
+    )
 
 
 def _cached(name: str) -> Path | None:

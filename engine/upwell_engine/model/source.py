@@ -1,11 +1,25 @@
 """A checkpoint that is downloaded and checked, but not yet loaded."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from upwell_engine.model.architecture import Architecture, read_architecture
+from upwell_engine.model.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.model.checkpoint import Checkpoint
 from upwell_engine.model.files import fetch_checkpoint
+from upwell_engine.model.gguf.checkpoint import GgufCheckpoint
+from upwell_engine.model.gguf.header import read_header
+from upwell_engine.model.gguf.vocabulary import read_tokenizer
+from upwell_engine.model.packed.awq import AwqCheckpoint
+from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, refusal
+from upwell_engine.model.packed.compressed_tensors import CompressedTensorsCheckpoint
+from upwell_engine.model.packed.gptq import GptqCheckpoint
 from upwell_engine.text.chat import ChatTokenizer
+
+QUANT_METHODS: dict[str, type[PackedCheckpoint]] = {
+    "gptq": GptqCheckpoint,
+    "awq": AwqCheckpoint,
+    "compressed-tensors": CompressedTensorsCheckpoint,
+}
 
 
 @dataclass(frozen=True)
@@ -16,10 +30,26 @@ class Source:
 
     @classmethod
     def open(cls, name: str, chat_template: str | None = None) -> "Source":
-        folder = fetch_checkpoint(name)
-        model = read_architecture(folder)
-        return cls(model, Checkpoint(folder, model.family.root), ChatTokenizer(folder, chat_template))
+        path = fetch_checkpoint(name)
+        if path.is_file():
+            header = read_header(path)
+            file = GgufCheckpoint(header)
+            return cls(file.model, file, ChatTokenizer(path, chat_template, read_tokenizer(header)))
+        model = read_architecture(path)
+        return cls(model, _open_folder(path, model), ChatTokenizer(path, chat_template))
 
     @property
     def stored_dtype(self) -> str:
         return self.checkpoint.dtype_name(f"{self.model.family.tokens}.weight")
+
+
+def _open_folder(folder: Path, model: Architecture) -> Checkpoint:
+    settings = read_json_object(folder / "config.json").get("quantization_config")
+    # AutoGPTQ's early checkpoints have their settings only here.
+    if not settings and (separate := folder / "quantize_config.json").is_file():
+        settings = {"quant_method": "gptq"} | read_json_object(separate)
+    if not settings:
+        return Checkpoint(folder, model.family.root)
+    if not isinstance(settings, dict):
+        raise refusal("itself", settings)
+    return QUANT_METHODS[choice(settings, "quant_method", QUANT_METHODS)](folder, model, settings)

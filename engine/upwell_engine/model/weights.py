@@ -7,14 +7,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from upwell_engine.kernels.interface import Kernels, Norm, Packed
+from upwell_engine.kernels.interface import Activation, Kernels, Norm, Packed
 from upwell_engine.kernels.memory import zeros_on_demand
+from upwell_engine.kernels.quantization import Matrix, Quantized, stack
 from upwell_engine.model.architecture import Architecture
 from upwell_engine.model.checkpoint import Checkpoint
 from upwell_engine.parallel.group import ALONE, Group
 from upwell_engine.parallel.shards import split_model
 
 HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class Joined:
+    """Projections that cannot be one matrix, because they are quantised in different ways."""
+
+    left: Packed
+    right: Packed
+    multiply: bool
 
 
 @dataclass(frozen=True)
@@ -78,14 +88,21 @@ class WeightLoader:
         if tied and HEAD in self._checkpoint:
             # As in transformers, a head that was saved with other values outranks the config.
             tied = torch.equal(self._table(HEAD, rows), self._table(name, rows))
-        head = kernels.pack_head(self._own_vocabulary(name if tied else HEAD))
-        return kernels.pack_embedding(self._own_vocabulary(name), head if tied else None), head
+        table = self._own_vocabulary(name if tied else HEAD)
+        head = kernels.pack_head(table)
+        if not tied:
+            del table
+            table = self._own_vocabulary(name)
+        return kernels.pack_embedding(table, head if tied else None), head
 
-    def _own_vocabulary(self, name: str) -> Tensor:
+    def _own_vocabulary(self, name: str) -> Matrix:
         rows, model = self._part.vocab_size, self._model
-        table = self._checkpoint.read(name, model.vocab_size, model.hidden_size)
-        own = table[self._group.rank * rows :][:rows].to(self._dtype)
-        return own if len(own) == rows else F.pad(own, (0, 0, 0, rows - len(own)))
+        table = self._checkpoint.matrix(name, model.vocab_size, model.hidden_size)
+        start = min(self._group.rank * rows, model.vocab_size)
+        own = self._cast(table.narrow(0, start, min(rows, model.vocab_size - start)))
+        if own.shape[0] == rows:
+            return own
+        return stack([own], rows) if isinstance(own, Quantized) else F.pad(own, (0, 0, 0, rows - len(own)))
 
     def _layer(self, prefix: str) -> LayerWeights:
         model, part, family, hidden = self._model, self._part, self._model.family, self._model.hidden_size
@@ -128,38 +145,68 @@ class WeightLoader:
         self, prefix: str, names: tuple[str, ...], widths: list[Width], has_bias: bool, **epilogue: Any
     ) -> Packed:
         """Projections of the hidden state, joined into one. A rank keeps some of each one's outputs."""
-        sizes, hidden = [width.whole for width in widths], self._model.hidden_size
+        sizes = [width.whole for width in widths]
         stored = list(zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True))
 
-        def joined(tensors: list[Tensor]) -> Tensor:
+        def own_parts(tensors: list[Any]) -> list[Any]:
             if len(tensors) == 1 == self._group.size:
-                return tensors[0]
-            apart = tensors if len(tensors) > 1 else tensors[0].split_with_sizes(sizes)
-            parts = [self._own(each, 0, width) for each, width in zip(apart, widths, strict=True)]
-            # Off the heap, where each layer's passing copy would leave a hole that stays resident.
-            whole = zeros_on_demand(
-                (sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype, parts[0].device
-            )
-            return torch.cat(parts, out=whole)
+                return tensors
+            if len(tensors) == 1:
+                tensors = [tensors[0].narrow(0, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+            return [self._own(each, 0, width) for each, width in zip(tensors, widths, strict=True)]
 
-        weight = joined([self._matrix(f"{prefix}{name}.weight", rows, hidden) for name, rows in stored])
-        bias = None
-        if has_bias:
-            bias = joined([self._checkpoint.read(f"{prefix}{name}.bias", rows) for name, rows in stored])
-        return self._kernels.pack_linear(weight.to(self._dtype), bias, **epilogue)
+        hidden, read = self._model.hidden_size, self._checkpoint.read
+        weights = own_parts([self._matrix(f"{prefix}{name}.weight", rows, hidden) for name, rows in stored])
+        biases = own_parts([read(f"{prefix}{name}.bias", rows) for name, rows in stored]) if has_bias else []
+        return self._pack_together(weights, biases, **epilogue)
+
+    def _pack_together(
+        self,
+        weights: list[Matrix],
+        biases: list[Tensor],
+        activation: Activation | None = None,
+        gated: bool = False,
+    ) -> Packed:
+        if all(_can_stack(weights[0], other) for other in weights[1:]):
+            weight, bias = self._cast(_stacked(weights)), _stacked(biases) if biases else None
+            return self._kernels.pack_linear(weight, bias, activation=activation, gated=gated)
+        left = self._pack_together(weights[:-1], biases[:-1], activation)
+        return Joined(left, self._pack_together(weights[-1:], biases[-1:]), multiply=gated)
 
     def _collecting(self, name: str, inputs: Width, has_bias: bool) -> Packed:
         """A projection to the hidden state. A rank keeps some inputs, and the ranks' results are summed."""
         hidden = self._model.hidden_size
-        weight = self._own(self._matrix(f"{name}.weight", hidden, inputs.whole), 1, inputs)
+        weight = self._matrix(f"{name}.weight", hidden, inputs.whole)
+        if isinstance(weight, Quantized) and not weight.can_split_inputs(inputs.own):
+            how = f"codes to {str(self._dtype).removeprefix('torch.')}, since ranks cannot share their groups"
+            self._checkpoint.converted(name, how, weight.nbytes, hidden * inputs.whole * self._dtype.itemsize)
+            weight = weight.dense()
         bias = self._checkpoint.read(f"{name}.bias", hidden) if has_bias else None
-        return self._kernels.pack_linear(weight.to(self._dtype), bias if self._group.rank == 0 else None)
+        own = self._cast(self._own(weight, 1, inputs))
+        return self._kernels.pack_linear(own, bias if self._group.rank == 0 else None)
 
-    def _own(self, tensor: Tensor, dimension: int, width: Width) -> Tensor:
+    def _own(self, matrix: Matrix, dimension: int, width: Width) -> Matrix:
         piece = self._group.rank * (width.whole // width.own) // self._group.size
-        return tensor.narrow(dimension, piece * width.own, width.own)
+        return matrix.narrow(dimension, piece * width.own, width.own)
 
-    def _matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
-        if self._model.family.inputs_first:
-            return self._checkpoint.read(name, inputs, outputs).T
-        return self._checkpoint.read(name, outputs, inputs)
+    def _matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        return self._checkpoint.matrix(name, outputs, inputs, self._model.family.inputs_first)
+
+    def _cast(self, matrix: Matrix) -> Matrix:
+        return matrix if isinstance(matrix, Quantized) else matrix.to(self._dtype)
+
+
+def _can_stack(top: Matrix, bottom: Matrix) -> bool:
+    if isinstance(top, Quantized) and isinstance(bottom, Quantized):
+        return top.can_stack_on(bottom)
+    return isinstance(top, Tensor) and isinstance(bottom, Tensor)
+
+
+def _stacked(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    rows = sum(part.shape[0] for part in parts)
+    if isinstance(parts[0], Quantized):
+        return stack(parts, rows)
+    # Off the heap, where each layer's passing copy would leave a hole that stays resident.
+    return torch.cat(parts, out=zeros_on_demand((rows, *parts[0].shape[1:]), parts[0].dtype, parts[0].device))

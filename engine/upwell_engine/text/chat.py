@@ -17,9 +17,10 @@ from upwell_engine.text.tokenizer import Tokenizer
 
 
 class ChatTokenizer(Tokenizer):
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None, loaded: Any = None) -> None:
+        """`loaded` is a tokenizer of transformers, to use in place of the folder's."""
         try:
-            self._full = AutoTokenizer.from_pretrained(folder)
+            self._full = AutoTokenizer.from_pretrained(folder) if loaded is None else loaded
             backend = self._full.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise many kinds.
             raise LoadError(

@@ -74,6 +74,19 @@ class Weights(Structure):
     )
 
 
+class Grouped(Structure):
+    _fields_ = _fields(
+        layer=Weights,
+        bits=Integer,
+        group=Integer,
+        block=Integer,
+        has_offsets=Integer,
+        has_multipliers=Integer,
+        has_zeros=Integer,
+        order=Address,
+    )
+
+
 class Norm(Structure):
     _fields_ = _fields(weight=Address, bias=Address, eps=ctypes.c_double)
 
@@ -146,6 +159,36 @@ class Sample(Arguments):
         min_p=Address,
         keys=Address,
         tokens=Address,
+    )
+
+
+class PackGrouped(Arguments):
+    kind = 8
+    _fields_ = _fields(
+        matrix=Grouped, codes=Address, scales=Address, offsets=Address, multipliers=Address, zeros=Address
+    )
+
+
+class EmbedGrouped(Arguments):
+    kind = 9
+    _fields_ = _fields(rows=Address, table=Grouped, y=Address)
+
+
+class LinearGrouped(Arguments):
+    kind = 10
+    _fields_ = _fields(rows=Address, weights=Grouped, x=Address, y=Address)
+
+
+class Join(Arguments):
+    kind = 11
+    _fields_ = _fields(
+        rows=Address,
+        left_width=Integer,
+        right_width=Integer,
+        multiply=Integer,
+        left=Address,
+        right=Address,
+        y=Address,
     )
 
 

@@ -1,5 +1,7 @@
 """The `Kernels` interface on the native library. Activations are float32."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,13 @@ from upwell_engine.kernels.cpu.library import load_library
 from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
 from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
 from upwell_engine.kernels.memory import zeros_on_demand
+from upwell_engine.kernels.quantization import Matrix, Quantized
 
 # A larger step is recorded again when one comes, so a huge token budget reserves nothing until it is used.
 FIRST_CAPACITY = 2048
 PAGE_MULTIPLE = 16
+
+Panels = calls.Weights | calls.Grouped
 
 
 class CpuKernels:
@@ -33,12 +38,14 @@ class CpuKernels:
         self._immediate = Immediate(self._library)
         self._mode: Immediate | Recording = self._immediate
 
-    def _pack(self, weight: Tensor, quantization: str | None, gated: bool = False) -> calls.Weights:
+    def _pack(self, weight: Matrix, quantization: str | None, gated: bool = False, **epilogue: Any) -> Panels:
+        rows, inputs = weight.shape
+        packed = calls.Weights(outputs=rows // (1 + gated), inputs=inputs, gated=gated, **epilogue)
+        if isinstance(weight, Quantized):
+            return self._pack_grouped(weight, packed)
         if weight.dtype not in calls.TYPES:
             raise ValueError(f"weights must be float32, float16 or bfloat16, not {weight.dtype}")
-        rows, inputs = weight.shape
-        stored_type = calls.TYPES[quantization or weight.dtype]
-        packed = calls.Weights(type=stored_type, outputs=rows // (1 + gated), inputs=inputs, gated=gated)
+        packed.update(type=calls.TYPES[quantization or weight.dtype])
         packed.update(data=self._arena.take(self._library.packed_bytes(packed)))
         self._immediate.submit(
             calls.Pack(
@@ -51,35 +58,55 @@ class CpuKernels:
         )
         return packed
 
+    def _pack_grouped(self, weight: Quantized, weights: calls.Weights) -> calls.Grouped:
+        weight.check()
+        weights.update(type=calls.TYPES[weight.scales.dtype])
+        packed = calls.Grouped(
+            layer=weights,
+            bits=weight.bits,
+            group=weight.group,
+            block=weight.block,
+            has_offsets=weight.offsets is not None,
+            has_multipliers=weight.multipliers is not None,
+            has_zeros=weight.zeros is not None,
+            order=None if weight.order is None else weight.order.to(torch.int32, copy=True).contiguous(),
+        )
+        weights.update(data=self._arena.take(self._library.grouped_bytes(packed)))
+        packed.update(layer=weights)
+        arrays = {name: array.contiguous() for name, array in weight.arrays.items()}
+        self._immediate.submit(calls.PackGrouped(matrix=packed, **arrays))
+        return packed
+
     def pack_linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         activation: Activation | None = None,
         gated: bool = False,
-    ) -> calls.Weights:
-        packed = self._pack(weight, self.quantization, gated)
-        packed.update(activation=calls.ACTIVATIONS[activation])
+    ) -> Panels:
         if bias is not None:
-            packed.update(bias=_shaped("a bias", bias, len(weight)).clone())
-        return packed
+            bias = _shaped("a bias", bias, weight.shape[0]).clone()
+        return self._pack(
+            weight, self.quantization, gated, activation=calls.ACTIVATIONS[activation], bias=bias
+        )
 
-    def pack_head(self, weight: Tensor) -> calls.Weights:
+    def pack_head(self, weight: Matrix) -> Panels:
         # Four bits cost far more accuracy here than in any other layer.
         return self._pack(weight, self.quantization and "int8")
 
-    def pack_embedding(self, weight: Tensor, tied_head: calls.Weights | None = None) -> calls.Weights:
+    def pack_embedding(self, weight: Matrix, tied_head: Panels | None = None) -> Panels:
         return self._pack(weight, None) if tied_head is None else tied_head
 
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         # In huge pages, the first token would make 2 MB of every layer resident.
         return zeros_on_demand(shape, self.cache_dtype, self.device)
 
-    def embed(self, ids: Tensor, table: calls.Weights) -> Tensor:
+    def embed(self, ids: Tensor, table: Panels) -> Tensor:
         rows = self._mode.indices(ids)
-        result, y = self._mode.output(rows, table.inputs)
-        self._mode.submit(calls.Embed(rows=rows, table=table, y=y))
+        result, y = self._mode.output(rows, _sizes(table).inputs)
+        kernel = calls.EmbedGrouped if isinstance(table, calls.Grouped) else calls.Embed
+        self._mode.submit(kernel(rows=rows, table=table, y=y))
         return result
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
@@ -94,11 +121,22 @@ class CpuKernels:
         self._mode.submit(call)
         return normed, summed
 
-    def linear(self, x: Tensor, weights: calls.Weights) -> Tensor:
-        _require_shape("a linear layer's input", x, len(x), weights.inputs)
+    def linear(self, x: Tensor, weights: Panels) -> Tensor:
+        sizes = _sizes(weights)
+        _require_shape("a linear layer's input", x, len(x), sizes.inputs)
         rows, source = self._mode.input(x)
-        result, y = self._mode.output(rows, weights.outputs)
-        self._mode.submit(calls.Linear(rows=rows, weights=weights, x=source, y=y))
+        result, y = self._mode.output(rows, sizes.outputs)
+        kernel = calls.LinearGrouped if isinstance(weights, calls.Grouped) else calls.Linear
+        self._mode.submit(kernel(rows=rows, weights=weights, x=source, y=y))
+        return result
+
+    def join(self, left: Tensor, right: Tensor, multiply: bool) -> Tensor:
+        _require_shape("a join's right side", right, len(left), (left if multiply else right).shape[1])
+        rows, source = self._mode.input(left)
+        call = calls.Join(rows=rows, left_width=left.shape[1], right_width=right.shape[1], multiply=multiply)
+        result, y = self._mode.output(rows, left.shape[1] + (0 if multiply else right.shape[1]))
+        call.update(left=source, right=self._mode.input(right)[1], y=y)
+        self._mode.submit(call)
         return result
 
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -167,6 +205,10 @@ class CpuKernels:
             )
         )
         return tokens
+
+
+def _sizes(packed: Panels) -> calls.Weights:
+    return packed.layer if isinstance(packed, calls.Grouped) else packed
 
 
 def _require_shape(name: str, tensor: Tensor, *shape: int) -> None:

@@ -35,6 +35,10 @@ class Library:
     def packed_bytes(self, weights: calls.Weights) -> int:
         return self.native.upwell_packed_bytes(ctypes.byref(weights))
 
+    def grouped_bytes(self, matrix: calls.Grouped) -> int:
+        self.native.upwell_grouped_bytes.restype = calls.Integer
+        return self.native.upwell_grouped_bytes(ctypes.byref(matrix))
+
     def run(self, call_list: ctypes.Array[calls.Call]) -> None:
         if refusal := self.native.upwell_run(call_list, len(call_list), torch.get_num_threads()):
             raise ValueError(f"the CPU kernels cannot run this batch: {refusal.decode()}")

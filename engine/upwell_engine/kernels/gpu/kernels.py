@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,9 +13,9 @@ from upwell_engine.kernels.gpu import rowwise, sampling
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.matmul import matmul
-from upwell_engine.kernels.gpu.self_check import Fallbacks, check_replay
+from upwell_engine.kernels.gpu.self_check import Fallbacks, check_matrix, check_replay
 from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
-from upwell_engine.kernels.quantization import Quantized
+from upwell_engine.kernels.quantization import Matrix, Quantized
 from upwell_engine.kernels.reference import Linear, ReferenceKernels
 
 
@@ -44,10 +45,19 @@ class GpuKernels(ReferenceKernels):
         # A step that streams weights waits for the bus, not for Python.
         self._graphs = graphs and not offload_bytes
         self._bytes_to_offload = offload_bytes
+        self._checked_forms: set[tuple[Any, ...]] = set()
+
+    def _store(self, weight: Matrix, quantization: str | None) -> Matrix:
+        stored = super()._store(weight, quantization)
+        # Each form is a kernel of its own, and only the checkpoint says which will run.
+        if isinstance(weight, Quantized) and weight.form not in self._checked_forms:
+            self._checked_forms.add(weight.form)
+            check_matrix(self, weight.narrow(0, 0, min(48, weight.shape[0])).moved(self._place))
+        return stored
 
     def pack_linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         *,
         activation: Activation | None = None,
@@ -115,8 +125,5 @@ class GpuKernels(ReferenceKernels):
         return graphed if graphed and "cuda_graphs" not in fallbacks else forward
 
 
-def _moved(weight: Tensor | Quantized, move: Callable[[Tensor], Tensor]) -> Tensor | Quantized:
-    if isinstance(weight, Tensor):
-        return move(weight)
-    offsets = None if weight.offsets is None else move(weight.offsets)
-    return Quantized(move(weight.codes), move(weight.scales), offsets, weight.shape)
+def _moved(weight: Matrix, move: Callable[[Tensor], Tensor]) -> Matrix:
+    return move(weight) if isinstance(weight, Tensor) else weight.moved(move)

@@ -2,6 +2,7 @@
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from upwell_engine.kernels.gpu.formats import narrow
 from upwell_engine.kernels.gpu.hardware import Gpu
-from upwell_engine.kernels.quantization import GROUP_SIZE, Quantized
+from upwell_engine.kernels.quantization import ARRAYS, GROUP_SIZE, Matrix
 
 
 class Tile(NamedTuple):
@@ -28,31 +29,49 @@ DETERMINISTIC_ROWS = 64
 
 
 @triton.jit
+def _factors(array, output, first, inputs, SPAN: tl.constexpr, RUN: tl.constexpr, INPUTS: tl.constexpr):
+    """float32 [OUTPUTS, INPUTS / RUN], from an array with an entry for every SPAN inputs."""
+    count = tl.cdiv(inputs, SPAN)
+    index = (first // RUN + tl.arange(0, INPUTS // RUN)[None, :]) // (SPAN // RUN)
+    return tl.load(array + output * count + index, index < count, 0.0).to(tl.float32)
+
+
+@triton.jit
 def _weights(
-    codes, scales, offsets, output, first, inputs,
-    GROUP: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    codes, scales, offsets, multipliers, zeros, output, first, inputs,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
-    """float32 [OUTPUTS, INPUTS], from the layout of `Quantized`."""
+    """float32 [OUTPUTS, INPUTS], from the layout of `Quantized`. Each RUN inputs share their factors."""
     groups = tl.cdiv(inputs, GROUP)
-    group = first // GROUP + tl.arange(0, INPUTS // GROUP)[None, :]
-    if offsets is None:
+    if codes.dtype.element_ty == tl.int8:
         index = first + tl.arange(0, INPUTS)[None, :]
         levels = tl.load(codes + output * groups * GROUP + index, index < groups * GROUP, 0)
     else:
         index = tl.multiple_of(first // 2, INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
         pairs = tl.load(codes + output * groups * (GROUP // 2) + index, index < groups * (GROUP // 2), 0)
         levels = tl.interleave(pairs & 15, pairs >> 4)
-    weights = tl.reshape(levels.to(tl.float32), [OUTPUTS, INPUTS // GROUP, GROUP])
-    weights *= tl.load(scales + output * groups + group, group < groups, 0.0).to(tl.float32)[:, :, None]
+    weights = tl.reshape(levels.to(tl.float32), [OUTPUTS, INPUTS // RUN, RUN])
+    scale = _factors(scales, output, first, inputs, BLOCK, RUN, INPUTS)
+    offset = -scale
     if offsets is not None:
-        weights += tl.load(offsets + output * groups + group, group < groups, 0.0).to(tl.float32)[:, :, None]
+        offset = _factors(offsets, output, first, inputs, BLOCK, RUN, INPUTS)
+    if multipliers is not None:
+        scale *= _factors(multipliers, output, first, inputs, GROUP, RUN, INPUTS)
+    weights *= scale[:, :, None]
+    if zeros is not None:
+        weights += (offset * _factors(zeros, output, first, inputs, GROUP, RUN, INPUTS))[:, :, None]
+    elif offsets is not None:
+        weights += offset[:, :, None]
+    elif codes.dtype.element_ty == tl.uint8:
+        weights -= 8 * scale[:, :, None]
     return tl.reshape(weights, [OUTPUTS, INPUTS])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    x, codes, scales, offsets, y, rows, outputs, inputs,
-    GROUP: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    x, codes, scales, offsets, multipliers, zeros, y, rows, outputs, inputs,
+    GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share their weights, which then come from the L2 cache.
     row_tiles = tl.cdiv(rows, ROWS)
@@ -68,8 +87,9 @@ def _matmul(
             weights = tl.load(codes + weight_row * inputs + index, index < inputs, 0.0)
         else:
             weights = _weights(
-                codes, scales, offsets, weight_row, step * INPUTS, inputs, GROUP, OUTPUTS, INPUTS
-            )
+                codes, scales, offsets, multipliers, zeros, weight_row, step * INPUTS, inputs,
+                GROUP, BLOCK, RUN, OUTPUTS, INPUTS,
+            )  # fmt: skip
         total = tl.dot(weights.to(values.dtype), tl.trans(values), total)
     inside = (row < rows)[None, :] & (output < outputs)[:, None]
     tl.store(y + row[None, :] * outputs + output[:, None], narrow(total, y.dtype.element_ty), inside)
@@ -79,17 +99,21 @@ def tiles(gpu: Gpu) -> dict[int, Tile]:
     return TILES_BEFORE_AMPERE if gpu.is_before_ampere else TILES
 
 
-def matmul(x: Tensor, weight: Tensor | Quantized, gpu: Gpu, deterministic: bool) -> Tensor:
+def matmul(x: Tensor, weight: Matrix, gpu: Gpu, deterministic: bool) -> Tensor:
     x, rows, (outputs, inputs) = x.contiguous(), len(x), weight.shape
     as_if_rows = DETERMINISTIC_ROWS if deterministic else rows
     tile = next(tile for most, tile in tiles(gpu).items() if as_if_rows <= most)
-    parts = (
-        (weight, None, None) if isinstance(weight, Tensor) else (weight.codes, weight.scales, weight.offsets)
-    )
+    if isinstance(weight, Tensor):
+        arrays, group, block = {"codes": weight}, GROUP_SIZE, GROUP_SIZE
+    else:
+        arrays, group, block = weight.arrays, weight.group, weight.block
+        if weight.order is not None:
+            x = x.index_select(1, weight.order)
     y = x.new_empty(rows, outputs)
     _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs),)](
-        x, *parts, y, rows, outputs, inputs,
-        GROUP=GROUP_SIZE, ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs,
+        x, *map(arrays.get, ARRAYS), y, rows, outputs, inputs,
+        GROUP=group, BLOCK=block, RUN=math.gcd(group, tile.inputs),
+        ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y

@@ -14,7 +14,7 @@ from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.matmul import tiles
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.interface import Attention, Batch, Forward
-from upwell_engine.kernels.quantization import Quantized, quantize
+from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
 from upwell_engine.kernels.reference import Linear
 
 if TYPE_CHECKING:
@@ -73,12 +73,20 @@ def row_error(got: Tensor, expected: Tensor) -> float:
 
 def check_kernels(kernels: "GpuKernels", model: "Architecture") -> None:
     for part, cases in CASES.items():
-        kernels.fallbacks.attempt(part, functools.partial(_compare, kernels, model, cases))
+        _check(kernels, part, functools.partial(cases, kernels, model))
 
 
-def _compare(kernels: "GpuKernels", model: "Architecture", cases: "Cases") -> None:
+def check_matrix(kernels: "GpuKernels", matrix: Quantized) -> None:
+    _check(kernels, "matmul", functools.partial(_products, kernels, matrix))
+
+
+def _check(kernels: "GpuKernels", part: str, cases: Callable[[Samples], Iterator[Tensor]]) -> None:
+    kernels.fallbacks.attempt(part, functools.partial(_compare, kernels, cases))
+
+
+def _compare(kernels: "GpuKernels", cases: Callable[[Samples], Iterator[Tensor]]) -> None:
     def results() -> list[Tensor]:
-        return list(cases(kernels, model, Samples(kernels.device, kernels.dtype)))
+        return list(cases(Samples(kernels.device, kernels.dtype)))
 
     with kernels.fallbacks.everything():
         expected = results()
@@ -121,10 +129,14 @@ def _matmuls(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> 
     weight = samples.normal(48, model.hidden_size) / 8
     # With any quantisation the output layer is int8.
     methods = sorted({kernels.quantization, "int8"}) if kernels.quantization else []
-    forms: list[Tensor | Quantized] = [quantize(weight, method, kernels.device) for method in methods]
+    forms: list[Matrix] = [quantize(weight, method, kernels.device) for method in methods]
     for packed in forms or [weight]:
-        for fewer in [0, *tiles(kernels.gpu)][:-1]:
-            yield kernels.linear(samples.normal(fewer + 1, model.hidden_size), Linear(packed))
+        yield from _products(kernels, packed, samples)
+
+
+def _products(kernels: "GpuKernels", matrix: Matrix, samples: Samples) -> Iterator[Tensor]:
+    for fewer in [0, *tiles(kernels.gpu)][:-1]:
+        yield kernels.linear(samples.normal(fewer + 1, matrix.shape[1]), Linear(matrix))
 
 
 def _layer(kernels: "GpuKernels", model: "Architecture", samples: Samples, batch: Batch) -> Attention:

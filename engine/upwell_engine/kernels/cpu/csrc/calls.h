@@ -8,7 +8,10 @@ constexpr i64 kInterfaceVersion = 1;
 
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
-enum class Kind : i64 { kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample };
+enum class Kind : i64 {
+  kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample,
+  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin,
+};
 
 // Calls point at their rows and their batch, so a recorded step is run again by changing only those.
 struct Rows {
@@ -28,6 +31,14 @@ struct Weights {
   i64 gated;
   Activation activation;
   const float* bias;
+};
+
+// A matrix that came quantised.
+struct Grouped {
+  Weights layer;  // its type is that of the scales and offsets
+  i64 bits, group, block;
+  i64 has_offsets, has_multipliers, has_zeros;
+  const int32_t* order;
 };
 
 struct Norm {
@@ -98,6 +109,31 @@ struct Sample {
   const float *top_p, *min_p;
   const i64* keys;
   int32_t* tokens;
+};
+
+struct PackGrouped {
+  Grouped matrix;
+  const char *codes, *scales, *offsets, *multipliers, *zeros;
+};
+
+struct EmbedGrouped {
+  const Rows* rows;
+  Grouped table;
+  float* y;
+};
+
+struct LinearGrouped {
+  const Rows* rows;
+  Grouped weights;
+  const float* x;
+  float* y;
+};
+
+struct Join {
+  const Rows* rows;
+  i64 left_width, right_width, multiply;
+  const float *left, *right;
+  float* y;
 };
 
 struct Call {

@@ -1,5 +1,6 @@
 // The library's entry points. setup.py builds this file once for each instruction set, and ctypes loads one.
 #include "attention.h"
+#include "grouped_matmul.h"
 #include "matmul.h"
 #include "packing.h"
 #include "sampling.h"
@@ -37,6 +38,11 @@ EXPORT i64 upwell_packed_bytes(const Weights* weights) {
   return bytes;
 }
 
+EXPORT i64 upwell_grouped_bytes(const Grouped* matrix) {
+  GroupedPanels panels{*matrix};
+  return panels.columns.count * panels.bytes_each;
+}
+
 // Runs the calls in order. Returns null, or the reason why none of them was run.
 EXPORT const char* upwell_run(const Call* calls, i64 count, i64 threads) try {
   Schedule schedule(threads);
@@ -51,6 +57,10 @@ EXPORT const char* upwell_run(const Call* calls, i64 count, i64 threads) try {
       case Kind::kAttend: plan_attend(*(const AttentionCall*)arguments, schedule); break;
       case Kind::kTakeRows: plan(*(const TakeRows*)arguments, schedule); break;
       case Kind::kSample: plan(*(const Sample*)arguments, schedule); break;
+      case Kind::kPackGrouped: plan(*(const PackGrouped*)arguments, schedule); break;
+      case Kind::kEmbedGrouped: plan(*(const EmbedGrouped*)arguments, schedule); break;
+      case Kind::kLinearGrouped: plan(*(const LinearGrouped*)arguments, schedule); break;
+      case Kind::kJoin: plan(*(const Join*)arguments, schedule); break;
     }
   }
   schedule.run();

@@ -1,4 +1,4 @@
-// Norms and row selection.
+// Norms, row selection and joins.
 #pragma once
 
 #include "calls.h"
@@ -38,5 +38,17 @@ inline void plan(const TakeRows& call, Schedule& schedule) {
   require_within(call.rows->indices, call.rows->count, 0, call.source_rows->count, "a row is outside the batch");
   schedule.add(call.rows->count, [&call](i64 row, const Worker&) {
     std::copy_n(call.x + call.rows->indices[row] * call.width, call.width, call.y + row * call.width);
+  });
+}
+
+inline void plan(const Join& call, Schedule& schedule) {
+  schedule.add_rows(call.rows->count, [&call](i64 row, const Worker&) {
+    const float *left = call.left + row * call.left_width, *right = call.right + row * call.right_width;
+    if (call.multiply) {
+      std::transform(left, left + call.left_width, right, call.y + row * call.left_width, std::multiplies<float>());
+    } else {
+      float* y = call.y + row * (call.left_width + call.right_width);
+      std::copy_n(right, call.right_width, std::copy_n(left, call.left_width, y));
+    }
   });
 }

@@ -165,6 +165,16 @@ INLINE Floats load(const Half* from) {
 #endif
 }
 
+INLINE Floats load(const int8_t* from) {
+#if defined(UPWELL_AVX512)
+  return to_floats(Ints(_mm512_cvtepi8_epi32(read<__m128i>(from))));
+#elif defined(UPWELL_AVX2)
+  return to_floats(Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<i64>(from)))));
+#else
+  return to_floats(__builtin_convertvector(read<NarrowBytes>(from), Ints));
+#endif
+}
+
 INLINE void store(float* to, Floats x) { write(to, x); }
 INLINE void store(BFloat* to, Floats x) { store_narrowed(to, (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16); }
 INLINE void store(Half* to, Floats x) {
@@ -233,6 +243,25 @@ INLINE Words dot(Words sum, Words codes, Words inputs) {
   Words pairs = Words(even + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));
   return sum + Words((Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16));
 }
+#endif
+
+// The same for codes under 16, with no bias. Eight steps of them fit 16 bits, so without VNNI a lane holds two
+// such sums until finish_nibble_dot adds them.
+
+#if defined(UPWELL_AVX512)
+INLINE Words nibble_dot(Words sum, Words codes, Words inputs) { return dot(sum, codes, inputs); }
+INLINE Words finish_nibble_dot(Words sum) { return sum; }
+#elif defined(UPWELL_AVX2)
+INLINE Words nibble_dot(Words sum, Words codes, Words inputs) {
+  return Words(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
+}
+INLINE Words finish_nibble_dot(Words sum) { return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+#else
+INLINE Words nibble_dot(Words sum, Words codes, Words inputs) {
+  Shorts even = Shorts(codes & 0x00ff00ff) * (Shorts(inputs << 8) >> 8);
+  return Words(Shorts(sum) + even + (Shorts(codes) >> 8) * (Shorts(inputs) >> 8));
+}
+INLINE Words finish_nibble_dot(Words sum) { return Words((Ints(sum << 16) >> 16) + (Ints(sum) >> 16)); }
 #endif
 
 // Calls visit(std::integral_constant<int, count>), for a count from 1 to kMost.

@@ -1,0 +1,156 @@
+// Linear layers on the panels of grouped.h. Each run of inputs is rounded to int8 with a scale of its own and
+// summed exactly. An output then adds its runs in order, so no tiling changes its bits.
+#pragma once
+
+#include "grouped.h"
+#include "matmul.h"
+
+// A row takes two vectors of integer sums and two of totals.
+constexpr int kGroupedRows = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
+
+// The input rows are staged as [tile][run][row].
+template <int kRun> struct InputRun {
+  int8_t codes[kRun];
+  float scale, sum;
+  uint32_t excess;  // what the weights' centre adds to a dot product
+
+  INLINE void put(const float* x, i64 count, int centre) {
+    Floats values[kRun / kLanes], largest{}, total{};
+    UNROLL for (int i = 0; i < kRun / kLanes; i++) {
+      values[i] = load(x + i * kLanes, count - i * kLanes);
+      largest = max(magnitude(values[i]), largest);
+    }
+    float step = int8_scale(lane_max(largest)), inverse = 1 / step;
+    UNROLL for (int i = 0; i < kRun / kLanes; i++) {
+      store(codes + i * kLanes, nearest_ints(values[i] * inverse));
+      total += nearest(values[i] * inverse);
+    }
+    float steps = lane_sum(total);
+    scale = step, sum = steps * step, excess = nearest_ints(splat(steps * centre))[0];
+  }
+};
+
+template <int kBits, int kRun, int kRows>
+INLINE void sum_run(const char* codes, const InputRun<kRun>* x, Words (&sums)[kRows][2]) {
+  UNROLL for (int step = 0; step < kRun / 4; step++) {
+    const char* from = codes + step * kBits / 8 * 2 * kVectorBytes;
+    Words weights[2] = {read<Words>(from), read<Words>(from + kVectorBytes)};
+    if (kBits == 4) UNROLL for (Words& each : weights) each = each >> 4 * (step % 2) & 0x0f0f0f0f;
+    UNROLL for (int row = 0; row < kRows; row++) {
+      Words four = Words{} + read<uint32_t>(x[row].codes + 4 * step);
+      UNROLL for (int vector = 0; vector < 2; vector++) {
+        Words& sum = sums[row][vector];
+        sum = kBits == 4 ? nibble_dot(sum, weights[vector], four) : dot(sum, weights[vector], four);
+      }
+    }
+  }
+}
+
+template <int kBits, int kRun, int kRows>
+__attribute__((noinline))
+void multiply_grouped_tile(const GroupedPanels& panels, i64 panel, const InputRun<kRun>* x, Ahead ahead, Floats* out) {
+  const char *start = panels.start(panel), *codes = start, *fetched = ahead.address;
+  i64 group = 0, block = 0, group_end = panels.matrix.group, block_end = panels.matrix.block;
+  Floats totals[kRows][2] = {};
+  for (i64 input = 0; input < panels.runs * kRun; input += kRun) {
+    ahead.address += ahead.stride;
+    if (ahead.passing) for (; fetched < ahead.address; fetched += kCacheLine) prefetch(fetched, true);
+    else for (; fetched < ahead.address; fetched += kCacheLine) prefetch(fetched);
+    if (input == group_end) group++, group_end += panels.matrix.group;
+    if (input == block_end) block++, block_end += panels.matrix.block;
+
+    Words sums[kRows][2] = {};
+    sum_run<kBits>(codes, x, sums);
+    Factors factors = panels.factors(start, group, block);
+    UNROLL for (int i = 0; i < 2 * kRows; i++) {
+      int row = i / 2, vector = i % 2;
+      Words sum = (kBits == 4 ? finish_nibble_dot(sums[row][vector]) : sums[row][vector]) - x[row].excess;
+      Floats scale = factors.scale[vector] * x[row].scale;
+      totals[row][vector] = multiply_add(to_floats(Ints(sum)), scale, totals[row][vector]);
+    }
+    if (!panels.is_symmetric)
+      UNROLL for (int i = 0; i < 2 * kRows; i++)
+        totals[i / 2][i % 2] = multiply_add(factors.offset[i % 2], splat(x[i / 2].sum), totals[i / 2][i % 2]);
+    codes += kPanelWidth * kRun * kBits / 8, x += kGroupedRows;
+  }
+  UNROLL for (int i = 0; i < 2 * kRows; i++) out[i] = totals[i / 2][i % 2];
+}
+
+// Cut into chunks, and prefetched, as a Product is.
+template <int kBits, int kRun> struct GroupedProduct {
+  static constexpr int kRows = kGroupedRows, kBlockBytes = 320 << 10, kMostRowsInBlock = 192;
+
+  const LinearGrouped& call;
+  GroupedPanels panels{call.weights};
+  i64 count = panels.columns.count;
+  i64 tiles = divide_up(call.rows->count, kRows), tile_bytes = panels.runs * kRows * sizeof(InputRun<kRun>);
+  i64 blocks = divide_up(tiles, std::clamp<i64>(kBlockBytes / tile_bytes, 1, kMostRowsInBlock / kRows));
+
+  InputRun<kRun>* inputs(i64 tile, const Worker& worker) const {
+    return (InputRun<kRun>*)(worker.shared + tile * tile_bytes);
+  }
+
+  void stage(i64 row, const Worker& worker) const {
+    i64 width = call.weights.layer.inputs;
+    const float* x = call.x + row * width;
+    if (const int32_t* order = call.weights.order) {
+      for (i64 i = 0; i < width; i++) ((float*)worker.own)[i] = x[order[i]];
+      x = (const float*)worker.own;
+    }
+    InputRun<kRun>* to = inputs(row / kRows, worker) + row % kRows;
+    int centre = kBits == 8 ? kDotBias : panels.centre;
+    for (i64 first = 0; first < width; first += kRun, to += kRows) to->put(x + first, width - first, centre);
+  }
+
+  void run(i64 chunk, const Worker& worker) const {
+    i64 block = chunk / count, panel = chunk % count;
+    i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
+    Ahead ahead{panels.start(panel), divide_up(panels.bytes_each, panels.runs * (end - first)),
+                tiles == 1 && kCanPrefetchInPassing};
+    if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < count ? panel + 1 : 0);
+    else if (worker.next_weights) ahead.address = worker.next_weights;
+    for (i64 tile = first; tile < end; tile++, ahead.address += ahead.stride * panels.runs) {
+      Floats totals[2 * kRows];
+      i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
+      with_constant<kRows>(rows, [&](auto height) {
+        multiply_grouped_tile<kBits, kRun, height>(panels, panel, inputs(tile, worker), ahead, totals);
+      });
+      finish(totals, rows, tile, panel);
+    }
+  }
+
+  void finish(const Floats* totals, i64 rows, i64 tile, i64 panel) const {
+    const Weights weights = call.weights.layer;
+    const auto& columns = panels.columns;
+    Floats bias[2] = {};
+    if (weights.bias)
+      for (int vector : {0, 1})
+        bias[vector] = load(weights.bias + columns.row(panel, vector), weights.outputs - columns.output(panel, vector));
+    i64 output = columns.output(panel, 0), left = weights.outputs - output;
+    float* y = call.y + tile * kRows * weights.outputs + output;
+    for (i64 row = 0; row < rows; row++, y += weights.outputs, totals += 2) {
+      Floats first = activate(totals[0] + bias[0], weights.activation), second = totals[1] + bias[1];
+      if (weights.gated) {
+        store(y, first * second, left);
+      } else {
+        store(y, first, left);
+        store(y + kLanes, activate(second, weights.activation), left - kLanes);
+      }
+    }
+  }
+};
+
+template <int kBits, int kRun> void plan_grouped(const LinearGrouped& call, Schedule& schedule) {
+  GroupedProduct<kBits, kRun> product{call};
+  schedule.reserve_shared(product.tiles * product.tile_bytes);
+  schedule.reserve_own(call.weights.layer.inputs * sizeof(float));
+  schedule.add_rows(call.rows->count, [product](i64 row, const Worker& worker) { product.stage(row, worker); });
+  auto run = [product](i64 chunk, const Worker& worker) { product.run(chunk, worker); };
+  schedule.add(product.blocks * product.count, run, {call.weights.layer.data, product.count, product.panels.bytes_each});
+}
+
+inline void plan(const LinearGrouped& call, Schedule& schedule) {
+  bool is_short = GroupedPanels{call.weights}.run == 16;
+  if (call.weights.bits == 4) (is_short ? plan_grouped<4, 16> : plan_grouped<4, 32>)(call, schedule);
+  else (is_short ? plan_grouped<8, 16> : plan_grouped<8, 32>)(call, schedule);
+}
