@@ -6,9 +6,6 @@ from pathlib import Path
 from upwell_engine.model.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.model.checkpoint import Checkpoint
 from upwell_engine.model.files import fetch_checkpoint
-from upwell_engine.model.gguf.checkpoint import GgufCheckpoint
-from upwell_engine.model.gguf.header import read_header
-from upwell_engine.model.gguf.vocabulary import read_tokenizer
 from upwell_engine.model.packed.awq import AwqCheckpoint
 from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, refusal
 from upwell_engine.model.packed.compressed_tensors import CompressedTensorsCheckpoint
@@ -32,15 +29,24 @@ class Source:
     def open(cls, name: str, chat_template: str | None = None) -> "Source":
         path = fetch_checkpoint(name)
         if path.is_file():
-            header = read_header(path)
-            file = GgufCheckpoint(header)
-            return cls(file.model, file, ChatTokenizer(path, chat_template, read_tokenizer(header)))
+            return _open_gguf(path, chat_template)
         model = read_architecture(path)
         return cls(model, _open_folder(path, model), ChatTokenizer(path, chat_template))
 
     @property
     def stored_dtype(self) -> str:
         return self.checkpoint.dtype_name(f"{self.model.family.tokens}.weight")
+
+
+def _open_gguf(path: Path, chat_template: str | None) -> Source:
+    # Imported late, so that folders load without the gguf library.
+    from upwell_engine.model.gguf.checkpoint import GgufCheckpoint
+    from upwell_engine.model.gguf.header import read_header
+    from upwell_engine.model.gguf.vocabulary import read_tokenizer
+
+    header = read_header(path)
+    file = GgufCheckpoint(header)
+    return Source(file.model, file, ChatTokenizer(path, chat_template, read_tokenizer(header)))
 
 
 def _open_folder(folder: Path, model: Architecture) -> Checkpoint:

@@ -82,7 +82,7 @@ def test_parts_that_disagree_never_reach_the_library(cpu):
         {"order": weight.order + 1},
         {"group": 8},
     ):
-        with pytest.raises(ValueError, match="do not fit|each input once|not supported"):
+        with pytest.raises(ValueError, match=r"do not fit|each input once|not supported"):
             cpu().pack_linear(replace(weight, **wrong))
 
 

@@ -51,8 +51,9 @@ class PackedCheckpoint(Checkpoint, ABC):
 
     def refuse_unread(self) -> None:
         # AutoGPTQ gave every quantised layer a bias, of zeros if the model has none.
-        biases = [name for name in self._unread if name.endswith(".bias")]
-        self._unread -= {name for name in biases if not self._stored(name).any()}
+        self._unread = {
+            name for name in sorted(self._unread) if not name.endswith(".bias") or self._stored(name).any()
+        }
         super().refuse_unread()
 
     def _scales_of(self, name: str) -> str | None:
