@@ -8,6 +8,7 @@ import torch
 
 from tests.gpu.stand_in import Capturable
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
+from tests.support.foreign import copy_fixture, error_against_maker
 from upwell_engine import SamplingParams
 from upwell_engine.devices import place_on_cpu, place_on_gpu
 from upwell_engine.errors import InvalidArgument, LoadError
@@ -90,6 +91,22 @@ def assert_gives_the_reference_tokens(engine, folder, prompts=PROMPTS, near_tie=
         logprobs = reference_logprobs(folder, prompt + tokens)[len(prompt) - 1 : -1]
         assert len(tokens) == GREEDY.max_tokens
         assert (logprobs.amax(1) - logprobs[range(len(tokens)), tokens]).max() <= near_tie
+
+
+def test_a_quantised_checkpoint_runs_and_has_each_of_its_forms_checked(gpu, tmp_path, monkeypatch):
+    checked = []
+
+    def check_matrix(fast, matrix):
+        self_check.check_matrix(fast, matrix)
+        checked.append((matrix.bits, dict(fast.fallbacks.reasons)))
+
+    monkeypatch.setattr(self_check, "CASES", {})
+    monkeypatch.setattr(kernels, "check_matrix", check_matrix)
+    name = "llm-compressor-packed"
+    assert (
+        error_against_maker(name, copy_fixture(name, tmp_path), dtype="float16", enforce_eager=True) < 0.005
+    )
+    assert sorted(checked) == [(4, {}), (4, {}), (8, {})]
 
 
 def test_a_default_start_passes_its_self_check_and_gives_the_reference_tokens(start, checkpoint, monkeypatch):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.quantized import FORMS, random_quantized
 from upwell_engine.kernels import reference
 from upwell_engine.kernels.gpu import sampling
 from upwell_engine.kernels.gpu.kernels import GpuKernels
@@ -217,6 +218,15 @@ def check_linear(gpu, dtype, quantization, rows, outputs=70, inputs=328, **epilo
 )
 def test_matmul_at_every_tile_and_remainder(gpu, dtype, quantization, rows, outputs, inputs):
     check_linear(gpu, dtype, quantization, rows, outputs, inputs)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_matmul_on_each_form_that_checkpoints_come_in(gpu, dtype, samples, form, monkeypatch):
+    monkeypatch.setattr("upwell_engine.kernels.gpu.kernels.check_matrix", lambda *_: None)
+    torch.manual_seed(0)
+    (fast, plain), weight = pair(gpu, dtype), random_quantized(35, 336, form)
+    for x in (samples.normal(2, 336), samples.normal(33, 336)):
+        assert_near(fast.linear(x, fast.pack_linear(weight)), plain.linear(x, plain.pack_linear(weight)))
 
 
 def test_a_gated_layer_and_an_empty_batch(gpu, dtype, samples):

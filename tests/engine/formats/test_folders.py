@@ -9,7 +9,10 @@ from safetensors.torch import load_file, save_file
 from tests.support.foreign import copy_fixture, error_against_maker
 from upwell_engine import LLM
 from upwell_engine.errors import LoadError
+from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.model.source import Source
+from upwell_engine.model.weights import WeightLoader
+from upwell_engine.parallel.group import Group
 
 GPTQ, AWQ, COMPRESSED = "auto-round-gptq", "auto-round-awq", "llm-compressor-packed"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -105,3 +108,22 @@ def test_both_formats_can_hold_a_zero_point_of_0(tmp_path, format, word):
     change_tensors(folder, qweight=codes, qzeros=zeros, scales=torch.ones(4, 64).half())
     weight = Source.open(str(folder)).checkpoint.read("layers.0.mlp.down_proj.weight", 64, 128)
     assert weight[:8, 0].tolist() == [0, -15, -2, -3, -4, -5, -6, -7]
+
+
+def test_act_order_gives_each_input_its_own_group_and_is_split_in_floats(tmp_path):
+    folder, generator = copy_fixture(GPTQ, tmp_path), torch.Generator().manual_seed(0)
+    stored = load_file(folder / "model.safetensors")
+    codes = (stored[f"{DOWN}.qweight"][:, None] >> torch.arange(0, 32, 4)[:, None] & 15).flatten(0, 1)
+    groups = torch.randperm(128, generator=generator) // 32
+    expected = ((codes - 8) * stored[f"{DOWN}.scales"].float()[groups]).T
+    change_tensors(folder, g_idx=groups.int())
+    source = Source.open(str(folder))
+
+    def held(group):
+        loader = WeightLoader(source.checkpoint, source.model, ReferenceKernels(), torch.float32, group)
+        return loader.load().layers[0].mlp_out.weight
+
+    assert torch.equal(held(Group()).dense(), expected)
+    assert source.checkpoint.conversions() == []
+    assert torch.equal(held(Group(1, 2)), expected[:, 64:])
+    assert "1 matrix from codes to float32, since ranks" in source.checkpoint.conversions()[0]

@@ -102,15 +102,15 @@ def _tokenizer(header: Header) -> Any:
             if each in (*SPECIAL_TYPES, TokenType.USER_DEFINED)
         ]
     )
-    defaults = {"bos": starts_with_bos, "eos": False}
-    marks = [
-        (role, ids[named[f"{role}_token"]])
-        for role, default in defaults.items()
-        if header.get(f"{KEY}add_{role}_token", bool, default) and f"{role}_token" in named
-    ]
-    single = [part for part in ("bos", "$A", "eos") if part == "$A" or part in dict(marks)]
+    marks = {
+        role: {"id": role, "ids": [ids[token]], "tokens": [token]}
+        for role, default in {"bos": starts_with_bos, "eos": False}.items()
+        if header.get(f"{KEY}add_{role}_token", bool, default) and (token := named.get(f"{role}_token"))
+    }
+    single = [part for part in ("bos", "$A", "eos") if part == "$A" or part in marks]
+    template = processors.TemplateProcessing(single, special_tokens=list(marks.values()))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=_templates(header), **named)
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single, special_tokens=marks)
+    tokenizer.backend_tokenizer.post_processor = template
     return tokenizer
 
 
