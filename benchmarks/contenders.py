@@ -1,30 +1,22 @@
 """The contenders of peers.py: reading their file, and starting and stopping each."""
 
-import asyncio
 import contextlib
 import json
-import os
 import shlex
-import signal
-import socket
 import subprocess
 import sys
-import tempfile
-import time
 import tomllib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import Any, Literal
 
-import httpx
 import pydantic
 
-from upwell_server.bench.measurement import Measurement, Timing, measure, summarize
-from upwell_server.bench.targets import connect
+from upwell_server.bench.measurement import Measurement, Timing, summarize
+from upwell_server.bench.servers import child, free_ports, started, upwell_serve
 from upwell_server.bench.workloads import SAMPLING, TOKEN_LIMIT, WORKLOADS, BenchError, Job, select
 
 FORMAT_VERSION = 1
-START_SECONDS = 600
 Run = Callable[[Job], Measurement]
 
 
@@ -79,75 +71,20 @@ def read_contenders(path: Path) -> list[Contender]:
 @contextlib.contextmanager
 def running(contender: Contender) -> Iterator[Run]:
     """Starts the contender and yields the function that measures it. Nothing of it runs afterwards."""
-    port, grpc_port, metrics_port = _free_ports(3)
-    http_url = f"http://127.0.0.1:{port}"
+    python, words = contender.python or sys.executable, shlex.split(contender.command)
     if contender.kind == "openai":
-        command = [word.replace("{port}", str(port)) for word in shlex.split(contender.command)]
-        with _child(command) as process:
-            yield _served(process, f"{http_url}/v1", f"{http_url}/v1/models")
+        (port,) = free_ports(1)
+        url = f"http://127.0.0.1:{port}/v1"
+        with started([word.replace("{port}", str(port)) for word in words], url, f"{url}/models") as server:
+            yield server.measure
     elif contender.kind == "upwell":
-        ports = [f"--http-port={port}", f"--grpc-port={grpc_port}", f"--metrics-port={metrics_port}"]
-        serve = [contender.python or sys.executable, "-m", "upwell_server", "serve", contender.model]
-        url = http_url if contender.protocol == "http" else f"grpc://127.0.0.1:{grpc_port}"
-        with _child([*serve, *ports, "--no-gateway", *shlex.split(contender.command)]) as process:
-            yield _served(process, url, f"{http_url}/v2/health/ready")
+        with upwell_serve(contender.model, words, python, contender.protocol) as server:
+            yield server.measure
     else:
         setup = contender.model_dump(include={"kind", "model", "options"}) | {"sampling": SAMPLING}
         worker = Path(__file__).with_name("in_process.py")
-        with _child(
-            [contender.python or sys.executable, str(worker), json.dumps(setup)], piped=True
-        ) as process:
+        with child([python, str(worker), json.dumps(setup)], piped=True) as process:
             yield lambda job: _ask_worker(process, job)
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
-
-
-@contextlib.contextmanager
-def _child(command: list[str], piped: bool = False) -> Iterator[subprocess.Popen[bytes]]:
-    with tempfile.TemporaryFile() as log:
-        stdin, stdout = (subprocess.PIPE, subprocess.PIPE) if piped else (subprocess.DEVNULL, log)
-        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=log, process_group=0)
-        try:
-            yield process
-        except BenchError as error:
-            raise BenchError(f"{error}\n{_tail(log)}") from None
-        finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(15)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-
-
-def _tail(log: IO[bytes]) -> str:
-    log.seek(0)
-    return "\n".join(f"    {line:.300}" for line in log.read().decode(errors="replace").splitlines()[-10:])
-
-
-def _served(process: subprocess.Popen[bytes], url: str, ready_url: str) -> Run:
-    deadline = time.monotonic() + START_SECONDS
-    with httpx.Client(trust_env=False) as client:
-        while True:
-            with contextlib.suppress(httpx.TransportError):
-                if client.get(ready_url).is_success:
-                    break
-            if process.poll() is not None:
-                raise BenchError(f"it exited with {process.returncode} before it was ready")
-            if time.monotonic() > deadline:
-                raise BenchError(f"{ready_url} did not answer within {START_SECONDS} s")
-            time.sleep(0.1)
-
-    async def run(job: Job) -> Measurement:
-        async with connect(url) as target:
-            return await measure(job, target.send)
-
-    return lambda job: asyncio.run(run(job))
 
 
 def _ask_worker(process: subprocess.Popen[bytes], job: Job) -> Measurement:

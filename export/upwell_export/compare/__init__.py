@@ -1,0 +1,1 @@
+"""`upwell compare`: variants of a model side by side."""

@@ -1,0 +1,81 @@
+"""What a comparison found."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from upwell_export.compression.evaluation import Quality
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of the linear layers between the embeddings and the head."""
+
+    histogram: list[float]
+    """The share of weights in each of equal bins from -`bound` to `bound`."""
+    bound: float
+    zeros: float
+    attention_error: list[float] | None
+    mlp_error: list[float] | None
+    """For each layer, |W - reference| / |reference| in the Frobenius norm. None if the shapes differ."""
+    rescaled: bool
+    """Its channels were scaled back to the reference's first."""
+
+
+@dataclass(frozen=True)
+class Served:
+    memory: int
+    tokens_per_second: dict[str, float]
+    """By workload."""
+
+
+@dataclass
+class Result:
+    name: str
+    size: int
+    quality: Quality
+    weights: Weights
+    served: Served | None = None
+    serving_failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    kl: float | None = None
+    perplexity_increase: float | None = None
+    """In percent."""
+
+
+@dataclass
+class Comparison:
+    results: list[Result]
+    """The first is the reference."""
+    text: str | None
+    """None if it was sampled from the reference."""
+    scored_tokens: int
+    machine: str
+    on_gpu: bool
+    workloads: dict[str, str] = field(default_factory=dict)
+    """A description of each that was measured. The first decides the recommendation."""
+
+    def speed(self, result: Result) -> float | None:
+        return result.served.tokens_per_second[next(iter(self.workloads))] if result.served else None
+
+    def to_json(self, recommended: Result | None) -> str:
+        content = {"version": FORMAT_VERSION, "recommended": recommended and recommended.name}
+        return json.dumps(content | dataclasses.asdict(self, dict_factory=_finite_fields), indent=2)
+
+
+def _finite_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: _finite(value) for name, value in fields}
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

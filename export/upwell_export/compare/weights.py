@@ -1,0 +1,148 @@
+"""Histograms of each variant's weights, and their distance from the reference's, a layer at a time."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from upwell_engine.devices import find_gpu, place_on_cpu
+from upwell_engine.kernels.reference import ReferenceKernels
+from upwell_engine.model.architecture import Architecture
+from upwell_engine.model.source import Source
+from upwell_engine.parallel.group import ALONE
+from upwell_engine.settings import EngineSettings
+from upwell_export.compare.results import Weights
+from upwell_export.compression.layers import linear_shapes
+from upwell_export.compression.progress import progress
+
+Layer = dict[str, Tensor]
+"""Float32 copies: matrices [outputs, inputs], and the weights of the two norms."""
+Rounding = Callable[[Tensor], Tensor]
+
+# Odd, so that zero is in the middle of a bin.
+BINS = 161
+DEVIATIONS_SHOWN = 4
+# More than a change of float type can explain.
+RESCALED_NORM = 0.01
+
+
+def examine_weights(variants: Sequence[tuple[EngineSettings, Source]]) -> list[Weights]:
+    """The first variant is the reference."""
+    readers = [Reader(*variant) for variant in variants]
+    model = readers[0].model
+    middle = readers[0].layer(model.layers // 2)[model.family.mlp_out]
+    bound = DEVIATIONS_SHOWN * middle.nan_to_num(0, 0, 0).std().item() or 1.0
+    return [_examine(reader, readers[0], bound) for reader in readers]
+
+
+class Reader:
+    """A variant's weights, dequantised, after any rounding that its settings add while loading."""
+
+    def __init__(self, settings: EngineSettings, source: Source) -> None:
+        self.name, self.model, self._checkpoint = settings.model, source.model, source.checkpoint
+        self._round = _rounding(settings, source)
+
+    def norms(self, index: int) -> Layer:
+        family = self.model.family
+        names = (family.attention_norm, family.mlp_norm)
+        return {name: self._read(index, name, self.model.hidden_size).float() for name in names}
+
+    def layer(self, index: int) -> Layer:
+        layer, turned = self.norms(index), self.model.family.inputs_first
+        for name, shape in linear_shapes(self.model).items():
+            stored = self._read(index, name, *shape[::-1]).T if turned else self._read(index, name, *shape)
+            layer[name] = torch.empty(shape).copy_(self._round(stored))
+        return layer
+
+    def _read(self, index: int, name: str, *shape: int) -> Tensor:
+        return self._checkpoint.read(f"{self.model.family.layer.format(index)}{name}.weight", *shape)
+
+
+def _rounding(settings: EngineSettings, source: Source) -> Rounding:
+    if getattr(source.checkpoint, "quantization", None):
+        return lambda matrix: matrix
+    dtype = getattr(torch, source.stored_dtype if settings.dtype == "auto" else settings.dtype)
+    if not settings.quantization:
+        return lambda matrix: matrix.to(dtype)
+    # The GPU's kernels round as the reference ones do.
+    kernels = (
+        ReferenceKernels(quantization=settings.quantization)
+        if find_gpu(settings)
+        else place_on_cpu(settings, source.stored_dtype, ALONE).kernels
+    )
+
+    def packed_and_read_back(matrix: Tensor) -> Tensor:
+        table = kernels.pack_embedding(matrix, kernels.pack_linear(matrix.to(dtype)))
+        return kernels.embed(torch.arange(len(matrix), dtype=torch.int32), table)
+
+    return packed_and_read_back
+
+
+def _examine(reader: Reader, reference: Reader, bound: float) -> Weights:
+    model, family = reader.model, reader.model.family
+    parts = ((*family.qkv, family.attention_out), (*family.mlp_in, family.mlp_out))
+    errors: list[list[float] | None] = [
+        [] if _alike(model, reference.model, part) else None for part in parts
+    ]
+    comparable = any(each is not None for each in errors)
+    rescaled = comparable and _norms_differ(reader, reference)
+    counts, zeros, total = torch.zeros(BINS, dtype=torch.float64), 0, 0
+    for index in progress(range(model.layers), f"Reading {reader.name}", unit="layer"):
+        layer = reader.layer(index)
+        for name in linear_shapes(model):
+            # In pieces, because a float32 bin cannot count past 2**24.
+            for piece in layer[name].flatten().split(2**24):
+                counts += piece.histc(BINS, -bound, bound)
+            zeros += layer[name].numel() - int(layer[name].count_nonzero())
+            total += layer[name].numel()
+        if not comparable:
+            continue
+        expected = layer if reader is reference else reference.layer(index)
+        if rescaled:
+            _scale_back(layer, expected, model)
+        for part, found in zip(parts, errors, strict=True):
+            if found is not None:
+                distance = torch.stack([layer[name].dist(expected[name]) for name in part]).norm()
+                size = torch.stack([expected[name].norm() for name in part]).norm()
+                found.append((distance / size).item())
+    return Weights((counts / total).tolist(), bound, zeros / total, errors[0], errors[1], rescaled)
+
+
+def _alike(model: Architecture, reference: Architecture, names: tuple[str, ...]) -> bool:
+    """Once a layer has been removed, nothing says which of the others belong together."""
+    ours, theirs = linear_shapes(model), linear_shapes(reference)
+    return model.layers == reference.layers and all(ours[name] == theirs.get(name) for name in names)
+
+
+def _norms_differ(reader: Reader, reference: Reader) -> bool:
+    return any(
+        not torch.allclose(ours, theirs, rtol=RESCALED_NORM, atol=1e-6)
+        for index in range(reader.model.layers)
+        for ours, theirs in zip(reader.norms(index).values(), reference.norms(index).values(), strict=True)
+    )
+
+
+def _scale_back(layer: Layer, reference: Layer, model: Architecture) -> None:
+    """Methods such as AWQ scale a channel up in one tensor and down in the one before, which is no error.
+
+    This moves such factors back. The layer that results computes the same function.
+    """
+    family = model.family
+    for norm, readers in ((family.attention_norm, family.qkv), (family.mlp_norm, family.mlp_in)):
+        for name in readers:
+            layer[name] *= (layer[norm] / reference[norm]).nan_to_num(1, 1, 1)
+
+    def take_row_factors(name: str, rows: int) -> Tensor:
+        ours, theirs = layer[name][-rows:], reference[name][-rows:]
+        factors = ((ours * theirs).sum(1) / theirs.square().sum(1)).nan_to_num(1, 1, 1)
+        factors = factors.where(factors > 0, 1)
+        ours /= factors[:, None]
+        return factors
+
+    values, up = family.qkv[-1], family.mlp_in[-1]
+    if layer[values].shape == reference[values].shape:
+        by_head = take_row_factors(values, model.kv_heads * model.head_dim).view(model.kv_heads, -1)
+        layer[family.attention_out] *= by_head.repeat_interleave(model.heads // model.kv_heads, 0).flatten()
+    # Without a gate, the activation stands between the two matrices.
+    if len(family.mlp_in) == 2 and layer[up].shape == reference[up].shape:
+        layer[family.mlp_out] *= take_row_factors(up, model.mlp_size)
