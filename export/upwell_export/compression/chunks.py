@@ -20,7 +20,7 @@ def read_chunks(path: Path, tokenizer: Tokenizer, count: int, length: int) -> Ch
     try:
         with path.open(encoding="utf-8-sig") as file:
             while True:
-                text += (more := file.read(min(max(len(text), 5 * wanted), len(text) + 2**24)))
+                text += (more := file.read(max(len(text), min(5 * wanted, 2**24))))
                 encoding = literal.encode(text)
                 if not more or len(encoding) >= wanted:
                     break

@@ -15,13 +15,13 @@ from typing import IO
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from upwell_engine import LLM, SamplingParams
 from upwell_engine.model.source import Source
 from upwell_engine.scoring import Scorer
 from upwell_engine.settings import EngineSettings
 from upwell_export.compression.chunks import Chunks, read_chunks
+from upwell_export.compression.progress import progress
+from upwell_export.compression.samples import sample_from_model
 from upwell_export.errors import ExportError
 
 LOGITS_AT_ONCE = 2**20
@@ -60,13 +60,7 @@ def evaluation_text(
         raise ExportError(f"scoring needs at least 1 chunk of {SHORTEST_CHUNK} tokens")
     if text:
         return read_chunks(text, sources[0].tokenizer, count, length)
-    start = sources[0].tokenizer.encode("The")[:1]
-    each = [
-        SamplingParams(max_tokens=length - 1, temperature=1, seed=SAMPLING_SEED + index, ignore_eos=True)
-        for index in range(count)
-    ]
-    results = LLM(variants[0].model, max_model_len=length).generate([start] * count, each)
-    return [start + result.outputs[0].token_ids for result in results]
+    return sample_from_model(variants[0].model, count, length, SAMPLING_SEED, exact=True)
 
 
 def scored_tokens(chunks: Chunks) -> int:
@@ -136,7 +130,7 @@ def _predictions(settings: EngineSettings, source: Source, chunks: Chunks) -> It
     gc.collect()  # The previous model's weights may hang in a reference cycle.
     scorer = Scorer(settings, source, max(map(len, chunks)))
     rows_at_once = max(1, LOGITS_AT_ONCE // source.model.vocab_size)
-    for chunk in tqdm(chunks, desc=f"scoring {settings.model}", unit="chunk", leave=False):
+    for chunk in progress(chunks, f"Scoring {settings.model}", unit="chunk"):
         position = len(chunk) // 2
         for step in scorer.logits(chunk[:-1], position):
             for logits in step.split(rows_at_once):

@@ -16,6 +16,8 @@ from upwell_export.compression import evaluation
 from upwell_export.compression.account import account
 from upwell_export.compression.chunks import read_chunks
 from upwell_export.compression.evaluation import evaluate, evaluation_text
+from upwell_export.compression.layers import LayeredModel
+from upwell_export.compression.samples import calibration_tokens
 from upwell_export.errors import ExportError
 
 
@@ -136,3 +138,9 @@ def test_the_account_of_a_student_shows_it_before_and_after(tiny_llama, tmp_path
     teacher, before, after = map(float, rows[3].split()[1:6:2])
     assert teacher == after != before
     assert rows[4].endswith("-> 0.0000 nats a token") and rows[5].endswith("-> 100.0%")
+
+
+def test_sampled_text_is_not_the_calibration_text(tiny_llama):
+    calibration = calibration_tokens(LayeredModel(tiny_llama), None, 4, 16).tolist()
+    chunks = evaluation_text([exact(tiny_llama)], None, 4, 16)
+    assert {tuple(row[:3]) for row in chunks}.isdisjoint(tuple(row[:3]) for row in calibration)
