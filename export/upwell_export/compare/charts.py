@@ -58,6 +58,7 @@ def histogram(number: int, weights: Weights, reference: Weights) -> str:
     axes.stairs(weights.histogram, edges, fill=True, color=colour(number), alpha=0.75)
     axes.stairs(reference.histogram, edges, color="black", linewidth=0.6)
     axes.set(ylim=(1e-5, 1), yscale="log", xlabel="Weight", ylabel="Share of weights")
+    axes.minorticks_off()
     return _data_url(figure)
 
 

@@ -59,7 +59,7 @@ class Reader:
 
 
 def _rounding(settings: EngineSettings, source: Source) -> Rounding:
-    if getattr(source.checkpoint, "quantization", None):
+    if source.checkpoint.quantization:
         return lambda matrix: matrix
     dtype = getattr(torch, source.stored_dtype if settings.dtype == "auto" else settings.dtype)
     if not settings.quantization:

@@ -81,7 +81,7 @@ def sample_from_model(
         firsts = random.Random(seed).choices(sorted(known - set(tokenizer.special_tokens)), k=samples)
         llm = LLM(
             name,
-            quantization=None if exact or getattr(source.checkpoint, "quantization", None) else "int8",
+            quantization=None if exact or source.checkpoint.quantization else "int8",
             max_model_len=length,
             max_num_seqs=SAMPLES_AT_ONCE,
         )

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -23,6 +24,8 @@ from upwell_server.bench.workloads import BenchError, Job
 from upwell_server.launcher import janitor
 
 START_SECONDS = 600
+# Below those that Linux hands to any connection, one of which could take a port before the server binds it.
+PORTS = range(20000, 32768)
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,13 @@ def upwell_serve(
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as held:
-        return [
-            held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+    ports = []
+    for port in random.SystemRandom().sample(PORTS, 100 + count):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            return ports
+    raise BenchError(f"found no free port on 127.0.0.1 from {PORTS.start} to {PORTS.stop - 1}")
 
 
 @contextlib.contextmanager

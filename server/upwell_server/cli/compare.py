@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import math
 import os
 import re
 import shlex
@@ -59,13 +58,11 @@ def command(
     chunk_length: Annotated[int, Option(min=SHORTEST_CHUNK, help="Tokens in a chunk.")] = 512,
     max_kl: Annotated[
         float | None,
-        Option(
-            min=0, help=f"Recommend nothing with a larger KL divergence. Without any limit: {DEFAULT_MAX_KL}."
-        ),
+        Option(help=f"Recommend nothing with a larger KL divergence. Without any limit: {DEFAULT_MAX_KL}."),
     ] = None,
     max_perplexity_increase: Annotated[
         float | None,
-        Option(min=0, metavar="PERCENT", help="Recommend nothing whose perplexity rises by more."),
+        Option(metavar="PERCENT", help="Recommend nothing whose perplexity rises by more."),
     ] = None,
     workload: Annotated[
         list[str] | None,
@@ -120,8 +117,9 @@ def command(
 
 
 def _limits(kl: float | None, perplexity_increase: float | None) -> Limits:
-    if math.isnan(kl or 0) or math.isnan(perplexity_increase or 0):
-        raise InvalidArgument("a quality limit must be a number")
+    for flag, limit in (("--max-kl", kl), ("--max-perplexity-increase", perplexity_increase)):
+        if limit is not None and not limit >= 0:  # NaN fails this too.
+            raise InvalidArgument(f"{flag} must be 0 or more, not {limit:g}")
     return Limits(DEFAULT_MAX_KL if kl is None and perplexity_increase is None else kl, perplexity_increase)
 
 

@@ -1,23 +1,31 @@
 import json
 import shutil
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import typer
-from typer.testing import CliRunner
 
 from upwell_engine.settings import EngineSettings
 from upwell_server.cli import compare
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     app = typer.Typer()
     app.command()(compare.command)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
-    yield lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+    def invoke(*words):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            app(list(map(str, words)))
+        stdout, stderr = capsys.readouterr()
+        return SimpleNamespace(complaint=ending.value.code, stdout=stdout, stderr=stderr)
+
+    yield invoke
     for number, handler in handlers.items():
         signal.signal(number, handler)
 
@@ -33,7 +41,7 @@ def test_variants_are_served_and_one_that_fails_loses_no_other(run, tiny_llama, 
 
     found = json.loads(done.stdout)
     served, failed = found["results"]
-    assert done.exit_code == 1 and f"could not serve {unservable}" in done.stderr
+    assert f"could not serve {unservable}" in done.complaint
     assert (found["version"], found["scored_tokens"], found["recommended"]) == (1, 30, served["name"])
     assert list(served["served"]["tokens_per_second"]) == ["single", "eight"]
     # The launcher alone is far smaller: this takes Triton and the engine.
@@ -49,7 +57,7 @@ def test_quantization_adds_variants(run, tiny_llama, tmp_path):
     flags = "--quantization int8 --quantization int4 --text text --no-speed -o new/report.html"
     done = run(tiny_llama, *flags.split())
     heading, *rows = (line.split() for line in done.stdout.splitlines()[:4])
-    assert done.exit_code == 0 and "Memory" not in heading and "510 tokens of text" in done.stdout
+    assert not done.complaint and "Memory" not in heading and "510 tokens of text" in done.stdout
     exact, int8, int4 = (float(row[4]) for row in rows)
     assert exact == 0 < int8 < int4 and rows[2][-2:] == ["--quantization", "int4"]
     assert "Quality against size" in (tmp_path / "new/report.html").read_text()
@@ -80,7 +88,8 @@ def test_a_variant_takes_engine_flags(tmp_path):
         (["--quantization", "int3"], "one of int8, int4"),
         (["--workload", "idle"], "no workload 'idle'"),
         (["--workload", "busy", "--no-speed"], "cannot take --workload"),
-        (["--max-kl", "nan"], "must be a number"),
+        (["--max-kl", "nan"], "--max-kl must be 0 or more"),
+        (["--max-perplexity-increase", "-1"], "must be 0 or more, not -1"),
         (["--text", "absent.txt"], "cannot read absent.txt"),
         (["-o", "MODEL/config.json"], "not an earlier report"),
         (["-o", "MODEL/config.json/report.html"], "cannot write"),
@@ -88,5 +97,5 @@ def test_a_variant_takes_engine_flags(tmp_path):
 )
 def test_bad_options_are_refused_before_any_work(run, tiny_llama, tmp_path, words, complaint):
     done = run(tiny_llama, *(word.replace("MODEL", tiny_llama) for word in words))
-    assert done.exit_code == 1 and complaint in done.stderr
-    assert len(done.stderr.splitlines()) == 1 and not any(tmp_path.iterdir())
+    assert complaint in done.complaint
+    assert not done.stderr and not any(tmp_path.iterdir())

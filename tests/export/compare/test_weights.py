@@ -35,9 +35,10 @@ def test_an_error_shows_in_its_own_layer(tiny_llama, tmp_path):
 
     assert found.attention_error == [0, 0] and found.mlp_error == [0, pytest.approx(error.item())]
     assert found.zeros == pytest.approx(96 * 64 / len(values))
-    in_middle_bin = values.abs() < found.bound / len(found.histogram)
-    assert found.histogram[len(found.histogram) // 2] == pytest.approx(in_middle_bin.float().mean(), abs=1e-4)
-    assert sum(found.histogram) == pytest.approx((values.abs() <= found.bound).float().mean(), abs=1e-4)
+    in_middle_bin = (values.abs() < found.bound / len(found.histogram)).float().mean().item()
+    shown = (values.abs() <= found.bound).float().mean().item()
+    assert found.histogram[len(found.histogram) // 2] == pytest.approx(in_middle_bin, abs=1e-4)
+    assert sum(found.histogram) == pytest.approx(shown, abs=1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
