@@ -1,0 +1,75 @@
+"""GPTQ (Frantar et al., 2022): round one input's weights at a time, and let the rest make up for the error.
+
+The target is the float model's output, not the float weights' output on inputs that earlier rounding has
+already disturbed. So each matrix also takes back what it can of the error before it.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from upwell_export.compression.layers import Layer, LayeredModel
+from upwell_export.compression.solver import inverse_factor, solve
+from upwell_export.compression.walk import Stage, Stream, mean_product
+from upwell_export.quantize.grid import Grid, Rounded, Scheme
+
+
+def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[Layer, dict[str, Rounded]]]:
+    family = model.architecture.family
+    stream, original = Stream(model, tokens), Stream(model, tokens)
+    for layer in model.layers("GPTQ"):
+        rounded = {}
+        for stage, ideal in zip(stream.through(layer), original.through(layer.copy()), strict=True):
+            weight = torch.cat(list(stage.weights.values()))
+            if stage.weights.keys() & {family.attention_out, family.mlp_out}:
+                hessian, pull = _toward_residual(weight, stage, ideal, stream.hidden, original.hidden)
+            else:
+                hessian, pull = _toward_outputs(weight, stage.inputs, ideal.inputs)
+            grid, solved = round_with_feedback(weight, hessian, pull, scheme)
+            sizes = [len(each) for each in stage.weights.values()]
+            parts = zip(solved.split(sizes), grid.scales.split(sizes), grid.zeros.split(sizes), strict=True)
+            for (name, own), (values, scales, zeros) in zip(stage.weights.items(), parts, strict=True):
+                rounded[name] = Grid(scheme, scales, zeros).round(own.copy_(values))
+        yield layer, rounded
+
+
+def _toward_outputs(weight: Tensor, inputs: Tensor, ideal_inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The Hessian, and the mean of (what the outputs lack) xᵀ."""
+    return mean_product(inputs, inputs), weight @ mean_product(ideal_inputs - inputs, inputs)
+
+
+def _toward_residual(
+    weight: Tensor, stage: Stage, ideal: Stage, hidden: Tensor, ideal_hidden: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same for a matrix that adds to the residual stream, and so can mend that stream's drift too."""
+    # Norms divide an error by the size of its token's state, and a few tokens' states are huge.
+    sizes = ideal_hidden.norm(dim=1, keepdim=True)
+    shares = (sizes.median() / sizes).nan_to_num(1).clamp(max=1).to(stage.inputs.dtype)
+    inputs = stage.inputs * shares
+    hessian, pull = _toward_outputs(weight, inputs, ideal.inputs * shares)
+    return hessian, pull + mean_product((ideal_hidden - hidden).mul_(shares), inputs)
+
+
+def round_with_feedback(weight: Tensor, hessian: Tensor, pull: Tensor, scheme: Scheme) -> tuple[Grid, Tensor]:
+    """A grid, and the matrix on it.
+
+    The busiest inputs go first, while most others can still make up for them. The grid is fixed beforehand,
+    so groups stay runs of neighbouring inputs and no reader needs to know the order.
+    """
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    back = order.argsort()
+    factor = inverse_factor(hessian[order[:, None], order])
+    target = weight[:, order] + pull[:, order] @ factor.T @ factor
+    harm = factor.diagonal()[back].pow(-2).view(-1, scheme.group_size)
+    grid = Grid.searched(target[:, back], scheme, lambda errors: errors.square_().mul_(harm).sum(2))
+
+    scales, zeros = grid.scales[..., 0].T.contiguous(), grid.zeros[..., 0].T.contiguous()
+    ladders = list(zip(scales, scheme.lowest - zeros, scheme.highest - zeros, strict=True))
+    groups = (order // scheme.group_size).tolist()
+
+    def nearest(index: int, columns: Tensor, pivots: Tensor) -> Tensor:
+        scale, lowest, highest = ladders[groups[index]]
+        return (columns[0] / scale).round_().clamp_(lowest, highest).mul_(scale)
+
+    return grid, solve(target, factor, nearest)[:, back]

@@ -1,0 +1,65 @@
+"""The layer-by-layer walk and the solver, which pruning uses too."""
+
+import pytest
+import torch
+
+from tests.export.quantize.support import FAMILIES
+from tests.support.checkpoints import load_reference
+from upwell_export.compression import walk
+from upwell_export.compression.layers import LayeredModel
+from upwell_export.compression.solver import DAMPINGS, inverse_factor, solve
+from upwell_export.errors import ExportError
+
+TOKENS = torch.randint(3, 259, (3, 40), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.03)])
+@torch.no_grad()
+def test_each_linear_layer_sees_what_it_sees_in_transformers(
+    checkpoint, family, dtype, tolerance, monkeypatch
+):
+    monkeypatch.setattr(walk, "matmul_dtype", lambda: dtype)
+    monkeypatch.setattr(walk, "TOKENS_AT_ONCE", 80)
+    network, seen = load_reference(checkpoint(family))[0], {}
+    for name, module in network.named_modules():
+        module.register_forward_pre_hook(lambda _, inputs, name=name: seen.update({name: inputs}))
+    network(TOKENS)
+
+    model = LayeredModel(checkpoint(family))
+    stream = walk.Stream(model, TOKENS)
+    for layer in model.layers("Walking"):
+        stages = list(stream.through(layer))
+        assert len(stages) == 4
+        for stage in stages:
+            for name in stage.weights:
+                inputs = seen[layer.prefix + name][0].flatten(0, 1)
+                hessian = inputs.T @ inputs / len(inputs)
+                assert (stage.inputs - inputs).norm() < tolerance * inputs.norm()
+                assert (stage.hessian() - hessian).norm() < tolerance * hessian.norm()
+                assert torch.allclose(stage.input_norms(), hessian.diagonal().sqrt(), rtol=3 * tolerance)
+
+
+def test_later_stages_see_changed_weights(checkpoint):
+    model = LayeredModel(checkpoint("llama"))
+    stages = walk.Stream(model, TOKENS).through(model.layer(0))
+    next(stages).weights["self_attn.v_proj"].zero_()
+    assert not next(stages).inputs.any()
+    assert model.layer(0).tensors["self_attn.v_proj.weight"].all()
+
+
+def test_the_solver_makes_the_least_squares_amends_across_blocks():
+    torch.manual_seed(0)
+    inputs, weight, zeroed = torch.randn(900, 300) @ torch.randn(300, 300), torch.randn(5, 300), 150
+    hessian = inputs.T @ inputs / len(inputs)
+    solved = solve(weight, inverse_factor(hessian), lambda index, columns, _: columns[0] * (index >= zeroed))
+    damped = hessian + DAMPINGS[0] * hessian.diagonal().mean() * torch.eye(300)
+    best = torch.linalg.solve(damped[zeroed:, zeroed:], damped[zeroed:] @ weight.T).T
+    assert not solved[:, :zeroed].any()
+    assert torch.allclose(solved[:, zeroed:], best, atol=1e-3)
+
+
+def test_silent_inputs_are_solvable_and_infinite_ones_are_refused():
+    assert inverse_factor(torch.zeros(4, 4)).isfinite().all()
+    with pytest.raises(ExportError, match="not finite"):
+        inverse_factor(torch.full((4, 4), torch.inf))
