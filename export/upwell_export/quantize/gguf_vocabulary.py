@@ -1,6 +1,7 @@
 """Puts a tokenizer in a GGUF file. llama.cpp has its own tokenizers, so ours must be one that it can name."""
 
 import json
+import logging
 import re
 from typing import Any
 
@@ -34,12 +35,13 @@ def add_vocabulary(file: gguf.GGUFWriter, model: LayeredModel) -> None:
     if bpe["type"] != "BPE" or not bpe["merges"]:
         raise _unknown(f"it is {bpe['type']} with no merges")
     pieces = {index: piece for piece, index in model.tokenizer.vocabulary().items()}
-    if max(pieces) >= size:
-        raise _unknown(f"it has the token {max(pieces)}, and the model has only {size} embeddings")
+    if max(bpe["vocab"].values()) >= size:
+        raise _unknown(f"it has {len(bpe['vocab'])} tokens, and the model has only {size} embeddings")
     tokens = [pieces.get(index, f"[PAD{index}]") for index in range(size)]
     types = [gguf.TokenType.NORMAL if index in pieces else gguf.TokenType.UNUSED for index in range(size)]
     for added in described["added_tokens"]:
-        types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        if added["id"] < size:  # Some tokenizers add a padding token that their model never got.
+            types[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
 
     marked, bare = model.tokenizer.encode("a"), model.tokenizer.encode("a", add_special_tokens=False)
     if bpe["byte_fallback"]:
@@ -61,6 +63,7 @@ def add_vocabulary(file: gguf.GGUFWriter, model: LayeredModel) -> None:
     file.add_token_list(tokens)
     file.add_token_types(types)
 
+    logging.getLogger("gguf.vocab").setLevel(logging.ERROR)  # It warns about templates for pairs of texts.
     special = gguf.SpecialVocab(model.folder, n_vocab=size)
     special.add_special_token = {"bos": marked[0] != bare[0], "eos": marked[-1] != bare[-1]}
     # A file has three places for tokens that end a reply.
