@@ -4,10 +4,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.export.quantize.support import prose, tiny
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from upwell_engine.model.source import Source
 from upwell_engine.settings import EngineSettings
 from upwell_export.compare.weights import examine_weights
+from upwell_export.quantize.pipeline import quantize
 
 
 def examine(reference, model, **settings):
@@ -84,3 +86,17 @@ def test_other_shapes_are_not_comparable(tiny_llama, tmp_path, config, attention
     found = examine(tiny_llama, write_tiny_checkpoint(tmp_path, **config))
     assert found.mlp_error is None and (found.attention_error is not None) == attention_compares
     assert sum(found.histogram) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "method"),
+    [("llama", "small.gguf", "rtn"), ("gpt2", "small", "gptq"), ("llama", "small", "awq")],
+)
+def test_quantised_checkpoints_are_read_as_the_weights_they_stand_for(tmp_path, family, name, method):
+    source, text = tiny(tmp_path / "source", family), tmp_path / "text"
+    text.write_text(prose(300))
+    quantize(source, tmp_path / name, method=method, calibration=None if method == "rtn" else text)
+    found = examine(source, str(tmp_path / name))
+    assert found.rescaled == (method == "awq")
+    # Rows in the wrong order, or a matrix the wrong way round, would give about 1.4.
+    assert all(0.05 < error < 0.4 for error in found.attention_error + found.mlp_error)

@@ -9,25 +9,11 @@ from upwell_engine.settings import EngineSettings
 from upwell_export.compression.evaluation import evaluate, evaluation_text
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gpt2"]
-WORDS = [
-    "the",
-    "tide",
-    "brings",
-    "cold",
-    "water",
-    "up",
-    "from",
-    "deep",
-    "sea",
-    "and",
-    "fish",
-    "follow",
-    "it.",
-]
+SENTENCE = "the tide brings cold water up from deep sea and fish follow it."
 
 
 def prose(words, seed=0):
-    return " ".join(random.Random(seed).choices(WORDS, k=words))
+    return " ".join(random.Random(seed).choices(SENTENCE.split(), k=words))
 
 
 def merging_tokenizer(splitter=None):
