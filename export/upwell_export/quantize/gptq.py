@@ -11,7 +11,7 @@ from torch import Tensor
 
 from upwell_export.compression.layers import Layer, LayeredModel
 from upwell_export.compression.solver import inverse_factor, solve
-from upwell_export.compression.walk import Stage, Stream, mean_product
+from upwell_export.compression.walk import TOKENS_AT_ONCE, Stage, Stream, mean_product
 from upwell_export.quantize.grid import Grid, Rounded, Scheme
 
 
@@ -46,20 +46,24 @@ def _toward_residual(
     # Norms divide an error by the size of its token's state, and a few tokens' states are huge.
     sizes = ideal_hidden.norm(dim=1, keepdim=True)
     shares = (sizes.median() / sizes).nan_to_num(1).clamp(max=1).to(stage.inputs.dtype)
+    lacking, turned = ideal_hidden - hidden, weight.T.to(stage.inputs.dtype)
+    # In pieces, because the MLP's activations are the largest thing in memory.
+    for start in range(0, len(lacking), TOKENS_AT_ONCE):
+        rows = slice(start, start + TOKENS_AT_ONCE)
+        lacking[rows] += (ideal.inputs[rows] - stage.inputs[rows]) @ turned
     inputs = stage.inputs * shares
-    hessian, pull = _toward_outputs(weight, inputs, ideal.inputs * shares)
-    return hessian, pull + mean_product((ideal_hidden - hidden).mul_(shares), inputs)
+    return mean_product(inputs, inputs), mean_product(lacking.mul_(shares), inputs)
 
 
 def round_with_feedback(weight: Tensor, hessian: Tensor, pull: Tensor, scheme: Scheme) -> tuple[Grid, Tensor]:
-    """A grid, and the matrix on it.
+    """A grid, and the matrix on it. `hessian` is reordered in place.
 
     The busiest inputs go first, while most others can still make up for them. The grid is fixed beforehand,
     so groups stay runs of neighbouring inputs and no reader needs to know the order.
     """
     order = hessian.diagonal().argsort(descending=True, stable=True)
     back = order.argsort()
-    factor = inverse_factor(hessian[order[:, None], order])
+    factor = inverse_factor(hessian.copy_(hessian[order[:, None], order]))
     target = weight[:, order] + pull[:, order] @ factor.T @ factor
     harm = factor.diagonal()[back].pow(-2).view(-1, scheme.group_size)
     grid = Grid.searched(target[:, back], scheme, lambda errors: errors.square_().mul_(harm).sum(2))

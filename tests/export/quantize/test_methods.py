@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 from tests.export.quantize.support import FAMILIES, divergences, tiny
 from upwell_export.compression import walk
 from upwell_export.compression.layers import LayeredModel
+from upwell_export.quantize import gptq
 from upwell_export.quantize.awq import rescale
 from upwell_export.quantize.grid import Grid, Scheme
 from upwell_export.quantize.pipeline import quantize
@@ -78,5 +79,17 @@ def test_calibrated_methods_beat_rounding_on_other_text(family, suffix, texts, t
         quantize(source, tmp_path / f"{method}{suffix}", method=method, calibration=text).output
         for method, text in calibrations.items()
     ]
-    rtn, gptq, awq = divergences(source, results, texts[1])
-    assert gptq < 0.6 * rtn and awq < 0.6 * rtn
+    by_rtn, by_gptq, by_awq = divergences(source, results, texts[1])
+    assert by_gptq < 0.6 * by_rtn and by_awq < 0.6 * by_rtn
+
+
+def test_gptq_aims_at_the_float_models_residual_stream(monkeypatch):
+    monkeypatch.setattr(gptq, "TOKENS_AT_ONCE", 48)
+    torch.manual_seed(0)
+    weight, inputs, ideal_inputs = torch.randn(8, 16), torch.randn(200, 16), torch.randn(200, 16)
+    hidden, ideal_hidden = torch.randn(200, 8), torch.randn(200, 8).sign()
+    hessian, pull = gptq._toward_residual(
+        weight, walk.Stage({}, inputs), walk.Stage({}, ideal_inputs), hidden, ideal_hidden
+    )
+    best = torch.linalg.lstsq(inputs, ideal_hidden + ideal_inputs @ weight.T - hidden).solution.T
+    assert torch.allclose(weight + pull @ hessian.inverse(), best, atol=1e-4)
