@@ -105,7 +105,8 @@ class CheckpointWriter:
         self._write_shard()
         write_json(self.folder / "config.json", config)
         copy_companions(companions_from, self.folder)
-        count, files = len(self._shards), {}
+        count = len(self._shards)
+        files: dict[str, str] = {}
         for index, names in enumerate(self._shards):
             file = f"model-{index + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
             (self.folder / f"shard-{index}").rename(self.folder / file)

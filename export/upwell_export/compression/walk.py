@@ -6,7 +6,7 @@ for layer in model.layers("Pruning"):
         ...  # Change stage.weights in place. What follows sees the change.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from upwell_export.compression.layers import Layer, LayeredModel
 
 TOKENS_AT_ONCE = 1024
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),

@@ -52,7 +52,7 @@ class GgufWriter:
         _refuse_variants(model.architecture)
         self._add_sizes()
         if model.architecture.rope_frequencies is not None:
-            self._add_rope()
+            self._add_rope(model.architecture.rope_frequencies)
         add_vocabulary(self._file, model)
 
     def add(self, layer: Layer, rounded: dict[str, Rounded]) -> int:
@@ -112,7 +112,7 @@ class GgufWriter:
         add_eps = file.add_layer_norm_eps if model.family.norms_have_bias else file.add_layer_norm_rms_eps
         add_eps(model.norm_eps)
 
-    def _add_rope(self) -> None:
+    def _add_rope(self, frequencies: Tensor) -> None:
         file, model = self._file, self._model.architecture
         rope = AutoConfig.for_model(**self._model.config).rope_parameters
         kind, base = rope["rope_type"], float(rope["rope_theta"])
@@ -120,7 +120,7 @@ class GgufWriter:
         file.add_rope_freq_base(base)
         if kind == "llama3" and self._kind == gguf.MODEL_ARCH.LLAMA:
             unscaled = base ** -(torch.arange(0, model.head_dim, 2) / model.head_dim)
-            file.add_tensor("rope_freqs.weight", (unscaled / model.rope_frequencies).numpy())
+            file.add_tensor("rope_freqs.weight", (unscaled / frequencies).numpy())
         elif kind in ("linear", "yarn") and rope.get("factor"):
             file.add_rope_scaling_type(gguf.RopeScalingType(kind))
             file.add_rope_scaling_factor(float(rope["factor"]))
