@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -23,15 +24,31 @@ def command(
         list[str] | None,
         typer.Option(help=f"A Triton server. May be repeated. Default: {DEFAULT_URL}.", show_default=False),
     ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(help="A TOML file of variants and routes, in place of --url.", metavar="FILE"),
+    ] = None,
+    state_file: Annotated[
+        Path | None,
+        typer.Option(
+            help="Where canaries are recorded without Redis. Default: beside --config.", metavar="FILE"
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(help="The port to listen on.", min=1, max=65535)] = DEFAULT_PORT,
 ) -> None:
     """Serve OpenAI, TGI and Ollama clients in front of Triton servers."""
+    from upwell_server.gateway.routing.config import FleetConfig
     from upwell_server.gateway.server import run
 
+    if url and config:
+        sys.exit("upwell: --url cannot go with --config, which lists the servers")
+    if state_file and not config:
+        sys.exit("upwell: --state-file needs --config")
     try:
         if "redis" not in gateway and (redis := os.environ.get(REDIS_VARIABLE)):
             gateway["redis"] = redis_url(f"${REDIS_VARIABLE}", redis)
-        run(url or [DEFAULT_URL], host, port, GatewaySettings.from_dict(gateway))
+        fleet = FleetConfig.read(config, state_file) if config else FleetConfig.of_urls(url or [DEFAULT_URL])
+        run(fleet, host, port, GatewaySettings.from_dict(gateway))
     except (LaunchError, EngineError, UpwellError, OSError) as error:
         sys.exit(f"upwell: {error}")

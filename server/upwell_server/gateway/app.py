@@ -1,6 +1,6 @@
 """The gateway as an ASGI application."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -9,27 +9,30 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from upwell_server.gateway import conversation, health, ollama, predict, tasks, tgi
+from upwell_server.gateway import conversation, feedback, health, ollama, predict, tasks, tgi
+from upwell_server.gateway.canary import control
 from upwell_server.gateway.dialects import dialect_of
 from upwell_server.gateway.errors import Refusal
 from upwell_server.gateway.fields import explain
 from upwell_server.gateway.front import KEYLESS_PATHS, Front
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.openai import chat, completions, embeddings, models
+from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.service import Gateway
 from upwell_server.gateway.settings import GatewaySettings
 
 ROUTERS = [
     each.router
     for each in (chat, completions, embeddings, models, tgi, ollama, conversation, predict, tasks, health)
-]
+] + [feedback.router, control.router]
 
 
-def create_app(urls: Sequence[str], settings: GatewaySettings, keys: Keys) -> FastAPI:
-    gateway = Gateway(urls, settings)
+def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> FastAPI:
+    gateway = Gateway(fleet, settings)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        gateway.fleet.start()
         yield
         await gateway.close()
 
@@ -62,8 +65,8 @@ async def _refuse_route(request: Request, error: HTTPException) -> Response:
 
 
 def _declare_keys(schema: dict[str, Any]) -> None:
-    schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    schema["components"]["securitySchemes"]["key"] = {"type": "http", "scheme": "bearer"}
     for path, operations in schema["paths"].items():
         for method, operation in operations.items():
             if method != "get" or path not in KEYLESS_PATHS:
-                operation["security"] = [{"key": []}]
+                operation.setdefault("security", [{"key": []}])

@@ -1,19 +1,32 @@
 """One Triton server, and what it was last seen to hold."""
 
 import asyncio
+import logging
 import math
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 
-from upwell_client import AsyncClient, Completion, Unavailable, UnknownModel, UpwellError
+from upwell_client import (
+    AsyncClient,
+    Completion,
+    DeadlineExceeded,
+    InvalidArgument,
+    Unavailable,
+    UnknownModel,
+    UpwellError,
+)
+from upwell_client.errors import is_full, unreachable
 from upwell_server.gateway.request import GenerationRequest
 
 PROBE_SECONDS = 5.0
+CHECK_EVERY_SECONDS = 1.0
 REMEMBER_SECONDS = 5.0
+# A server that passes its checks, but fails this many requests in a row, is the last choice for this long.
+FAILURES_IN_A_ROW, LAST_CHOICE_SECONDS = 3, 5.0
 TEXT_SUFFIX = "_text"
 
 Info = dict[str, Any]
@@ -24,9 +37,11 @@ Value = TypeVar("Value")
 
 _TASK_OF_OUTPUT: dict[str, Task] = {"embedding": "embed", "probabilities": "classify"}
 
+log = logging.getLogger(__name__)
+
 
 class Remembered(Generic[Value]):
-    """Asked for again only when a request finds it old, so an idle gateway makes no calls."""
+    """Asked for again only when someone wants it, and once for all who want it together."""
 
     def __init__(self, fetch: Callable[[], Awaitable[Value]], value: Value) -> None:
         self.value = value
@@ -59,7 +74,56 @@ class Backend:
         self.client = AsyncClient(url)
         self.llm: Remembered[Info | None] = Remembered(self._fetch_llm, None)
         self.exported: Remembered[dict[str, Task]] = Remembered(self._fetch_exported, {})
+        self.state: Remembered[Health] = Remembered(self._check, "ready")
         self.open_requests = 0
+        self._failures, self._last_failure = 0, -math.inf
+        self._impatient: set[asyncio.Timeout] = set()
+
+    @property
+    def is_failing(self) -> bool:
+        """Without this, a server that fails at once would always look the least loaded."""
+        is_recent = time.monotonic() - self._last_failure < LAST_CHOICE_SECONDS
+        return self._failures >= FAILURES_IN_A_ROW and is_recent
+
+    async def watch(self, is_alone: bool) -> None:
+        """A lone server gets every request anyway, so it is left in peace while it is well."""
+        logged = "ready"
+        while True:
+            if not is_alone or self.state.value != "ready":
+                await self.state.refresh()
+            if self.state.value != logged:
+                logged = self.state.value
+                log.info("%s is %s", self.client.url, logged)
+            await asyncio.sleep(CHECK_EVERY_SECONDS)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Counts a request as load. If the server fails it, the next check comes at once."""
+        self.open_requests += 1
+        try:
+            yield
+        except UpwellError as error:
+            if not (isinstance(error, InvalidArgument) or is_full(error)):
+                self._failures, self._last_failure = self._failures + 1, time.monotonic()
+                self.state.refresh()
+            raise
+        else:
+            self._failures = 0
+        finally:
+            self.open_requests -= 1
+
+    @asynccontextmanager
+    async def until_silent(self) -> AsyncIterator[None]:
+        """Ends the block if a check goes unanswered. A host that hangs or vanishes closes no connection."""
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._impatient.add(wait)
+                try:
+                    yield
+                finally:
+                    self._impatient.discard(wait)
+        except TimeoutError:
+            raise unreachable(self.client.url, f"it was silent for {PROBE_SECONDS:g} s") from None
 
     async def generate(self, request: GenerationRequest) -> AsyncGenerator[Completion, None]:
         client, options = self.client, request.sampling
@@ -71,16 +135,12 @@ class Backend:
         else:
             whole, streamed, given = client.chat, client.stream_chat, request.messages
             options = options | {"tools": request.tools, "session_id": request.session_id}
-        self.open_requests += 1
-        try:
-            if request.stream:
-                async with aclosing(streamed(given, **options)) as chunks:
-                    async for chunk in chunks:
-                        yield chunk
-            else:
-                yield await whole(given, **options)
-        finally:
-            self.open_requests -= 1
+        if request.stream:
+            async with aclosing(streamed(given, **options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        else:
+            yield await whole(given, **options)
 
     async def tokenize(self, text: str) -> list[int]:
         inputs = {"QUERY": np.array([[text]], object)}
@@ -96,8 +156,15 @@ class Backend:
         return str(outputs["OUTPUT"].item().decode())
 
     async def health(self) -> Health:
+        await self.state.refresh()
+        return self.state.value
+
+    async def _check(self) -> Health:
         """Triton's own routes stay green beside a dead engine, so this asks the engine."""
         await self.llm.refresh()
+        if isinstance(self.llm.error, DeadlineExceeded):
+            while self._impatient:
+                self._impatient.pop().reschedule(0)
         if self.llm.error:
             return "restarting" if isinstance(self.llm.error, Unavailable) else "down"
         with suppress(UpwellError):

@@ -25,10 +25,10 @@ REDIS_PAUSE_SECONDS = 2.0
 log = logging.getLogger(__name__)
 
 
-def cache_key(request: GenerationRequest, info: Info) -> str:
+def cache_key(request: GenerationRequest, variant: str, info: Info) -> str:
     # Only the top level is sorted: the order of a schema's or a tool's keys changes the answer.
     asked = [request.prompt, request.messages, request.tools, sorted(request.sampling.items())]
-    spelled = msgspec.json.encode([request.caller, info["model"], info["revision"], *asked])
+    spelled = msgspec.json.encode([request.caller, variant, info["model"], info["revision"], *asked])
     return KEY_PREFIX + hashlib.sha256(spelled).hexdigest()
 
 

@@ -24,7 +24,9 @@ from upwell_server.gateway.bodies import read_body
 from upwell_server.gateway.dialects import dialect_of
 from upwell_server.gateway.errors import Refusal
 from upwell_server.gateway.keys import Keys
-from upwell_server.gateway.settings import GatewaySettings
+from upwell_server.gateway.ratings import answer_id
+from upwell_server.gateway.request import VISIT, Visit
+from upwell_server.gateway.settings import ADMIN_PREFIX, GatewaySettings
 
 KEYLESS_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"}
 """Anyone may GET these."""
@@ -40,7 +42,8 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, exchange = time.perf_counter(), _Exchange(receive, send)
+        began, exchange = time.perf_counter(), _Exchange(scope, receive, send)
+        VISIT.set(exchange.visit)
         metrics.OPEN_REQUESTS.inc()
         try:
             await exchange.run(self._app, scope, await self._admit(scope, receive))
@@ -57,8 +60,12 @@ class Front:
 
     async def _admit(self, scope: Scope, receive: Receive) -> bytes:
         headers = dict(scope["headers"])
-        if scope["method"] not in ("GET", "HEAD") or scope["path"] not in KEYLESS_PATHS:
-            scope["caller"] = self._keys.caller(headers.get(b"authorization", b""))
+        authorization = headers.get(b"authorization", b"")
+        if scope["path"].startswith(ADMIN_PREFIX):
+            scope["caller"] = self._keys.admin(authorization)
+        elif scope["method"] not in ("GET", "HEAD") or scope["path"] not in KEYLESS_PATHS:
+            scope["caller"] = self._keys.caller(authorization)
+        VISIT.get().user = headers.get(b"x-upwell-user", b"").decode(errors="replace")
         body = await read_body(receive, int(headers.get(b"content-length", 0)), self._settings)
         # `curl -d` calls its JSON a form. But so could any web page, which may not send JSON here unasked.
         if b"origin" not in headers:
@@ -69,8 +76,9 @@ class Front:
 
 
 class _Exchange:
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self.visit = Visit()
         self._unread: list[Message] = []
         self._complete = False
         self.status = 0
@@ -102,6 +110,10 @@ class _Exchange:
         return self._unread.pop() if self._unread else await asyncio.shield(self._gone)
 
     async def _pass_on(self, message: Message) -> None:
+        if "status" in message and (variant := self.visit.variant):
+            named = answer_id(variant, self.visit.nonce, self._scope["caller"])
+            added = [(b"x-upwell-variant", variant.encode()), (b"x-request-id", named.encode())]
+            message["headers"] = [*message["headers"], *added]
         await self._send(message)
         if "status" in message:
             self.status = message["status"]

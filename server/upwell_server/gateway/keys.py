@@ -1,4 +1,4 @@
-"""API keys. Only their digests are kept."""
+"""API keys and admin keys. Only their digests are kept."""
 
 import hashlib
 import hmac
@@ -7,32 +7,47 @@ from pathlib import Path
 
 from upwell_engine.errors import InvalidArgument
 from upwell_server.gateway.errors import Refusal
-from upwell_server.gateway.settings import KEY_VARIABLE
+from upwell_server.gateway.settings import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 
 
 class Keys:
     def __init__(self, file: str | None) -> None:
         """Reads the environment and `file`. No message quotes a key."""
-        listed = [key.strip() for key in os.environ.get(KEY_VARIABLE, "").split(",")]
-        keys = [_checked(key, f"${KEY_VARIABLE}") for key in listed if key]
+        keys, admin_keys = _read_variable(KEY_VARIABLE), _read_variable(ADMIN_KEY_VARIABLE)
         if file is not None:
             keys += _read_file(file)
+        if set(keys) & set(admin_keys):
+            raise InvalidArgument(f"${ADMIN_KEY_VARIABLE} must not hold a key that is also an API key")
         self._digests = [hashlib.sha256(key.encode()).digest() for key in keys]
+        self._admin_digests = [hashlib.sha256(key.encode()).digest() for key in admin_keys]
 
     def __bool__(self) -> bool:
         return bool(self._digests)
 
     def caller(self, authorization: bytes) -> str:
         """Names the holder of the header's key without revealing it. Empty if no key is required."""
-        if not self._digests:
-            return ""
-        scheme, _, key = authorization.partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        # Every key is compared in full, so the time taken tells nothing.
-        matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        if not matches or scheme.lower() != b"bearer":
-            raise Refusal(401, "a valid API key is required, in the header `Authorization: Bearer KEY`")
-        return digest.hex()
+        return _holder(authorization, self._digests, "API key") if self._digests else ""
+
+    def admin(self, authorization: bytes) -> str:
+        """As `caller`, but a key is always required."""
+        if not self._admin_digests:
+            raise Refusal(401, f"an admin key is required, and the gateway has none in ${ADMIN_KEY_VARIABLE}")
+        return _holder(authorization, self._admin_digests, "admin key")
+
+
+def _holder(authorization: bytes, digests: list[bytes], noun: str) -> str:
+    scheme, _, key = authorization.partition(b" ")
+    digest = hashlib.sha256(key.strip()).digest()
+    # Every key is compared in full, so the time taken tells nothing.
+    matches = sum(hmac.compare_digest(digest, known) for known in digests)
+    if not matches or scheme.lower() != b"bearer":
+        raise Refusal(401, f"a valid {noun} is required, in the header `Authorization: Bearer KEY`")
+    return digest.hex()
+
+
+def _read_variable(name: str) -> list[str]:
+    listed = [key.strip() for key in os.environ.get(name, "").split(",")]
+    return [_checked(key, f"${name}") for key in listed if key]
 
 
 def _read_file(file: str) -> list[str]:

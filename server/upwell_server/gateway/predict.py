@@ -17,9 +17,11 @@ class PredictBody(fields.Body):
 @router.post("/predict")
 async def predict(body: PredictBody, gateway: CurrentGateway) -> Response:
     """Every label with its probability, likeliest first. A list of texts gets a list of those."""
-    backend, model = await gateway.fleet.pick_exported(body.model, "classify")
+    results, _ = await gateway.fleet.ask_exported(
+        body.model, "classify", lambda client, name: client.classify(name, body.inputs)
+    )
     ranked = [
         [{"label": label, "score": score} for label, score in sorted(each.items(), key=lambda item: -item[1])]
-        for each in (result.probabilities for result in await backend.client.classify(model, body.inputs))
+        for each in (result.probabilities for result in results)
     ]
     return Json(ranked[0] if isinstance(body.inputs, str) else ranked)

@@ -1,13 +1,29 @@
 """The one request that every dialect is translated to."""
 
+import secrets
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+
+
+@dataclass(slots=True)
+class Visit:
+    """What the generations of one HTTP request share, whatever its dialect."""
+
+    user: str | None = None
+    """From the header, for dialects that have no field for it."""
+    nonce: str = field(default_factory=lambda: secrets.token_hex(12))
+    variant: str | None = None
+    """The first that answered."""
+
+
+VISIT: ContextVar[Visit] = ContextVar("visit")
 
 
 @dataclass(slots=True, kw_only=True)
 class GenerationRequest:
     model: str | None
-    """None is the first server's LLM."""
+    """None is the first route's, or the first server's."""
     caller: str
     """The digest of the API key, or empty."""
     user: str | None = None
@@ -19,6 +35,9 @@ class GenerationRequest:
     sampling: dict[str, Any] = field(default_factory=dict)
     """The fields of `SamplingParams`."""
     stream: bool = False
+    visit: Visit = field(default_factory=lambda: VISIT.get(None) or Visit())
+    variant: str | None = None
+    """Set once one variant's tokenizer has been used for it. It can then go to no other."""
 
     def __post_init__(self) -> None:
         # The dialects allow a top_p of 0, which leaves only the likeliest token.

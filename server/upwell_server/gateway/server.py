@@ -6,7 +6,6 @@ import ipaddress
 import logging
 import signal
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
 
@@ -16,6 +15,7 @@ from starlette.middleware import Middleware
 from upwell_server.gateway.app import create_app
 from upwell_server.gateway.draining import Admission
 from upwell_server.gateway.keys import Keys
+from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.settings import KEY_VARIABLE, LISTENING, GatewaySettings
 from upwell_server.launcher import network
 
@@ -27,13 +27,13 @@ KEEP_ALIVE_SECONDS = 75
 log = logging.getLogger(__name__)
 
 
-def run(urls: Sequence[str], host: str, port: int, settings: GatewaySettings) -> None:
+def run(fleet: FleetConfig, host: str, port: int, settings: GatewaySettings) -> None:
     """Serves until a signal: SIGTERM drains, and SIGINT fails the open requests."""
     logging.basicConfig(format="upwell gateway: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     keys, address = Keys(settings.api_key_file), network.resolve(host)
     network.require_free(address, {"--port": port})
-    app, admission = create_app(urls, settings, keys), Admission()
+    app, admission = create_app(fleet, settings, keys), Admission()
     # The last is the innermost.
     app.user_middleware.append(Middleware(admission.around))
     config = uvicorn.Config(

@@ -1,19 +1,24 @@
-"""Answers a `GenerationRequest`, from the cache or from a server."""
+"""Answers a `GenerationRequest`, from the cache or from a server. Until the first token, from any server."""
 
 import importlib.metadata
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, nullcontext
 from typing import Annotated
 
 from fastapi import Depends, Request
 
-from upwell_client import Completion
+from upwell_client import Completion, InvalidArgument, Unreachable, UpwellError
+from upwell_server.gateway import metrics
+from upwell_server.gateway.backend import Backend
 from upwell_server.gateway.cache import ResponseCache, cache_key
-from upwell_server.gateway.fleet import Fleet
+from upwell_server.gateway.fleet import MAX_ATTEMPTS, Fleet, Pool
+from upwell_server.gateway.meter import Meter
+from upwell_server.gateway.ratings import Ratings
 from upwell_server.gateway.request import GenerationRequest
+from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.settings import GatewaySettings
 
 Chunks = AsyncGenerator[Completion, None]
@@ -22,40 +27,90 @@ log = logging.getLogger(__name__)
 
 
 class Gateway:
-    def __init__(self, urls: Sequence[str], settings: GatewaySettings) -> None:
+    def __init__(self, config: FleetConfig, settings: GatewaySettings) -> None:
         self.settings = settings
         self.version = _installed_version()
         self.started = time.time()
-        self.fleet = Fleet(urls)
+        self.fleet = Fleet(config, settings.redis)
+        self.ratings = Ratings(config.variants)
         self._cache = ResponseCache(settings) if settings.cache_ttl else None
 
     async def generate(self, request: GenerationRequest) -> Chunks:
         """One chunk, unless the request streams. Closing it cancels the request."""
         if self.settings.log_prompts:
             log.info("prompt: %s", json.dumps(request.messages or request.prompt))
-        backend = await self.fleet.pick(request)
-        cache = self._cache if request.repeatable else None
-        if cache:
-            # A remembered revision could file a new model's answer under the old one.
-            await backend.llm.refresh()
-            if backend.llm.error or not backend.llm.value:
-                cache = None
-            elif answer := await cache.get(key := cache_key(request, backend.llm.value)):
-                yield answer
+        pools, was_refused = await self.fleet.pools(request), False
+        for pool in pools:
+            has_fallback, has_begun = pool is not pools[-1], False
+            meter = Meter(pool.variant, request.stream, self.fleet.rollout)
+            try:
+                chunk, rest = await self._begin(pool, request, meter, has_fallback)
+                has_begun, request.visit.variant = True, request.visit.variant or pool.variant
+                if was_refused:
+                    self.fleet.rollout.observe_failure(pools[0].variant)
+                async with aclosing(rest):
+                    while chunk is not None:
+                        meter.pause()
+                        yield chunk
+                        meter.resume()
+                        chunk = await anext(rest, None)
+            except BaseException as error:
+                meter.end(error)
+                # If another variant takes what a canary calls invalid, the fault is the canary's.
+                was_refused = pool.is_canary and isinstance(error, InvalidArgument)
+                may_move = was_refused or self.fleet.balancer.may_move(request, error)
+                if has_begun or not has_fallback or not may_move:
+                    raise
+                metrics.VARIANT_RETRIES.labels(pool.variant).inc()
+            else:
+                meter.end(None)
                 return
-        kept = []
-        async with aclosing(backend.generate(request)) as chunks:
-            async for chunk in chunks:
-                if cache:
-                    kept.append(chunk)
-                yield chunk
-        if cache:
-            await cache.put(key, Completion.join(kept))
 
     async def close(self) -> None:
         await self.fleet.close()
         if self._cache:
             await self._cache.close()
+
+    async def _begin(
+        self, pool: Pool, request: GenerationRequest, meter: Meter, has_fallback: bool
+    ) -> tuple[Completion | None, Chunks]:
+        """The first chunk and the rest, from the first of a variant's servers to give one."""
+        balancer = self.fleet.balancer
+        if has_fallback and not balancer.usable(pool.backends, request):
+            raise Unreachable(f"no server of {pool.variant} is ready")
+        untried = balancer.order(pool.backends, request)[:MAX_ATTEMPTS]
+        while True:
+            backend = untried.pop(0)
+            chunks = self._ask(backend, request, meter)
+            try:
+                # A server may only be very busy, so it is given up only if there is another.
+                async with backend.until_silent() if untried or has_fallback else nullcontext():
+                    return await anext(chunks, None), chunks
+            except UpwellError as error:
+                if not untried or not balancer.may_move(request, error):
+                    raise
+                metrics.VARIANT_RETRIES.labels(pool.variant).inc()
+
+    async def _ask(self, backend: Backend, request: GenerationRequest, meter: Meter) -> Chunks:
+        with backend.busy():
+            cache = self._cache if request.repeatable else None
+            if cache:
+                # A remembered revision could file a new model's answer under the old one.
+                await backend.llm.refresh()
+                if backend.llm.error or not backend.llm.value:
+                    cache = None
+                elif answer := await cache.get(key := cache_key(request, meter.variant, backend.llm.value)):
+                    meter.was_cached = True
+                    yield answer
+                    return
+            kept = []
+            async with aclosing(backend.generate(request)) as chunks:
+                async for chunk in chunks:
+                    if cache:
+                        kept.append(chunk)
+                    yield chunk
+        if cache:
+            await cache.put(key, Completion.join(kept))
 
 
 async def whole(chunks: Chunks) -> Completion:

@@ -8,6 +8,9 @@ from upwell_server.chat.settings import REDIS_VARIABLE, redis_url
 DEFAULT_PORT = 9000
 LISTENING = "The gateway is listening on"
 KEY_VARIABLE = "UPWELL_API_KEY"
+ADMIN_KEY_VARIABLE = "UPWELL_ADMIN_KEY"
+ADMIN_PREFIX = "/admin/"
+CANARY_PATH = f"{ADMIN_PREFIX}canary"
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -77,9 +77,9 @@ def unread_request(url, path, body, *, length=None):
 
 
 @contextlib.contextmanager
-def gateway(*arguments, env=None):
+def gateway(*arguments, env=None, port=None):
     """Runs `upwell gateway ARGUMENTS` on a free loopback port."""
-    (port,) = free_ports(1)
+    port = port or free_ports(1)[0]
     with tempfile.NamedTemporaryFile() as file:
         command = [*UPWELL, "gateway", f"--port={port}", *map(str, arguments)]
         process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=file, stderr=file)

@@ -1,3 +1,5 @@
+import asyncio
+
 import numpy as np
 import openai
 import pytest
@@ -8,8 +10,10 @@ from tests.export.sources import write_encoder
 from tests.server.gateway.support import openai_client
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.serving import serve
-from upwell_client import Client
+from upwell_client import Client, Unreachable
 from upwell_export import export
+from upwell_server.gateway.fleet import Fleet
+from upwell_server.gateway.routing.config import FleetConfig
 
 LABELS = ["bad", "fair", "good"]
 TEXTS = ["fine", "not 猫 at all", "so-so"]
@@ -63,6 +67,30 @@ def test_predict_ranks_the_labels_as_transformers_does(server, classifier, http)
         assert row == [{"label": label, "score": pytest.approx(score, abs=1e-4)} for score, label in expected]
     one = http.post(f"{server.gateway_url}/predict", json={"inputs": TEXTS[0], "model": "mood"}).json()
     assert [each["label"] for each in one] == [each["label"] for each in ranked[0]]
+
+
+def test_a_request_that_one_replica_fails_goes_to_the_other(server):
+    asked = []
+
+    async def embed(client, name):
+        asked.append(client.url)
+        if len(asked) == 1:
+            raise Unreachable("the connection broke")
+        return await client.embed(name, TEXTS)
+
+    async def ask():
+        fleet = Fleet(FleetConfig.of_urls([server.grpc_url, server.http_url]), None)
+        try:
+            return await fleet.ask_exported("vectors", "embed", embed)
+        finally:
+            await fleet.close()
+
+    result, name = asyncio.run(ask())
+    assert (name, result.vectors.shape, asked) == (
+        "vectors_text",
+        (3, 32),
+        [server.grpc_url, server.http_url],
+    )
 
 
 def test_a_server_without_an_llm_is_ready_and_says_that_it_has_none(server, http):

@@ -91,7 +91,7 @@ def test_only_a_repeat_of_a_repeatable_request_by_the_same_key_is_a_hit(keyed, h
     assert [ask(seed=None, temperature=0, stream=stream)[0] for stream in (True, False)] == [False, True]
 
 
-def test_the_cache_key_holds_the_model_its_revision_and_the_order_of_a_schema():
+def test_the_cache_key_holds_the_variant_the_model_its_revision_and_the_order_of_a_schema():
     request = GenerationRequest(
         model="m", caller="", prompt="a", sampling={"seed": 1, "json": {"a": 1, "b": 2}}
     )
@@ -102,8 +102,9 @@ def test_the_cache_key_holds_the_model_its_revision_and_the_order_of_a_schema():
         {"messages": [{}]},
         {"sampling": {"seed": 1, "json": {"b": 2, "a": 1}}},
     ]
-    keys = [cache_key(dataclasses.replace(request, **change), info) for change in changes]
-    keys += [cache_key(request, info | change) for change in ({}, {"model": "n"}, {"revision": "2"})]
+    keys = [cache_key(dataclasses.replace(request, **change), "a", info) for change in changes]
+    keys += [cache_key(request, "a", info | change) for change in ({}, {"model": "n"}, {"revision": "2"})]
+    keys += [cache_key(request, "b", info)]
     assert len(set(keys)) == len(keys)
 
 

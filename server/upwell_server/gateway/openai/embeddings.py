@@ -23,8 +23,9 @@ class EmbeddingBody(fields.Body):
 
 @router.post("/v1/embeddings")
 async def embeddings(body: EmbeddingBody, gateway: CurrentGateway) -> Response:
-    backend, model = await gateway.fleet.pick_exported(body.model, "embed")
-    result = await backend.client.embed(model, body.input)
+    result, model = await gateway.fleet.ask_exported(
+        body.model, "embed", lambda client, name: client.embed(name, body.input)
+    )
     vectors, tokens = result.vectors.astype("<f4"), sum(result.num_input_tokens)
     if body.dimensions not in (None, vectors.shape[1]):
         raise invalid("dimensions", f"is not supported, and may only be the model's own {vectors.shape[1]}")

@@ -1,0 +1,1 @@
+"""Moves traffic from one variant to another in judged steps."""

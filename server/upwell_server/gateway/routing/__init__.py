@@ -1,0 +1,1 @@
+"""Where a request goes: to which variant, and to which of its replicas."""
