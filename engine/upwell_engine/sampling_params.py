@@ -12,6 +12,7 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_PHRASE_LENGTH = 256
 MAX_BIASED_TOKENS = 1024
+MAX_GRAMMAR_CHOICES = 1024
 GRAMMAR_KINDS = ("json", "json_object", "regex", "choice")
 
 
@@ -56,7 +57,7 @@ def _structured_outputs(name: str, value: Any) -> dict[str, Any]:
     if kind == "choice":
         if not spec:
             raise refusal(field, "a list of at least one string", spec)
-        return {kind: several(text, 1024)(field, spec)}
+        return {kind: several(text, MAX_GRAMMAR_CHOICES)(field, spec)}
     if kind == "json_object" and not boolean(field, spec):
         raise refusal(field, "true", spec)
     return {kind: text(field, spec) if kind == "regex" else True}

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import EngineError
+from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_server.artifacts.batching import Answer, Batcher
+from upwell_server.artifacts.inputs import Arrays
 from upwell_server.artifacts.manifest import Classify, Tokenize, read_manifest
 from upwell_server.artifacts.runtimes import load_runtime
 from upwell_server.artifacts.text import ClassifyStep, TokenizeStep
+from upwell_server.triton.declared import check_declared
 
 __all__ = ["TritonPythonModel"]
 
@@ -19,7 +21,8 @@ __all__ = ["TritonPythonModel"]
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         folder = Path(args["model_repository"], args["model_version"])
-        self._batch_axes = int(json.loads(args["model_config"])["max_batch_size"] > 0)
+        self._config = json.loads(args["model_config"])
+        self._batch_axes = int(self._config["max_batch_size"] > 0)
         manifest = read_manifest(folder)
         self._step: Batcher | TokenizeStep | ClassifyStep
         if isinstance(manifest, Tokenize):
@@ -34,9 +37,19 @@ class TritonPythonModel:
 
     def execute(self, requests: list[Any]) -> list[Any]:
         # Sending each answer as soon as it is ready doubles the time spent outside the model.
-        inputs = [{each.name(): each.as_numpy() for each in request.inputs()} for request in requests]
+        inputs = [self._read(request) for request in requests]
         wanted = {name for request in requests for name in request.requested_output_names()}
-        return list(map(self._response, requests, self._step.answer(inputs, wanted)))
+        made = iter(self._step.answer([each for each in inputs if isinstance(each, dict)], wanted))
+        answers = [next(made) if isinstance(each, dict) else each for each in inputs]
+        return list(map(self._response, requests, answers))
+
+    def _read(self, request: Any) -> Arrays | InvalidArgument:
+        arrays = {each.name(): each.as_numpy() for each in request.inputs()}
+        try:
+            check_declared(self._config, arrays)
+        except InvalidArgument as error:
+            return error
+        return arrays
 
     def _response(self, request: Any, answer: Answer) -> Any:
         if isinstance(answer, EngineError):

@@ -73,8 +73,11 @@ class ClassifyStep:
     def answer(self, requests: list[Arrays], wanted: set[str]) -> list[Answer]:
         return [self._classify(request) for request in requests]
 
-    def _classify(self, request: Arrays) -> Arrays:
+    def _classify(self, request: Arrays) -> Answer:
         scores = logits = request["logits"]
+        # One that is minus infinity only rules out its label.
+        if not np.isfinite(logits.max(axis=1)).all():
+            return InvalidArgument("the largest of a row's logits must be finite, and none may be NaN")
         if self._activation == "softmax":
             scores = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
         elif self._activation == "sigmoid":

@@ -64,7 +64,7 @@ class ChatModel(LinkedModel):
             sender = self.open_requests.sender_of(request)
             try:
                 self.open_requests.refuse_if_draining()
-                self._begin(Inputs(request), sender)
+                self._begin(Inputs(request, self.config), sender)
             except Exception as error:
                 self._responder.refuse(sender, error)
 

@@ -1,5 +1,6 @@
 """The gateway as an ASGI application."""
 
+import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from upwell_server.gateway import conversation, feedback, health, ollama, predic
 from upwell_server.gateway.canary import control
 from upwell_server.gateway.dialects import dialect_of
 from upwell_server.gateway.errors import Refusal
-from upwell_server.gateway.fields import explain
+from upwell_server.gateway.fields import explain, with_exact_bounds
 from upwell_server.gateway.front import KEYLESS_PATHS, Front
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.openai import chat, completions, embeddings, models
@@ -48,6 +49,8 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
     app.add_middleware(Front, keys=keys, settings=settings)
     for router in ROUTERS:
         app.include_router(router)
+    describe = app.openapi
+    app.openapi = functools.cache(lambda: with_exact_bounds(describe()))  # type: ignore[method-assign]
     if keys:
         _declare_keys(app.openapi())
     return app

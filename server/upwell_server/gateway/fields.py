@@ -84,14 +84,26 @@ class Body(BaseModel):
         return {name: value for name, field in sources.items() if (value := getattr(self, field)) is not None}
 
 
+def _described(**required: JsonObject) -> WithJsonSchema:
+    """Publishes what the chat model requires of an object. It does the checking, with clearer errors."""
+    return WithJsonSchema({"type": "object", "properties": required, "required": [*required]})
+
+
+_STRING = {"type": "string"}
+TextPart = Annotated[JsonObject, _described(type=_STRING | {"const": "text"}, text=_STRING)]
+ToolCall = Annotated[
+    JsonObject, _described(function={"type": "object", "properties": {"name": _STRING}, "required": ["name"]})
+]
+
+
 class ChatMessage(Body):
     """The chat model checks the rest, and the template may read fields of its own."""
 
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[JsonObject], FirstErrorOnly] | None = None
-    tool_calls: Annotated[list[JsonObject], FirstErrorOnly] | None = None
+    content: str | Annotated[list[TextPart], FirstErrorOnly] | None = None
+    tool_calls: Annotated[list[ToolCall], FirstErrorOnly] | None = None
     images: Annotated[Any, Only([])] = None
     audio: Annotated[Any, Only()] = None
     function_call: Annotated[Any, Only()] = None
@@ -102,6 +114,15 @@ ChatMessages = Annotated[list[ChatMessage], Field(max_length=16384, fail_fast=Tr
 
 def as_dicts(messages: list[ChatMessage]) -> list[JsonObject]:
     return [message.model_dump(exclude_none=True) for message in messages]
+
+
+def with_exact_bounds(description: JsonObject) -> JsonObject:
+    """FastAPI makes every bound a float, and as such those of `Seed` are written too wide."""
+
+    def number(spelled: str) -> float:
+        return int(value) if (value := float(spelled)).is_integer() else value
+
+    return json.loads(json.dumps(description), parse_float=number)
 
 
 def explain(error: RequestValidationError) -> Refusal:

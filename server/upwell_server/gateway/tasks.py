@@ -15,11 +15,13 @@ from upwell_client.errors import UpwellError, is_full
 from upwell_client.task_store import DEFAULT_TTL, TASKS, TaskStore
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch.backend import checked_sampling
+from upwell_server.chat.messages import read_messages
 from upwell_server.gateway import fields
 from upwell_server.gateway.dialects import PLAIN
 from upwell_server.gateway.errors import Refusal
 from upwell_server.gateway.fields import JsonObject
 from upwell_server.gateway.openai.shared import Sampling
+from upwell_server.gateway.request import GenerationRequest
 from upwell_server.gateway.service import Caller, CurrentGateway
 
 MAX_TTL = 7 * DEFAULT_TTL
@@ -41,12 +43,15 @@ class TaskBody(Sampling):
 def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
     if (body.prompt is None) == (body.messages is None):
         raise Refusal(400, "a task must have exactly one of prompt and messages")
-    sampling = body.given("max_tokens", *Sampling.model_fields)
+    asked = GenerationRequest(model=None, caller=caller, sampling=body.sampling())
+    sampling = asked.sampling | body.given("max_tokens")
     request: JsonObject = {"prompt": body.prompt, "sampling": sampling}
     if body.messages is not None:
         request = {"messages": fields.as_dicts(body.messages), "sampling": {"max_tokens": None} | sampling}
     try:
         checked_sampling(request["sampling"])
+        if "messages" in request:
+            read_messages(json.dumps(request["messages"]))
     except InvalidArgument as error:
         raise Refusal(400, str(error)) from None
     task_id = secrets.token_hex(16)

@@ -60,7 +60,7 @@ class ImmediateModel(LinkedModel, ABC):
 
     def _respond(self, request: Any) -> Any:
         try:
-            inputs = Inputs(request)
+            inputs = Inputs(request, self.config)
             return response(self.answer(inputs, request), inputs.requested_outputs)
         except Exception as error:
             return error_response(as_engine_error(error))
@@ -100,7 +100,7 @@ class GeneratingModel(LinkedModel, ABC):
 
     def _read(self, request: Any) -> Call:
         self.open_requests.refuse_if_draining()
-        inputs = Inputs(request)
+        inputs = Inputs(request, self.config)
         if not self.decoupled and "stream" in inputs.tensors and inputs.tensors["stream"].any():
             raise InvalidArgument("stream must be false on a unary model; the one without _unary streams")
         return self.read(inputs)

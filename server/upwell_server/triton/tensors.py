@@ -3,7 +3,7 @@
 import json
 import time
 import traceback
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_engine.options import refusal
+from upwell_server.triton.declared import check_declared
 
 Outputs = dict[str, np.ndarray]
 
@@ -24,9 +25,10 @@ LOWEST_LOGPROB = -9999.0
 class Inputs:
     """A copy of one request, which stays valid after `execute` has returned."""
 
-    def __init__(self, request: Any) -> None:
+    def __init__(self, request: Any, config: Mapping[str, Any]) -> None:
         self.arrived = time.monotonic()
         self.tensors: dict[str, np.ndarray] = {t.name(): np.array(t.as_numpy()) for t in request.inputs()}
+        check_declared(config, self.tensors)
         for name, tensor in self.tensors.items():
             if (length := max(tensor.shape, default=1)) > MAX_ROW_LENGTH:
                 raise InvalidArgument(f"{name} may hold at most {MAX_ROW_LENGTH} items a row, not {length}")

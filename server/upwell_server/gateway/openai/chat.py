@@ -32,7 +32,7 @@ class NamedToolChoice(Body):
 
 
 class ChatCompletionBody(GenerationBody):
-    messages: fields.ChatMessages
+    messages: Annotated[fields.ChatMessages, Field(min_length=1)]
     max_completion_tokens: fields.PositiveCount | None = None
     max_tokens: fields.PositiveCount | None = None
     logprobs: bool | None = None

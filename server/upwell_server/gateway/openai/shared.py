@@ -4,8 +4,9 @@ import secrets
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
+from upwell_engine.sampling_params import MAX_BIASED_TOKENS, MAX_GRAMMAR_CHOICES
 from upwell_server.gateway import fields
 from upwell_server.gateway.dialects import OPENAI
 from upwell_server.gateway.errors import invalid
@@ -48,6 +49,27 @@ class ResponseFormat(Body):
         return {"json_object": True} if self.type == "json_object" else None
 
 
+class StructuredOutputs(Body):
+    """Exactly one of `json`, `json_object`, `regex` and `choice`."""
+
+    # vLLM's clients send their whole object, unset fields included.
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, Only(False)]]
+
+    definition: JsonObject | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: (
+        Annotated[list[str], Field(min_length=1, max_length=MAX_GRAMMAR_CHOICES, fail_fast=True)] | None
+    ) = None
+
+
+LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=MAX_BIASED_TOKENS, fail_fast=True, json_schema_extra={"additionalProperties": False}),
+]
+
+
 class Sampling(Body):
     """OpenAI's sampling fields, then vLLM's additions. Each has the engine's name and default."""
 
@@ -58,7 +80,7 @@ class Sampling(Body):
     frequency_penalty: fields.Penalty | None = None
     seed: fields.Seed | None = None
     stop: fields.Phrase | fields.Phrases | None = None
-    logit_bias: JsonObject | None = None
+    logit_bias: LogitBias | None = None
 
     top_k: fields.TopK | None = None
     min_p: fields.Share | None = None
@@ -69,10 +91,18 @@ class Sampling(Body):
     bad_words: Annotated[list[fields.Phrase], Field(max_length=256)] | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
-    structured_outputs: JsonObject | None = None
+    structured_outputs: StructuredOutputs | None = None
     num_beams: fields.ChoiceCount | None = None
     length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
     priority: Annotated[int, Field(ge=-1000, le=1000), fields.Whole] | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        sampling = self.given(*Sampling.model_fields)
+        if grammar := self.structured_outputs:
+            sampling["structured_outputs"] = grammar.given(
+                "json_object", "regex", "choice", json="definition"
+            )
+        return sampling
 
 
 class GenerationBody(Sampling):
@@ -83,7 +113,7 @@ class GenerationBody(Sampling):
     user: str | None = None
 
     def sampling(self) -> dict[str, Any]:
-        sampling = self.given(*Sampling.model_fields)
+        sampling = super().sampling()
         if self.response_format and (grammar := self.response_format.grammar()):
             if self.structured_outputs is not None:
                 raise invalid("structured_outputs", "cannot go with response_format")
