@@ -83,7 +83,7 @@ def _load(model: str, task: Any, max_length: int | None) -> Source:
     task = task or _detect_task(model)
     network = _load_network(model, task)
     config = network.config
-    limit = min(filter(None, (_position_limit(network), max_length)), default=None)
+    limit = min(filter(None, (position_limit(network), max_length)), default=None)
     vocabulary = network.get_input_embeddings().num_embeddings
     pad = getattr(config, "pad_token_id", None)
     pad = pad if pad is not None and 0 <= pad < vocabulary else 0
@@ -147,7 +147,7 @@ def _load_network(model: str, task: str) -> Any:
     return network
 
 
-def _position_limit(network: Any) -> int | None:
+def position_limit(network: Any) -> int | None:
     limit = getattr(network.config, "max_position_embeddings", None)
     if limit is None or limit <= 0:
         return None

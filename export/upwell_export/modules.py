@@ -71,7 +71,7 @@ def load_module(
     weights: Path | None = None,
     max_length: int | None,
 ) -> Source:
-    model = _copy(model).cpu().eval()
+    model = copy_module(model).cpu().eval()
     if weights:
         _load_weights(model, weights)
     parameters = _parameter_names(model)
@@ -96,7 +96,7 @@ def load_module(
     return source
 
 
-def _copy(model: torch.nn.Module) -> torch.nn.Module:
+def copy_module(model: torch.nn.Module) -> torch.nn.Module:
     # deepcopy refuses a tensor that autograd computed, such as the weight that weight_norm keeps.
     kept = (value for part in model.modules() for value in vars(part).values())
     computed = {id(each): each.detach() for each in kept if isinstance(each, torch.Tensor) and each.grad_fn}
