@@ -1,9 +1,12 @@
 """The manifests, as kustomize builds them."""
 
+import json
+import re
+
 import pytest
 import yaml
 
-from tests.docker.support import attempt, check, manifests, pod_of, read_yaml
+from tests.docker.support import DOCKER, ROOT, attempt, check, manifests, pod_of, read_yaml
 from upwell_server.gateway.settings import GatewaySettings
 
 OLDEST_KUBERNETES = "1.31"
@@ -92,3 +95,48 @@ def test_the_adapter_gives_the_autoscaler_each_pods_active_and_waiting_requests(
     test = {"tests": [{"interval": "15s", "input_series": series, "promql_expr_test": [case]}]}
     (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
     check("promtool", "test", "rules", tmp_path / "test.yaml")
+
+
+def test_the_manuals_kustomization_changes_the_image_and_the_model(tmp_path):
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (tmp_path / "docker").symlink_to(DOCKER)
+    (tmp_path / "production").mkdir()
+    (tmp_path / "production/kustomization.yaml").write_text(example)
+    built = list(yaml.safe_load_all(check("kustomize", "build", tmp_path / "production")))
+    (settings,) = (each for each in built if each["kind"] == "ConfigMap")
+    assert settings["data"] == {"UPWELL_MODEL": "Qwen/Qwen3-0.6B", "UPWELL_FLAGS": "--max-queue-size 64"}
+    # A new name is what rolls the pods.
+    name = settings["metadata"]["name"]
+    assert ("ConfigMap", name) not in manifests("cpu")
+    server, worker = (each["spec"]["template"]["spec"] for each in built if each["kind"] == "Deployment")
+    for container in server["containers"] + worker["containers"]:
+        assert container["image"] == "registry.example.com/upwell:0.1.0"
+        assert container["envFrom"] == [{"configMapRef": {"name": name}}]
+
+
+@pytest.mark.parametrize(("name", "port"), [("upwell-triton", 8002), ("upwell-gateway", 9000)])
+def test_prometheus_scrapes_one_port_of_each_running_server(name, port, tmp_path):
+    (job,) = (
+        job for job in read_yaml("kubernetes/prometheus.yaml")["scrape_configs"] if job["job_name"] == name
+    )
+    # Debian's Prometheus is built without discovery in Kubernetes, so these stand for what it would find.
+    (discovery,) = job.pop("kubernetes_sd_configs")
+    label, value = discovery["selectors"][0]["label"].split("=")
+    assert manifests("cpu")["Deployment", "upwell"]["spec"]["template"]["metadata"]["labels"][label] == value
+    job["static_configs"] = [
+        {
+            "targets": [f"127.0.0.1:{each['containerPort']}"],
+            "labels": {
+                "__meta_kubernetes_namespace": "ours",
+                "__meta_kubernetes_pod_name": phase.lower(),
+                "__meta_kubernetes_pod_phase": phase,
+                "__meta_kubernetes_pod_container_port_name": each["name"],
+            },
+        }
+        for phase in ("Running", "Pending")
+        for each in pod_of("cpu", "upwell")["containers"][0]["ports"]
+    ]
+    (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
+    found = json.loads(check("promtool", "check", "service-discovery", tmp_path / "prometheus.yaml", name))
+    (kept,) = (target["labels"] for target in found if target["labels"])
+    assert [kept[key] for key in ("instance", "namespace", "pod")] == [f"127.0.0.1:{port}", "ours", "running"]

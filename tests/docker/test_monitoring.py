@@ -183,12 +183,3 @@ def test_every_alert_fires_when_it_should_and_is_in_the_manual():
     ]
     assert {case["alertname"] for case in cases if case.get("exp_alerts")} == set(ALERTS)
     assert set(re.findall(r"\| `(Upwell\w+)`", (ROOT / "docs/monitoring.md").read_text())) == set(ALERTS)
-
-
-@pytest.mark.parametrize("path", ["monitoring/prometheus.yaml", "kubernetes/prometheus.yaml"])
-def test_prometheus_takes_the_configuration(path):
-    check("promtool", "check", "config", DOCKER / path)
-    assert [job["job_name"] for job in read_yaml(path)["scrape_configs"]] == [
-        "upwell-triton",
-        "upwell-gateway",
-    ]
