@@ -137,6 +137,8 @@ def test_prometheus_scrapes_one_port_of_each_running_server(name, port, tmp_path
         for each in pod_of("cpu", "upwell")["containers"][0]["ports"]
     ]
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump({"scrape_configs": [job]}))
-    found = json.loads(check("promtool", "check", "service-discovery", tmp_path / "prometheus.yaml", name))
+    # It always waits out its timeout.
+    command = ["promtool", "check", "service-discovery", "--timeout=3s"]
+    found = json.loads(check(*command, tmp_path / "prometheus.yaml", name))
     (kept,) = (target["labels"] for target in found if target["labels"])
     assert [kept[key] for key in ("instance", "namespace", "pod")] == [f"127.0.0.1:{port}", "ours", "running"]
