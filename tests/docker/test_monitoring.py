@@ -1,6 +1,7 @@
 """The alert rules, and the dashboard's queries against a real Prometheus that scrapes a loaded server."""
 
 import contextlib
+import functools
 import json
 import math
 import re
@@ -57,6 +58,10 @@ class Prometheus:
         """Each series' labels and value."""
         found = self.get("query", query=filled(query))["result"]
         return [(each["metric"], float(each["value"][1])) for each in found]
+
+    def data(self, query):
+        """A scrape that runs late hides the gauges until the next one."""
+        return wait_for(functools.partial(self.query, query))
 
     def has_scraped_both(self):
         with contextlib.suppress(httpx.TransportError, AssertionError):
@@ -121,9 +126,7 @@ def test_every_dashboard_query_returns_data_with_the_labels_of_its_legend(promet
         for target in panel.get("targets", []):
             if metric_names(target["expr"]) & TRITONS_GPU_METRICS:
                 continue
-            found = prometheus.query(target["expr"])
-            assert found, target["expr"]
-            for labels, value in found:
+            for labels, value in prometheus.data(target["expr"]):
                 assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= set(labels), target
                 is_share = panel["fieldConfig"]["defaults"]["unit"] == "percentunit"
                 assert 0 <= value < (1.001 if is_share else math.inf), target["expr"]
@@ -132,7 +135,7 @@ def test_every_dashboard_query_returns_data_with_the_labels_of_its_legend(promet
 def test_the_panels_tell_the_variants_apart(prometheus):
     def shown(title, index=0):
         (panel,) = (each for each in DASHBOARD["panels"] if each["title"] == title)
-        found = prometheus.query(panel["targets"][index]["expr"])
+        found = prometheus.data(panel["targets"][index]["expr"])
         return {labels.get("variant"): value for labels, value in found}
 
     assert shown("Ratings that are up") == {"old": 0, "new": 1}
