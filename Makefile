@@ -9,7 +9,7 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 1
 BASE_PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test test-gpu lint perf constraints
+.PHONY: install serve test test-gpu test-docker lint perf constraints
 
 install: $(INSTALLED)
 
@@ -17,17 +17,21 @@ serve: $(INSTALLED)
 	@exec $(VENV)/bin/upwell serve $(ARGS)
 
 test: $(INSTALLED)
-	$(PYTHON) -m pytest --ignore=tests/gpu $(ARGS)
+	$(PYTHON) -m pytest --ignore=tests/gpu --ignore=tests/docker $(ARGS)
 
 test-gpu: $(INSTALLED)
 	$(PYTHON) -m pytest tests/gpu $(ARGS)
+
+test-docker: $(INSTALLED)
+	docker/install-checkers
+	$(PYTHON) -m pytest tests/docker $(ARGS)
 
 # Every Triton model is a module named `model`, so mypy must take them one at a time.
 lint: $(INSTALLED)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	for model in model_repository/*/1/model.py; do $(VENV)/bin/mypy $$model || exit; done
+	for file in model_repository/*/1/model.py docker/entrypoint.py; do $(VENV)/bin/mypy $$file || exit; done
 	$(VENV)/bin/lint-imports
 
 perf: $(INSTALLED)
