@@ -67,14 +67,15 @@ def error_per_layer(comparison: Comparison) -> str:
     for number, result in enumerate(comparison.results[1:], 2):
         for axes, errors in ((left, result.weights.attention_error), (right, result.weights.mlp_error)):
             if errors:
-                axes.plot(errors, color=colour(number), marker=".", clip_on=False)
-                axes.annotate(str(number), (len(errors) - 1, errors[-1]), (6, -3), textcoords="offset points")
+                axes.plot(errors, color=colour(number), marker=".", clip_on=False, label=str(number))
     for axes, title in ((left, "Attention"), (right, "MLP")):
         axes.set(title=title, xlabel="Layer", ylabel="Relative error")
         axes.set_ylim(bottom=0)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-        if not axes.lines:
+        if axes.lines:
+            axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, handlelength=1)
+        else:
             axes.text(0.5, 0.5, NOT_COMPARABLE, ha="center", transform=axes.transAxes)
             axes.set(xticks=[], yticks=[])
     return _data_url(figure)

@@ -46,7 +46,8 @@ def recommend(comparison: Comparison, limits: Limits) -> Recommendation:
 
     if not comparison.workloads:
         smallest = min(allowed, key=lambda result: (result.size, loss(result)))
-        return Recommendation(smallest, f"None with {limit} is smaller on disk. Speed was not measured.")
+        reason = f"Of those with {limit}, it is the smallest on disk. Speed was not measured."
+        return Recommendation(smallest, reason)
 
     def speed(result: Result) -> float:
         return comparison.speed(result) or 0
