@@ -13,10 +13,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.quantized import random_quantized
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.gpu.self_check import CASES
+from upwell_engine.kernels.gpu.self_check import CASES, _products
 from upwell_engine.kernels.reference import ACTIVATIONS
 from upwell_engine.model.families import FAMILIES
 
@@ -70,6 +71,10 @@ def launch_everything(gpu):
         launch(GpuKernels(gpu, dtype), shape("llama", 256, 4096, "silu", 0), "attention")
         launch(GpuKernels(gpu, dtype, None, "int4"), LLAMA, "matmul")
         launch(GpuKernels(gpu, dtype, deterministic=True), LLAMA, "matmul")
+    # Between them, these have every array, both widths of code and both lengths of a run.
+    for form in ("Q4_K", "Q6_K", "Q4_0"):
+        matrix = random_quantized(48, 4096, form)
+        list(_products(GpuKernels(gpu, torch.float16), matrix, Samples(CPU, torch.float16)))
     for model in MODELS:
         samples = Samples(CPU, torch.float32)
         kernels = GpuKernels(gpu, torch.float16)
