@@ -4,7 +4,7 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 1;
+constexpr i64 kInterfaceVersion = 2;
 
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };

@@ -8,9 +8,10 @@
 // As many rows as the registers hold sums for.
 template <class Format> constexpr int kTileRows = kLanes == 16 ? 12 : Format::kQuantized ? 4 : 6;
 
-// The input rows, copied as [tile][piece][row][64 bytes] so that a tile reads one stream.
+// The input rows, copied as [tile][piece][row][whole cache lines] so that a tile reads one stream.
 template <class Format> struct Staging {
-  static constexpr int kRows = kTileRows<Format>, kPieceBytes = kRows * kCacheLine;
+  static constexpr int kRowBytes = (Format::kQuantized ? kStagedLines : 1) * kCacheLine;
+  static constexpr int kRows = kTileRows<Format>, kPieceBytes = kRows * kRowBytes;
   struct Scaling { float scale; uint32_t bias; };
   static constexpr int kScalingBytes = round_up(kRows * sizeof(Scaling), kCacheLine);
 
@@ -22,19 +23,16 @@ template <class Format> struct Staging {
   char* inputs(i64 tile) const { return data + tile * tile_bytes + kScalingBytes; }
 
   void put(i64 row, const float* x, i64 count, float* scratch) const {
-    char* to = inputs(row / kRows) + row % kRows * kCacheLine;
+    char* to = inputs(row / kRows) + row % kRows * kRowBytes;
     if constexpr (Format::kQuantized) {
       float scale = int8_scale(rotate(x, count, scratch)), inverse = 1 / scale;
-      Ints sum{};
+      Words excess{};
       for (i64 piece = 0; piece < pieces; piece++, to += kPieceBytes)
-        UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes, scratch += kLanes) {
-          Ints codes = nearest_ints(load(scratch) * inverse);
-          store((int8_t*)to + i, codes);
-          sum = Ints(Words(sum) + Words(codes));
-        }
+        UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes, scratch += kLanes)
+          excess += stage((int8_t*)to + i, nearest_ints(load(scratch) * inverse));
       uint32_t total = 0;
-      for (int lane = 0; lane < kLanes; lane++) total += sum[lane];
-      scalings(row / kRows)[row % kRows] = {scale, kDotBias * total};
+      for (int lane = 0; lane < kLanes; lane++) total += excess[lane];
+      scalings(row / kRows)[row % kRows] = {scale, total};
     } else {
       for (i64 start = 0; start < count; start += Format::kPieceInputs, to += kPieceBytes)
         UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes)
@@ -61,11 +59,10 @@ void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Wo
         ahead.address += ahead.stride;
         auto first = left[step], second = right[step];
         UNROLL for (int row = 0; row < kRows; row++) {
-          const char* input = x + row * kCacheLine + 32 * half + 4 * step;
+          const char* input = x + row * Staging<Format>::kRowBytes + 32 * half + 4 * step;
           if constexpr (Format::kQuantized) {
-            Words four = Words{} + read<uint32_t>(input);
-            sums[row][0] = dot(sums[row][0], first, four);
-            sums[row][1] = dot(sums[row][1], second, four);
+            sums[row][0] = staged_dot(sums[row][0], first, input);
+            sums[row][1] = staged_dot(sums[row][1], second, input);
           } else {
             Floats one = splat(read<float>(input));
             sums[row][0] = multiply_add(first, one, sums[row][0]);

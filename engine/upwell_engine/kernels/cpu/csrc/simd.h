@@ -245,6 +245,34 @@ INLINE Words dot(Words sum, Words codes, Words inputs) {
 }
 #endif
 
+// The same for activations that meet many weights, and so are worth preparing. stage() writes them to
+// kStagedLines cache lines, and returns how much each adds to a staged_dot() beyond weight * activation.
+
+#if defined(UPWELL_AVX2)
+// dot()'s sign instruction competes with its multiplications. So a negative activation is staged as its
+// magnitude and a mask that complements the weight, and -activation * ~weight is one activation too much.
+constexpr int kStagedLines = 2;
+INLINE Words stage(int8_t* to, Ints inputs) {
+  store(to, Ints(_mm256_abs_epi32(__m256i(inputs))));
+  store(to + kCacheLine, (inputs >> 31) ^ -128);
+  return Words(inputs & (inputs >> 31));
+}
+INLINE Words staged_dot(Words sum, Words codes, const char* four) {
+  Words magnitudes = Words{} + read<uint32_t>(four), masks = Words{} + read<uint32_t>(four + kCacheLine);
+  __m256i pairs = _mm256_maddubs_epi16(__m256i(magnitudes), __m256i(codes ^ masks));
+  return sum + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+#else
+constexpr int kStagedLines = 1;
+INLINE Words stage(int8_t* to, Ints inputs) {
+  store(to, inputs);
+  return Words(inputs) * kDotBias;
+}
+INLINE Words staged_dot(Words sum, Words codes, const char* four) {
+  return dot(sum, codes, Words{} + read<uint32_t>(four));
+}
+#endif
+
 // The same for codes under 16, with no bias. Eight steps of them fit 16 bits, so without VNNI a lane holds two
 // such sums until finish_nibble_dot adds them.
 
