@@ -22,7 +22,7 @@ from upwell_engine.settings import EngineSettings
 # A row of logits costs about 20 bytes a token of the vocabulary while it is scored. This bounds a step's.
 LOGIT_ROWS = 512
 # Streams wait out each step. Longer chunks are no faster on a CPU, and attention makes late ones slow.
-CPU_TOKEN_BUDGET, CPU_HALVING_CONTEXT = 256, 2048
+CPU_TOKEN_BUDGET, CPU_HALVING_CONTEXT = 192, 1024
 
 
 @dataclass
