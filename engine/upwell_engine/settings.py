@@ -33,7 +33,7 @@ class EngineSettings(Options):
         None, integer(1, 4096), "Most sequences in a batch. Default: 64 on a CPU, 256 on a GPU."
     )
     max_num_batched_tokens: int | None = option(
-        None, integer(1, 2**20), "Token budget of one step. Default: 256 on a CPU, 8192 on a GPU."
+        None, integer(1, 2**20), "Token budget of one step. Default: 192 on a CPU, 8192 on a GPU."
     )
     max_queue_size: int = option(
         1024, integer(0), "Requests that may wait beyond max_num_seqs before new ones are refused."
