@@ -21,7 +21,7 @@ from upwell_export.distill.teacher import Teacher, centred
 from upwell_export.distill.training import History, Phase, train
 from upwell_export.errors import ExportError
 
-DEFAULTS = {"batch_size": 4, "temperature": 1.0}
+DEFAULTS: dict[str, Any] = {"batch_size": 4, "temperature": 1.0}
 LENGTH = 256
 MOST_SAMPLED = 1024
 LOGITS_AT_ONCE = 3 << 21
