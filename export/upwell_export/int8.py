@@ -89,6 +89,8 @@ def _convert(path: Path, target: Path, mode: str, layers: list[str], samples: li
         "nodes_to_quantize": [name for layer in layers for name in (layer, f"{layer}_MatMul")],
         "op_types_to_quantize": list(OPERATORS[mode]),
         "per_channel": True,
+        # Without VNNI, ONNX Runtime adds pairs of products in 16 bits, which full-range weights overflow.
+        "reduce_range": True,
         "weight_type": quantization.QuantType.QInt8,
         "use_external_data_format": path.with_name(f"{path.name}.data").exists(),
     }
