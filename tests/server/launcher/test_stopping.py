@@ -127,6 +127,14 @@ def test_the_server_of_a_killed_test_run_stops(write_model):
     wait_for(lambda: not any(map(is_alive, processes)))
 
 
+@pytest.fixture(autouse=True)
+def hangups_are_heard():
+    """Under nohup, the servers would inherit an ignored SIGHUP, and rightly keep to it."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_while_a_model_loads_leaves_nothing(write_model, number):
     repository = write_model(initialize="print('upwell: stuck', file=sys.stderr); time.sleep(600)")
