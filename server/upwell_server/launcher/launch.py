@@ -110,6 +110,10 @@ class Launch:
             return network.answers(network.authority(address, self.http_port), "/v2/health/ready")
 
         supervisor.wait_until(ready)
+        # Triton opens its listeners one by one, the metrics last, unless a flag moves or removes them.
+        if not any("metrics" in argument for argument in self.triton_arguments):
+            metrics = network.authority(address, self.metrics_port)
+            supervisor.wait_until(lambda: network.answers(metrics, "/metrics"))
         log.ready = True
 
     def _prepare_repositories(self, supervisor: Supervisor) -> list[Path]:
