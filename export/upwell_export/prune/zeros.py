@@ -48,19 +48,21 @@ def wanda(weight: Tensor, sparsity: Sparsity, input_norms: Tensor) -> None:
     weight.masked_fill_(_weakest(weight.abs() * input_norms, sparsity, weight.shape[1]), 0)
 
 
-def unit_diagonal(hessian: Tensor) -> tuple[Tensor, Tensor]:
-    """The Hessian of inputs that are scaled to one size, and their former sizes.
+def unit_diagonal(hessian: Tensor, least: float = 0.0) -> tuple[Tensor, Tensor]:
+    """The Hessian of inputs that are divided by their sizes, and those sizes, which are at least `least`.
 
     Damping is a share of the mean diagonal, so a few huge activations would otherwise drown all the rest.
     """
     sizes = hessian.diagonal().sqrt()
-    sizes = sizes.clamp(min=1e-6 * (sizes.max().item() or 1.0))
+    sizes = sizes.clamp(min=max(least, 1e-6 * (sizes.max().item() or 1.0)))
     return hessian.div_(sizes).div_(sizes[:, None]), sizes
 
 
 def sparsegpt(weights: Iterable[Tensor], sparsity: Sparsity, hessian: Tensor) -> None:
     """Frantar and Alistarh, 2023: the weights that remain make up for each one that goes."""
-    hessian, sizes = unit_diagonal(hessian)
+    # Small inputs stay small. Scaled up, one that is all but silent would be given huge weights to make up
+    # for the others, and those would leave no precision to the rest of their row once it is quantised.
+    hessian, sizes = unit_diagonal(hessian, least=hessian.diagonal().median().sqrt().item())
     factor = inverse_factor(hessian)
     span, doomed = 4 if sparsity == "2:4" else BLOCK, torch.empty(0)
 

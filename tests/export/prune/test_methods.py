@@ -42,11 +42,20 @@ def test_sparsegpt_is_not_drowned_by_one_huge_input_or_stopped_by_a_dead_one():
     weight, x = problem()
     x[:, 5] = 0
     plain, scaled, gains = weight.clone(), weight.clone(), torch.ones(192)
-    gains[7] = 4096
+    gains[x.norm(dim=0).argmax()] = 4096
     zeros.sparsegpt([plain], 0.5, x.T @ x / len(x))
     zeros.sparsegpt([scaled.div_(gains)], 0.5, (x * gains).T @ (x * gains) / len(x))
     torch.testing.assert_close(scaled * gains, plain)
     assert not plain[:, 5].any()
+
+
+@pytest.mark.parametrize("sparsity", [0.5, "2:4"])
+def test_sparsegpt_gives_no_huge_weight_to_an_input_that_is_all_but_silent(sparsity):
+    weight, x = problem()
+    x[:, 150] *= 1e-4 / x[:, 150].std()  # As behind a norm whose gain is almost zero.
+    largest = weight.abs().max()
+    zeros.sparsegpt([weight], sparsity, x.T @ x / len(x))
+    assert weight[:, 150].abs().max() < largest
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
