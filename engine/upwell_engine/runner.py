@@ -54,6 +54,12 @@ class Runner:
         """Takes part in a step that rank 0 has launched."""
         self._run(packet)
 
+    @torch.inference_mode()
+    def logits(self, step: Step) -> Tensor:
+        """Runs the step on this rank alone, and samples nothing. The next step overwrites the result."""
+        with using(self._kernels.device):
+            return self._run(self._flatten(step)[0])
+
     def drain(self, scheduler: Scheduler) -> None:
         """Runs every sequence of a scheduler to its limit."""
         while step := scheduler.plan():

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from upwell_engine.devices import device_of, find_gpu, using
@@ -30,8 +29,7 @@ class Scorer:
             tensor_parallel_size=1,
         )
         gpu = find_gpu(settings)
-        self._device = device_of(gpu)
-        with using(self._device):
+        with using(device_of(gpu)):
             self._runner = Stage(settings, [source], gpu, ALONE).models[0].runner
         self._page_table = np.arange(pages, dtype=np.int32).tobytes()
 
@@ -41,7 +39,6 @@ class Scorer:
             end = min(start + STEP_TOKENS, len(ids))
             wanted = max(0, end - max(start, first))
             step = Step((), (start,), (end,), (wanted,), ids[start:end], self._page_table, [])
-            with torch.inference_mode(), using(self._device):
-                rows = self._runner._run(self._runner._flatten(step)[0])
+            rows = self._runner.logits(step)
             if wanted:
                 yield rows.cpu()
