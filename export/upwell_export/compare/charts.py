@@ -27,7 +27,7 @@ def quality_against_cost(comparison: Comparison, limits: Limits) -> str:
     reference = comparison.results[0]
     base = reference.quality.perplexity or math.nan
     for number, result in enumerate(comparison.results, 1):
-        x = comparison.speed(result) if comparison.workloads else result.size / 1e6
+        x = comparison.speed(result) if comparison.workloads else result.size_bytes / 1e6
         divergence, allowed = result.quality.divergence, within(result, reference, limits)
         for axes, y in ((left, divergence.kl if divergence else None), (right, result.quality.perplexity)):
             if x is not None and y is not None and math.isfinite(y):

@@ -28,7 +28,7 @@ class Weights:
 
 @dataclass(frozen=True)
 class Served:
-    memory: int
+    memory_bytes: int
     tokens_per_second: dict[str, float]
     """By workload."""
 
@@ -36,7 +36,7 @@ class Served:
 @dataclass
 class Result:
     name: str
-    size: int
+    size_bytes: int
     quality: Quality
     weights: Weights
     served: Served | None = None
@@ -65,8 +65,13 @@ class Comparison:
     def speed(self, result: Result) -> float | None:
         return result.served.tokens_per_second[next(iter(self.workloads))] if result.served else None
 
-    def to_json(self, recommended: Result | None) -> str:
-        content = {"version": FORMAT_VERSION, "recommended": recommended and recommended.name}
+    def to_json(self, limits: Limits, recommended: Result | None) -> str:
+        """The fields of these classes are the format, so renaming one takes a new version."""
+        content = {
+            "version": FORMAT_VERSION,
+            "recommended": recommended and recommended.name,
+            "limits": dataclasses.asdict(limits, dict_factory=_finite_fields),
+        }
         return json.dumps(content | dataclasses.asdict(self, dict_factory=_finite_fields), indent=2)
 
 

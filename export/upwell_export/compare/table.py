@@ -14,7 +14,7 @@ def headings(comparison: Comparison) -> list[str]:
 
 def cells(comparison: Comparison, result: Result) -> list[str]:
     perplexity, divergence = result.quality.perplexity, result.quality.divergence
-    row = [spell_bytes(result.size), NOT_COMPARABLE if perplexity is None else _figure(perplexity, 2)]
+    row = [spell_bytes(result.size_bytes), NOT_COMPARABLE if perplexity is None else _figure(perplexity, 2)]
     if divergence:
         row += [_figure(divergence.kl, 4), f"{divergence.top1:.1%}"]
         row += [_figure(divergence.logit_mse, 4), _figure(divergence.logit_cosine, 4)]
@@ -23,7 +23,7 @@ def cells(comparison: Comparison, result: Result) -> list[str]:
     if served := result.served:
         return [
             *row,
-            spell_bytes(served.memory),
+            spell_bytes(served.memory_bytes),
             *(f"{each:.1f}" for each in served.tokens_per_second.values()),
         ]
     return row + ["failed"] * (len(headings(comparison)) - len(row))

@@ -106,7 +106,9 @@ def command(
 
         recommendation = recommend(comparison, limits)
         print(
-            comparison.to_json(recommendation.result) if as_json else plain_text(comparison, recommendation)
+            comparison.to_json(limits, recommendation.result)
+            if as_json
+            else plain_text(comparison, recommendation)
         )
         write_report(output, comparison, limits, recommendation)
     except (BenchError, EngineError, ExportError, OSError) as error:

@@ -45,7 +45,7 @@ def test_variants_are_served_and_one_that_fails_loses_no_other(run, tiny_llama, 
     assert (found["version"], found["scored_tokens"], found["recommended"]) == (1, 30, served["name"])
     assert list(served["served"]["tokens_per_second"]) == ["single", "eight"]
     # The launcher alone is far smaller: this takes Triton and the engine.
-    assert served["served"]["memory"] > 200e6
+    assert served["served"]["memory_bytes"] > 200e6
     assert failed["served"] is None and "missing.txt" in failed["serving_failure"]
     assert 0 < failed["quality"]["divergence"]["kl"] < 0.01
     assert "missing.txt" in (tmp_path / "comparison.html").read_text()

@@ -1,6 +1,8 @@
 import json
 import math
+import re
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 
@@ -60,6 +62,27 @@ def test_the_recommendation_keeps_to_the_limits(limits, served, expected):
     assert recommend(comparison(*FIELD, served=served), limits).result.name == expected
 
 
+@pytest.mark.parametrize(
+    ("limits", "served", "ending"),
+    [
+        (Limits(kl=0.05), True, "Variant 4 is 1.50 times as fast, and --max-kl 0.21 would allow it."),
+        (Limits(0.3, 5), True, "--max-kl 0.3 --max-perplexity-increase 20 would allow it."),
+        (Limits(kl=0.05), False, "nothing. Variant 4 is 50% smaller, and --max-kl 0.21 would allow it."),
+        (Limits(kl=1), True, "4.00 times the reference's speed."),
+    ],
+)
+def test_the_recommendation_says_what_a_wider_limit_would_buy(limits, served, ending):
+    assert recommend(comparison(*FIELD, served=served), limits).reason.endswith(ending)
+
+
+def test_the_manual_names_every_field_of_the_json():
+    fields = set()
+    json.loads(comparison(FIELD[0]).to_json(Limits(), None), object_hook=fields.update)
+    manual = (Path(__file__).parents[3] / "docs/compare.md").read_text()
+    section = manual.partition("## JSON")[2].partition("\n## ")[0]
+    assert fields - {"single"} == set(re.findall(r"`(\w+)`", section)) - {"null"}
+
+
 def test_nothing_is_recommended_if_nothing_within_the_limits_was_served():
     found = comparison(result("reference", 0.0, 10, None), FIELD[3])
     recommendation = recommend(found, Limits(kl=0.05))
@@ -72,7 +95,7 @@ def test_missing_figures_are_named_in_the_table_and_null_in_json():
     rows = plain_text(found, recommend(found, Limits(kl=0.05))).splitlines()
     assert " ".join(rows[2].split()) == "2 1.00 kB 10.10 0.0100 90.0% 0.1000 0.9900 1.00 GB 100.0 int8"
     assert rows[6].count("not comparable") == 5 and rows[8].count("failed") == 2
-    broken = json.loads(found.to_json(None), parse_constant=pytest.fail)["results"][6]
+    broken = json.loads(found.to_json(Limits(math.inf), None), parse_constant=pytest.fail)["results"][6]
     assert broken["quality"]["perplexity"] is None and broken["weights"]["mlp_error"] == [None, 0]
 
 
