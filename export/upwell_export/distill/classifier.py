@@ -112,6 +112,9 @@ class ClassifierTask:
         if len(examples) < FEWEST_EXAMPLES:
             raise ExportError(f"{data} has {len(examples)} examples, and training needs {FEWEST_EXAMPLES}.")
         random.Random(recipe.seed).shuffle(examples)
+        self._held = min(len(examples) // 10, MOST_HELD_OUT)
+        self._unused = max(0, len(examples) - self._held - recipe.steps * recipe.batch_size)
+        del examples[len(examples) - self._unused :]  # The teacher need not read what no step will.
         self._texts = [text for text, _ in examples]
         self._labels = torch.tensor([label for _, label in examples])
         with torch.random.fork_rng(devices=[]):
@@ -121,11 +124,11 @@ class ClassifierTask:
     def run(self, checkpoint: Checkpoint, output: Path) -> list[str]:
         recipe, student, texts, labels = self._recipe, self._student, self._texts, self._labels
         expected = checkpoint.lessons(lambda: self._teacher.read(texts, "Asking the teacher"))
-        held = min(len(texts) // 10, MOST_HELD_OUT)
+        held, used = self._held, len(texts) - self._held
         before = student.read(texts[:held], "Scoring the student")
 
         def backward(step: int) -> float:
-            rows = [held + row for row in recipe.rows(step, len(texts) - held)]
+            rows = [held + row for row in recipe.rows(step, used)]
             loss = recipe.losses(
                 student.logits([texts[row] for row in rows]), expected[rows], labels[rows]
             ).mean()
@@ -138,8 +141,11 @@ class ClassifierTask:
         after = student.read(texts[:held], "Scoring the student")
         with new_output(output) as staged:
             student.save(staged)
+        labelled = int((labels[held:] != UNLABELLED).sum())
         return [
-            f"Data: {len(texts) - held:,} examples of {self._data}",
+            f"Data: {used:,} examples of {self._data}, {labelled:,} labelled, "
+            f"read {recipe.steps * recipe.batch_size / used:.3g} times"
+            + (f"; more --steps would use another {self._unused:,}" if self._unused else ""),
             str(history),
             f"On {held:,} more that were held out (teacher -> student before -> after):",
             f"  {'size':<17}{self._teacher.size()} -> {student.size()} -> {student.size()}",

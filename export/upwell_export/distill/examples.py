@@ -30,6 +30,11 @@ def _label(line: int, label: Any, classes: list[str]) -> int:
         return classes.index(label)
     # pandas writes 1.0 for 1 in a column that has gaps.
     if type(label) in (int, float) and label in range(len(classes)):
+        if (name := str(int(label))) in classes and classes.index(name) != label:
+            raise ValueError(
+                f'line {line} has the label {name}, which may be the class "{name}" or the class number '
+                f'{name}, "{classes[int(label)]}". Write the class\'s name in quotes'
+            )
         return int(label)
     raise ValueError(
         f"line {line} has the label {json.dumps(label)}, which is neither a number from 0 to "

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from upwell_export.distill.checkpoint import SECONDS_BETWEEN_SAVES, open_checkpoint
 from upwell_export.distill.recipe import UNLABELLED, Recipe
@@ -36,11 +36,20 @@ def distill_module(
 
     Both modules turn a batch of inputs into logits. With a `checkpoint` folder, the same call resumes.
     """
-    recipe = Recipe(steps, batch_size, learning_rate, temperature, hard_weight, seed)
+    recipe = Recipe(steps, batch_size, learning_rate, temperature, hard_weight, seed, spell=str)
     teacher, student = copy_module(teacher).cpu().float().eval(), copy_module(student).cpu().float()
     learning = {name: each for name, each in student.named_parameters() if each.requires_grad}
     if not learning:
         raise ExportError("The student has no parameter that requires a gradient.")
+    if (
+        not hasattr(dataset, "__len__")
+        or not hasattr(dataset, "__getitem__")
+        or isinstance(dataset, IterableDataset)
+    ):
+        raise ExportError(
+            f"The dataset must have a length and take an index, which {type(dataset).__name__} does not. "
+            "Of a DataLoader, give its .dataset."
+        )
     if not len(dataset) or not isinstance(dataset[0], tuple | list) or len(dataset[0]) != 2:
         raise ExportError("The dataset must hold pairs of inputs and a class number, and at least one.")
 
@@ -66,9 +75,8 @@ def distill_module(
     if checkpoint is None:
         train(student, [learning], backward, recipe, None)
         return student
-    run = {"teacher weights": _digest(teacher), "student weights": _digest(student), "data": len(dataset)}
-    run |= {f"--{name.replace('_', '-')}": value for name, value in asdict(recipe).items()}
-    with open_checkpoint(Path(checkpoint), run, SECONDS_BETWEEN_SAVES) as opened:
+    run = {"teacher": _digest(teacher), "student": _digest(student), "data": len(dataset)} | asdict(recipe)
+    with open_checkpoint(Path(checkpoint), run, SECONDS_BETWEEN_SAVES, spell=str) as opened:
         train(student, [learning], backward, recipe, opened)
     return student
 

@@ -67,11 +67,10 @@ def distill(
         else:
             task = ClassifierTask(teacher, student, recipe, data, length)
         for role, name in (("teacher", teacher), ("student", student)):
-            run[f"{role} files"] = Weights(fetch_checkpoint(name), "").fingerprint()
+            run[role] = Weights(fetch_checkpoint(name), "").fingerprint()
     except LoadError as error:
         raise ExportError(str(error)) from error
-    settings = asdict(recipe) | {"length": length, "layers_at_once": layers_at_once}
-    run |= {f"--{name.replace('_', '-')}": value for name, value in settings.items()}
+    run |= asdict(recipe) | {"length": length, "layers_at_once": layers_at_once}
     folder = output.with_name(f"{output.name}.checkpoint")
     with open_checkpoint(folder, run, checkpoint_seconds) as checkpoint:
         lines = task.run(checkpoint, output)

@@ -1,7 +1,8 @@
 """The options of a distillation, and what follows from them alone: its loss, batches and learning rates."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass
 from functools import lru_cache
 
 import torch
@@ -13,6 +14,13 @@ from upwell_export.errors import ExportError
 WARM_UP = 0.1
 UNLABELLED = -1
 
+Spell = Callable[[str], str]
+"""Turns an option's name into the one that the user typed."""
+
+
+def as_flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -22,8 +30,12 @@ class Recipe:
     temperature: float = 2.0
     hard_weight: float = 0.1
     seed: int = 0
+    spell: InitVar[Spell] = as_flag
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, spell: Spell) -> None:
+        for name in ("steps", "batch_size", "seed"):
+            if not isinstance(value := getattr(self, name), int):
+                raise ExportError(f"{spell(name)} must be an int, not {value!r}.")
         rules = {
             "steps": (self.steps >= 1, "at least 1"),
             "batch_size": (self.batch_size >= 1, "at least 1"),
@@ -34,7 +46,7 @@ class Recipe:
         }
         for name, (holds, rule) in rules.items():
             if not holds:
-                raise ExportError(f"--{name.replace('_', '-')} must be {rule}, not {getattr(self, name)}.")
+                raise ExportError(f"{spell(name)} must be {rule}, not {getattr(self, name)}.")
 
     def losses(self, logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> Tensor:
         """Hinton et al., 2015, for each row. Where a row is UNLABELLED, the teacher's answer is its label."""

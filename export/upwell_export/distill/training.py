@@ -66,7 +66,6 @@ def train(
         bar.n = bar.initial = bar.last_print_n = run.step
         while run.step < recipe.steps:
             bar.set_postfix(loss=f"{run.advance(backward):.3f}", refresh=False)
-            bar.update()
             # The last step is saved too, in case the output cannot be written.
             due = received or run.step == recipe.steps
             if checkpoint and (due or time.monotonic() - saved_at >= checkpoint.interval):
@@ -77,6 +76,8 @@ def train(
                     message = f"Saved step {run.step} in {checkpoint.folder}. Run this again to resume."
                     print(message, file=sys.stderr)
                     raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])
+            # Only after the save: Ctrl-C also ends a `tee` that reads the bar, and writing to it then fails.
+            bar.update()
     student.eval().zero_grad()
     return run.history
 
@@ -105,7 +106,7 @@ class _Run:
             if (gradient := phase[name].grad) is not None:
                 gradient.masked_fill_(zeros, 0)
         if not torch.nn.utils.clip_grad_norm_(phase.values(), LARGEST_GRADIENT_NORM).isfinite():
-            raise ExportError(f"Training diverged at step {self.step + 1}. Try a lower --learning-rate.")
+            raise ExportError(f"Training diverged at step {self.step + 1}. Try a lower learning rate.")
         self._optimizer.param_groups[0]["lr"] = self._recipe.rate(self.step - start, end - start)
         self._optimizer.step()
         self._optimizer.zero_grad()

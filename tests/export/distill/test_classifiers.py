@@ -7,7 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm.auto import tqdm
 
 from tests.export.sources import write_encoder
 from upwell_export import ExportError, distill_module, prune_module
@@ -79,6 +80,22 @@ def test_a_classifier_resumes_to_the_same_weights_and_account(teacher, encoder, 
     torch.testing.assert_close(first, second, atol=0, rtol=0)
 
 
+def test_the_teacher_reads_only_what_the_steps_will_use(teacher, encoder, data, tmp_path, interrupted):
+    options = {"data": data, "steps": 3, "batch_size": 4}
+    with interrupted(1):
+        distill(teacher, encoder, tmp_path / "out", **options)
+    assert len(load_file(tmp_path / "out.checkpoint/lessons.safetensors")["lessons"]) == 20 + 12
+    summary = distill(teacher, encoder, tmp_path / "out", **options)
+    assert re.match(r"Data: 12 examples .* 12 labelled, read 1 times; .* another 168$", summary.lines[0])
+
+
+def test_a_number_that_is_also_the_name_of_another_class_is_refused(tmp_path):
+    path = write_lines(tmp_path / "data.jsonl", [{"text": "a", "label": 1}])
+    assert read_examples(path, ["0", "1"]) == [("a", 1)]
+    with pytest.raises(ExportError, match='the class "1" or the class number 1, "2"'):
+        read_examples(path, ["1", "2", "3"])
+
+
 def test_labels_are_names_numbers_or_absent(tmp_path):
     records = [{"text": "a", "label": label} for label in ("late", 0, 1.0, None, -1)] + [{"text": "a"}]
     path = write_lines(tmp_path / "data.jsonl", records)
@@ -123,7 +140,7 @@ def test_a_pruned_module_recovers_keeps_its_zeros_and_resumes(tmp_path, interrup
     unbroken = distill_module(teacher, student, dataset, **options)
     with interrupted(30):
         distill_module(teacher, student, dataset, checkpoint=tmp_path / "saved", **options)
-    with pytest.raises(ExportError, match="different student weights"):
+    with pytest.raises(ExportError, match="another student"):
         distill_module(teacher, unbroken, dataset, checkpoint=tmp_path / "saved", **options)
     resumed = distill_module(teacher, student, dataset, checkpoint=tmp_path / "saved", **options)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
@@ -131,6 +148,26 @@ def test_a_pruned_module_recovers_keeps_its_zeros_and_resumes(tmp_path, interrup
     before, after = ((each(x).softmax(1) - teacher(x).softmax(1)).norm() for each in (student, resumed))
     assert after < before / 2
     assert torch.equal(resumed[0].weight == 0, student[0].weight == 0)
+
+
+def test_ctrl_c_saves_even_if_it_has_ended_the_reader_of_the_progress_bar(tmp_path, monkeypatch, interrupted):
+    def update(*_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(tqdm, "update", update)
+    with interrupted(1):
+        distill_module(*modules(), checkpoint=tmp_path / "saved")
+    assert len(load_file(tmp_path / "saved/state.safetensors")["losses"]) == 1
+
+
+def test_a_fault_of_the_dataset_is_not_blamed_on_the_checkpoint(tmp_path):
+    class Files(list):
+        def __getitem__(self, index):
+            return (tmp_path / "absent.png").read_bytes() if index else super().__getitem__(0)
+
+    teacher, student, dataset = modules()
+    with pytest.raises(FileNotFoundError, match=r"absent\.png"):
+        distill_module(teacher, student, Files(dataset), checkpoint=tmp_path / "saved")
 
 
 def test_modules_and_labels_that_do_not_fit_are_refused():
@@ -141,3 +178,9 @@ def test_modules_and_labels_that_do_not_fit_are_refused():
         distill_module(teacher, student, [(torch.ones(6), 3)])
     with pytest.raises(ExportError, match="must hold pairs"):
         distill_module(teacher, student, dataset.tensors[0])
+    with pytest.raises(ExportError, match=r"Of a DataLoader, give its \.dataset"):
+        distill_module(teacher, student, DataLoader(dataset))
+    with pytest.raises(ExportError, match=r"^batch_size must be at least 1"):
+        distill_module(teacher, student, dataset, batch_size=0)
+    with pytest.raises(ExportError, match=r"^steps must be an int"):
+        distill_module(teacher, student, dataset, steps=1e3)

@@ -9,7 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.export.prune.support import FAMILIES, divergences, prose, tiny
+from tests.export.prune.support import FAMILIES, prose, tiny
+from tests.export.quantize.support import divergences
 from tests.support.checkpoints import byte_tokenizer, load_reference
 from upwell_engine import LLM, SamplingParams
 from upwell_export import ExportError
@@ -23,13 +24,18 @@ from upwell_export.prune.pipeline import prune
 from upwell_server.cli.distill import command
 
 QUICK = {"length": 32, "learning_rate": 3e-3}
-KILLED_IN_STEP_3 = """
+KILLED_SAVING_STEP_3 = """
 import signal
-from upwell_export.distill.recipe import Recipe
+from upwell_export.distill import checkpoint
 from upwell_server.cli import main
 
-rate = Recipe.rate
-Recipe.rate = lambda self, step, steps: signal.raise_signal(9) if step == 2 else rate(self, step, steps)
+def save_file(tensors, path, save=checkpoint.save_file):
+    if len(tensors.get("losses", ())) == 3:
+        path.with_name(".tmp123456").write_text("safetensors writes here first")
+        signal.raise_signal(9)
+    save(tensors, path)
+
+checkpoint.save_file = save_file
 main()
 """
 
@@ -153,10 +159,11 @@ def test_the_command_survives_a_kill_and_its_result_drafts_for_the_teacher(pair,
     output, options = tmp_path / "healed", {"data": text, "steps": 5, **QUICK}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     arguments = ["distill", *pair, "-o", output, "--checkpoint-seconds=0", *flags]
-    assert subprocess.run([sys.executable, "-c", KILLED_IN_STEP_3, *arguments]).returncode == -9
+    assert subprocess.run([sys.executable, "-c", KILLED_SAVING_STEP_3, *arguments]).returncode == -9
     command(*pair, output, **options)
     out, err = capsys.readouterr()
     assert "Resuming after step 2 of 5" in err
+    assert list(tmp_path.iterdir()) == [output]
     assert re.search(r"Training: 5 steps.*perplexity +\S+ -> \S+ -> \S+", out, re.DOTALL)
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     (plain,), (drafted,) = (
@@ -178,8 +185,9 @@ def test_a_checkpoint_of_another_run_or_version_is_refused_and_kept(pair, text, 
         assert files == {path: path.read_bytes() for path in folder.iterdir()}
 
     refused("--steps 4, not 5", steps=5)
-    refused("different student files", models=[pair[0]] * 2)
+    refused("another student", models=[pair[0]] * 2)
     run = json.loads((folder / "run.json").read_text())
+    assert (run["format"], run["version"], run["run"]["batch_size"]) == ("upwell-distillation", 1, 4)
     with pytest.raises(KeyboardInterrupt), open_checkpoint(folder, run["run"], 1):
         refused("Another distillation is running")
         raise KeyboardInterrupt

@@ -5,7 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.export.prune.support import FAMILIES, divergences, prose, tiny
+from tests.export.prune.support import FAMILIES, prose, tiny
+from tests.export.quantize.support import divergences
 from tests.support.checkpoints import load_reference
 from upwell_engine import LLM, SamplingParams
 from upwell_engine.model.architecture import read_architecture
