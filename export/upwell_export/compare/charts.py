@@ -32,7 +32,8 @@ def quality_against_cost(comparison: Comparison, limits: Limits) -> str:
         for axes, y in ((left, divergence.kl if divergence else None), (right, result.quality.perplexity)):
             if x is not None and y is not None and math.isfinite(y):
                 face, ink = (colour(number), "white") if allowed else ("white", colour(number))
-                axes.scatter(x, y, s=200, facecolor=face, edgecolor=colour(number), zorder=number + 2)
+                size = 400 if result is reference else 200  # A close variant would hide it.
+                axes.scatter(x, y, s=size, facecolor=face, edgecolor=colour(number), zorder=number + 2)
                 axes.text(x, y, str(number), ha="center", va="center_baseline", color=ink, zorder=number + 2)
     increase = limits.perplexity_increase
     ceilings = (limits.kl, None if increase is None else base * (1 + increase / 100))

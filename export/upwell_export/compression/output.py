@@ -61,16 +61,17 @@ def new_output(output: Path) -> Iterator[Path]:
 
 @contextmanager
 def _termination_unwinds() -> Iterator[None]:
-    """By default SIGTERM ends the process at once, which would leave gigabytes in a hidden folder."""
+    """By default these signals end the process at once, which would leave gigabytes in a hidden folder."""
     in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    numbers = (signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
+    fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]
+    for each in fatal:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def copy_companions(source: Path, folder: Path) -> None:

@@ -52,7 +52,8 @@ def command(
         Option(help="Add the first model, quantised while loading: int8 or int4. May be repeated."),
     ] = None,
     text: Annotated[
-        Path | None, Option(help="A UTF-8 file to score. Default: text sampled from the first model.")
+        Path | None,
+        Option(help="A text or .jsonl file to score. Default: text sampled from the first model."),
     ] = None,
     chunks: Annotated[int, Option(min=1, help="The most chunks of text to score.")] = 20,
     chunk_length: Annotated[int, Option(min=SHORTEST_CHUNK, help="Tokens in a chunk.")] = 512,

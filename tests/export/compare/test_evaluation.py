@@ -113,7 +113,8 @@ def test_only_the_start_of_a_long_file_is_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"), [(None, "cannot read"), (b"", "has 0 tokens"), (b"\xff" * 99, "not UTF-8")]
+    ("content", "complaint"),
+    [(None, "cannot read"), (b"", "has 0 tokens"), (b"\xff" * 99, "not UTF-8"), (b"a\0" * 99, "not UTF-8")],
 )
 def test_bad_text_is_refused(tmp_path, content, complaint):
     file = tmp_path / "text"
@@ -121,6 +122,15 @@ def test_bad_text_is_refused(tmp_path, content, complaint):
         file.write_bytes(content)
     with pytest.raises(ExportError, match=complaint):
         read_chunks(file, Tokenizer(byte_tokenizer().backend_tokenizer), 2, 8)
+
+
+def test_a_jsonl_file_is_scored_on_its_texts(tmp_path):
+    file, tokenizer = tmp_path / "texts.jsonl", Tokenizer(byte_tokenizer().backend_tokenizer)
+    file.write_text('{"id": 1, "text": "pear"}\n{"text": "plum"}\n')
+    assert read_chunks(file, tokenizer, 1, 10) == [tokenizer.encode("pear\n\nplum")]
+    file.write_text('{"prompt": "pear"}')
+    with pytest.raises(ExportError, match='line 1 is not an object with a string "text"'):
+        read_chunks(file, tokenizer, 1, 10)
 
 
 def test_the_account_gives_size_and_quality(tiny_llama, tmp_path):

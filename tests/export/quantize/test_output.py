@@ -31,7 +31,8 @@ def test_a_model_written_in_shards_is_the_same_to_transformers(checkpoint, famil
 
 
 @pytest.mark.parametrize(
-    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "raised"),
+    [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
 )
 def test_a_signal_leaves_nothing(tmp_path, number, raised):
     # A shell starts background jobs with SIGINT ignored.
