@@ -1,8 +1,12 @@
 """Errors that a user can act on. `code` is the name of the matching Triton or gRPC status."""
 
+from typing import Any
+
 
 class EngineError(Exception):
     code = "INTERNAL"
+    results: list[Any] | None = None
+    """When prompts of `LLM.generate` fail in mid-run: each prompt's `Result` or `EngineError`, in order."""
 
 
 class InvalidArgument(EngineError, ValueError):

@@ -63,7 +63,8 @@ class LLM:
     ) -> list[Result]:
         """One result per prompt, in order. A prompt is text or token ids.
 
-        All prompts are checked first, so a bad one raises before any work is done.
+        All prompts are checked first, so a bad one raises before any work is done. If one fails later, the
+        others finish. Its error is then raised, and has each prompt's result or error in `results`.
         """
         listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
         params = sampling_params or SamplingParams()
@@ -76,7 +77,9 @@ class LLM:
             for prompt, request in zip(listed, requests, strict=True)
         }
         with self._one_call_at_a_time, tqdm(total=len(listed), unit="prompt", disable=not use_tqdm) as bar:
-            self._run(requests, results, bar)
+            failures = self._run(requests, results, bar)
+        if failures:
+            raise _first_error(results, failures)
         return list(results.values())
 
     def _checked(self, index: int, prompt: Prompt, params: SamplingParams) -> Request:
@@ -87,22 +90,23 @@ class LLM:
             raise errors.InvalidArgument(f"prompt {index}: {error}") from None
         return request
 
-    def _run(self, requests: list[Request], results: dict[str, Result], bar: Any) -> None:
+    def _run(self, requests: list[Request], results: dict[str, Result], bar: Any) -> dict[str, Failure]:
         engine, unsent, running, tokens = self._engine, iter(requests), set[str](), 0
+        failures: dict[str, Failure] = {}
         try:
             while True:
                 for request in itertools.islice(unsent, engine.capacity - len(running)):
                     running.add(request.id)
                     engine.submit(request)
                 if not running:
-                    return
+                    return failures
                 for output in self._step():
                     if isinstance(output, Failure):
-                        index = list(results).index(output.request_id)
-                        raise errors.from_code(output.code, f"prompt {index}: {output.message}")
-                    _merge(results[output.request_id], output)
-                    tokens += len(output.token_ids)
-                    if output.last:
+                        failures[output.request_id] = output
+                    else:
+                        _merge(results[output.request_id], output)
+                        tokens += len(output.token_ids)
+                    if isinstance(output, Failure) or output.last:
                         running.remove(output.request_id)
                         bar.set_postfix_str(f"{tokens} tokens", refresh=False)
                         bar.update()
@@ -144,6 +148,17 @@ def _interrupt_put_off() -> Iterator[None]:
         signal.signal(signal.SIGINT, handler)
     if put_off:
         handler(*put_off[0])
+
+
+def _first_error(results: dict[str, Result], failures: dict[str, Failure]) -> errors.EngineError:
+    failed = {
+        id: errors.from_code(failures[id].code, f"prompt {index}: {failures[id].message}")
+        for index, id in enumerate(results)
+        if id in failures
+    }
+    first = next(iter(failed.values()))
+    first.results = list((results | failed).values())
+    return first
 
 
 def _merge(result: Result, delta: Delta) -> None:

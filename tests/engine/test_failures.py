@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.engines import Driver, fake_engine
 from upwell_engine import LLM, SamplingParams
-from upwell_engine.errors import EngineError
+from upwell_engine.errors import DeadlineExceeded, EngineError
 from upwell_engine.text.stream import TextStream
 
 PROMPT = [list(range(10, 110))]
@@ -50,6 +50,16 @@ def test_after_half_a_step_no_answer_is_given(tiny_llama):
         llm.generate(PROMPT, GREEDY)
     with pytest.raises(EngineError, match=r"failed with MemoryError.*make a new LLM"):
         llm.generate(PROMPT, GREEDY)
+
+
+def test_prompts_that_fail_in_mid_run_lose_no_other_result(tiny_llama):
+    llm = LLM(tiny_llama, max_num_seqs=1, max_queue_size=1)
+    late = SamplingParams(timeout=1e-9)
+    with pytest.raises(DeadlineExceeded, match="prompt 1: ") as raised:
+        llm.generate(["a", "b", "c", "d"], [GREEDY, late, late, GREEDY])
+    first, second, third, last = raised.value.results
+    assert [first, last] == llm.generate(["a", "d"], GREEDY)
+    assert second is raised.value and str(third).startswith("prompt 2: ")
 
 
 def test_an_unforeseen_error_in_one_requests_text_fails_it_alone(monkeypatch):
