@@ -64,6 +64,8 @@ class Job:
         with Progress(output, rows.count) as progress:
 
             def write(row: Row, outcome: Outcome) -> None:
+                if isinstance(answerer, Submitter) and "result" in outcome:
+                    _check_workers_model(outcome["result"]["model"], answerer, output)
                 output.write(row, outcome)
                 progress.count(row, outcome)
 
@@ -87,6 +89,15 @@ class Job:
         if error := (await answerer.answer(trial)).get("error"):
             raise BatchError(f"{answerer.model} cannot answer with these options: {error['message']}")
         return lambda line, request: answerer.answer(request)
+
+
+def _check_workers_model(model: str, submitter: Submitter, output: Output) -> None:
+    """Workers come and go, so only a result can tell which model they have."""
+    try:
+        output.answer_with(model)
+    except BatchError as error:
+        submitter.discard_outcomes()
+        raise BatchError(f"a worker has another model: {error}") from None
 
 
 async def answer_in_order(rows: Iterator[Row], answer: Answer, write: Callable[[Row, Outcome], None]) -> None:

@@ -62,7 +62,9 @@ class Output:
 
     def answer_with(self, model: str) -> None:
         earlier = self._progress["model"]
-        if self.written and earlier not in (None, model):
+        if earlier == model:
+            return
+        if self.written and earlier is not None:
             raise BatchError(f"{self.path} was begun with the model {earlier}, not {model}. {AFRESH}")
         self._progress["model"] = model
         self._save_progress()

@@ -32,6 +32,7 @@ class Submitter:
         self._open: dict[str, tuple[str, asyncio.Future[Outcome]]] = {}
         self._unsent: dict[str, None] = {}
         self._in_redis: list[str] = []
+        self._keeps_outcomes = True
 
     async def answer(self, id: str, request: Request) -> Outcome:
         outcome = asyncio.get_running_loop().create_future()
@@ -54,8 +55,12 @@ class Submitter:
                 has_warned = True
             await asyncio.sleep(POLL_SECONDS)
 
+    def discard_outcomes(self) -> None:
+        """Closing will then leave no row in Redis, so a resumed job has its open rows answered anew."""
+        self._keeps_outcomes = False
+
     async def aclose(self) -> None:
-        if not self._open:
+        if not (self._open and self._keeps_outcomes):
             with suppress(Unavailable):  # They expire.
                 self._store.forget(self._in_redis)
         self._store.close()

@@ -104,6 +104,30 @@ def test_redis_holds_only_a_window_of_a_job_and_may_lose_it(redis, work_until, t
     assert redis.client.keys(record_key("*")) == []
 
 
+def test_a_resumed_job_takes_no_answer_from_another_model(redis, work_until, tmp_path):
+    source, output = numbered(tmp_path / "in.jsonl", 6), tmp_path / "out.jsonl"
+
+    def submit():
+        run_job(source, Submitter(TaskStore(redis.url), 600, 60))
+
+    work_until(submit)
+    begun = "".join(output.read_text().splitlines(keepends=True)[:2])
+    output.write_text(begun)
+    other = Claims(TaskStore(redis.url), 600)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(submit)
+        wait_for(lambda: redis.client.xlen(ROWS) == 4)
+        # The second stays open, so the third's outcome would wait in Redis for the next run.
+        first, _, third, _ = claims = other.take_new(4)
+        other.finish([(claim, {"result": {"text": "", "model": "other"}}) for claim in (first, third)])
+        with pytest.raises(BatchError, match=r"a worker has another model: .*, not other\."):
+            running.result()
+    assert output.read_text() == begun and redis.client.keys(record_key("*")) == []
+    other.finish([(claim, None) for claim in claims])
+    work_until(submit)
+    assert_all_answered(output, 6)
+
+
 def test_a_task_is_fetched_later_and_then_expires(redis, work_until, tiny_server):
     with Tasks(redis.url, ttl=600) as tasks, Client(tiny_server.grpc_url) as client:
         ids = [
