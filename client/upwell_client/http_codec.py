@@ -1,6 +1,7 @@
 """Triton's HTTP protocol: KServe's routes, the binary tensor extension and server-sent events."""
 
 import json
+import re
 from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ _BY_STATUS: dict[int, type[errors.UpwellError]] = {
     HTTPStatus.NOT_IMPLEMENTED: errors.InvalidArgument,
     HTTPStatus.SERVICE_UNAVAILABLE: errors.Unavailable,
 }
+# What Triton, or the gateway, says of a route that it lacks.
+_NO_ROUTE = re.compile(r"(?:[A-Z]+ /\S*: )?Not Found")
 
 
 class Request(NamedTuple):
@@ -102,8 +105,10 @@ class HttpCodec:
             message = json.loads(reply.body.removeprefix(b"data:").decode(errors="replace"))["error"]
         except (ValueError, TypeError, KeyError):
             message = None
-        if not isinstance(message, str) or message == "Not Found":
-            return errors.Unreachable(f"{self._url} is not Triton's HTTP port (status {reply.status})")
+        if not isinstance(message, str) or _NO_ROUTE.fullmatch(message):
+            return errors.Unreachable(
+                f"{self._url} is not Triton's HTTP port, which is 8000 by default (status {reply.status})"
+            )
         return errors.error_from(message, _BY_STATUS.get(reply.status, errors.InternalError))
 
     def _model_url(self, model: str, version: str = "") -> str:

@@ -130,6 +130,14 @@ def test_a_port_without_tritons_protocol_is_unreachable(connect, protocol, plain
             client.generate("Hello")
 
 
+@pytest.mark.parametrize("path", ["", "/v1"])
+def test_the_gateways_url_is_told_apart_from_tritons(tiny_server, path):
+    with Client(tiny_server.gateway_url + path) as client:
+        for call in (client.info, client.models, lambda: client.generate("Hello")):
+            with pytest.raises(Unreachable, match="is not Triton's HTTP port"):
+                call()
+
+
 @pytest.mark.parametrize(
     "url",
     [
