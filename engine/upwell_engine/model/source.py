@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from upwell_engine.model.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.model.checkpoint import Checkpoint
@@ -49,12 +50,17 @@ def _open_gguf(path: Path, chat_template: str | None) -> Source:
     return Source(file.model, file, ChatTokenizer(path, chat_template, read_tokenizer(header)))
 
 
-def _open_folder(folder: Path, model: Architecture) -> Checkpoint:
+def quantization_settings(folder: Path) -> Any:
+    """Empty for a checkpoint in floats."""
     settings = read_json_object(folder / "config.json").get("quantization_config")
     # AutoGPTQ's early checkpoints have their settings only here.
     if not settings and (separate := folder / "quantize_config.json").is_file():
-        settings = {"quant_method": "gptq"} | read_json_object(separate)
-    if not settings:
+        return {"quant_method": "gptq"} | read_json_object(separate)
+    return settings
+
+
+def _open_folder(folder: Path, model: Architecture) -> Checkpoint:
+    if not (settings := quantization_settings(folder)):
         return Checkpoint(folder, model.family.root)
     if not isinstance(settings, dict):
         raise refusal("itself", settings)

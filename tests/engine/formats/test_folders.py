@@ -48,6 +48,8 @@ def weights(**options):
         (GPTQ, {"bits": 8}, r"q_proj.qweight is \[8, 64\], but the config implies \[16, 64\]"),
         (GPTQ, {"group_size": 0}, "group_size to 0"),
         (GPTQ, {"group_size": 16}, "q_proj.qzeros"),
+        (GPTQ, {"dynamic": {"-:.*k_proj": {"bits": 16}, "+:.*up_proj": {"bits": 8}}}, "dynamic to .*up_proj"),
+        (GPTQ, {"dynamic": {".*q_proj": {"bits": 4}, ".*o_proj": {"group_size": 64}}}, "dynamic to .*o_proj"),
         (AWQ, {"version": "GEMV"}, "version to 'gemv'"),
         (AWQ, {"backend": "llm-awq"}, "llm-awq"),
         (AWQ, {"bits": 8}, "bits to 8"),

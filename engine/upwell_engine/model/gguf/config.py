@@ -1,5 +1,6 @@
 """A GGUF file's metadata as the config.json that its model would have."""
 
+import math
 from typing import Any
 
 from upwell_engine.errors import LoadError
@@ -41,6 +42,12 @@ class _Keys:
             raise self._refusal(key, size)
         return size
 
+    def positive(self, key: str, default: Any = REQUIRED) -> float:
+        """Any other value would load, and make every logit NaN."""
+        if not 0 < (number := self.get(key, float, default)) < math.inf:
+            raise self._refusal(key, number)
+        return number
+
     def require(self, key: str, supported: Any) -> None:
         if (value := self.get(key, object, supported)) != supported:
             raise self._refusal(key, value)
@@ -81,7 +88,7 @@ def _gpt2(keys: _Keys, layers: int) -> dict[str, Any]:
         "n_inner": keys.size("feed_forward_length"),
         "n_head": keys.size("attention.head_count"),
         "n_positions": keys.size("context_length"),
-        "layer_norm_epsilon": keys.get("attention.layer_norm_epsilon", float),
+        "layer_norm_epsilon": keys.positive("attention.layer_norm_epsilon"),
     }
 
 
@@ -98,7 +105,7 @@ def _llama(keys: _Keys, layers: int, header: Header) -> dict[str, Any]:
         "num_key_value_heads": keys.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "max_position_embeddings": keys.size("context_length"),
-        "rms_norm_eps": keys.get("attention.layer_norm_rms_epsilon", float),
+        "rms_norm_eps": keys.positive("attention.layer_norm_rms_epsilon"),
         "attention_bias": "blk.0.attn_output.bias" in header.tensors,
         "mlp_bias": "blk.0.ffn_down.bias" in header.tensors,
         "rope_parameters": _rope(keys),
@@ -106,16 +113,16 @@ def _llama(keys: _Keys, layers: int, header: Header) -> dict[str, Any]:
 
 
 def _rope(keys: _Keys) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", float, 10000.0)}
-    factor = keys.get("rope.scaling.factor", float, keys.get("rope.scale_linear", float, 0))
+    rope = {"rope_type": "default", "rope_theta": keys.positive("rope.freq_base", 10000.0)}
+    factor_key = "rope.scaling.factor" if keys.get("rope.scaling.factor", float, 0) else "rope.scale_linear"
     kind = keys.get("rope.scaling.type", str, "linear")
-    if factor and kind != "none":
-        rope |= {"rope_type": kind, "factor": factor}
+    if keys.get(factor_key, float, 0) and kind != "none":
+        rope |= {"rope_type": kind, "factor": keys.positive(factor_key)}
     if rope["rope_type"] == "yarn":
         original = keys.size("rope.scaling.original_context_length", keys.size("context_length"))
         rope |= {
             "original_max_position_embeddings": original,
-            "beta_fast": keys.get("rope.scaling.yarn_beta_fast", float, 32.0),
-            "beta_slow": keys.get("rope.scaling.yarn_beta_slow", float, 1.0),
+            "beta_fast": keys.positive("rope.scaling.yarn_beta_fast", 32.0),
+            "beta_slow": keys.positive("rope.scaling.yarn_beta_slow", 1.0),
         }
     return rope

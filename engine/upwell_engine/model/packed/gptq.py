@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from upwell_engine.kernels.quantization import Quantized
-from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, group_size, refuse_if_set
+from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, group_size, refusal, refuse_if_set
 from upwell_engine.model.packed.codes import grouped, unpack, words_for
 
 
@@ -16,10 +16,23 @@ class GptqCheckpoint(PackedCheckpoint):
     def _configure(self, settings: dict[str, Any]) -> None:
         refuse_if_set(settings, "is_marlin_format", "rotation", "adapter")
         self._bits, self._group = choice(settings, "bits", (2, 3, 4, 8)), group_size(settings, 128)
+        self._refuse_overrides(settings.get("dynamic") or {})
         option = "checkpoint_format" if "checkpoint_format" in settings else "format"
         self._zeros_less_one = choice(settings, option, ("gptq", "gptq_v2"), "gptq") == "gptq"
         self._is_reordered = bool(settings.get("desc_act")) and not settings.get("static_groups")
         self.quantization = f"gptq-int{self._bits}"
+
+    def _refuse_overrides(self, by_pattern: Any) -> None:
+        """GPTQModel's settings for single layers. One that only leaves a layer in floats is fine."""
+        if not isinstance(by_pattern, dict):
+            raise refusal("dynamic", by_pattern)
+        shared = {"bits": self._bits, "group_size": self._group or -1}
+        for pattern, own in by_pattern.items():
+            is_quantized = isinstance(own, dict) and not pattern.startswith("-:")
+            if is_quantized and any(own.get(option, value) != value for option, value in shared.items()):
+                raise refusal(
+                    "dynamic", {pattern: own}, "; all layers must have the same bits and group_size"
+                )
 
     def _unpack(self, layer: str, outputs: int, inputs: int) -> Quantized:
         bits, group = self._bits, self._group or inputs
