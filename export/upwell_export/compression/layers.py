@@ -11,6 +11,7 @@ from upwell_engine.errors import LoadError
 from upwell_engine.model.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.model.checkpoint import Checkpoint
 from upwell_engine.model.files import fetch_checkpoint
+from upwell_engine.model.source import quantization_settings
 from upwell_engine.text.chat import ChatTokenizer
 from upwell_export.compression.progress import progress
 from upwell_export.errors import ExportError
@@ -135,6 +136,8 @@ def _float_checkpoint(name: str) -> Path:
     if name.lower().endswith(".gguf"):
         raise ExportError(f"{name} is a GGUF file. {remedy}")
     folder = fetch_checkpoint(name)
-    if read_json_object(folder / "config.json").get("quantization_config"):
+    if folder.is_file():
+        raise ExportError(f"{name} is a GGUF file. {remedy}")
+    if quantization_settings(folder):
         raise ExportError(f"{name} is quantised already. {remedy}")
     return folder

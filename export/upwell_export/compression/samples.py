@@ -2,14 +2,19 @@
 
 import gc
 import random
+import warnings
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from upwell_engine import LLM, SamplingParams
+from upwell_engine import SamplingParams
+from upwell_engine.engine import Engine
 from upwell_engine.errors import EngineError
+from upwell_engine.loading import load_engine
+from upwell_engine.messages import Failure, Request
 from upwell_engine.model.source import Source
+from upwell_engine.settings import EngineSettings
 from upwell_engine.text.tokenizer import Tokenizer
 from upwell_export.calibration import read_texts
 from upwell_export.compression.layers import LayeredModel
@@ -73,34 +78,39 @@ def sample_from_model(
 
     A float model runs at int8, which is faster, unless `exact`.
     """
-    rows: list[list[int]] = []
     try:
         source = Source.open(name)
         tokenizer, opening = source.tokenizer, _opening(source.tokenizer)
         known = {each for each in tokenizer.vocabulary().values() if each < source.model.vocab_size}
         firsts = random.Random(seed).choices(sorted(known - set(tokenizer.special_tokens)), k=samples)
-        llm = LLM(
-            name,
+        settings = EngineSettings(
+            model=name,
             quantization=None if exact or source.checkpoint.quantization else "int8",
             max_model_len=length,
             max_num_seqs=SAMPLES_AT_ONCE,
         )
-        with progress(None, "Sampling text", total=samples, unit="sample") as bar:
-            for start in range(0, samples, SAMPLES_AT_ONCE):
-                prompts = [[*opening, first] for first in firsts[start : start + SAMPLES_AT_ONCE]]
-                params = [
-                    SamplingParams(
-                        max_tokens=length - len(prompt), ignore_eos=True, seed=seed * samples + start + index
-                    )
-                    for index, prompt in enumerate(prompts)
-                ]
-                results = llm.generate(prompts, params, use_tqdm=False)
-                rows += [
-                    each + result.outputs[0].token_ids for each, result in zip(prompts, results, strict=True)
-                ]
-                bar.update(len(prompts))
+        rows = [[*opening, first] for first in firsts]
+        _grow(load_engine(settings), rows, length, first_seed=seed * samples)
     except EngineError as error:
         raise ExportError(f"Cannot sample text from {name}: {error}") from error
-    del llm
     gc.collect()  # The engine's weights would otherwise stay beside the work that follows.
     return rows
+
+
+def _grow(engine: Engine, rows: list[list[int]], length: int, first_seed: int) -> None:
+    """The bar counts tokens, because a batch's samples all end together, after a long wait."""
+    for warning in engine.info.warnings:
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    with progress(None, "Sampling text", total=sum(length - len(row) for row in rows), unit="token") as bar:
+        for start in range(0, len(rows), SAMPLES_AT_ONCE):
+            for index, row in enumerate(rows[start : start + SAMPLES_AT_ONCE], start):
+                params = SamplingParams(
+                    max_tokens=length - len(row), ignore_eos=True, seed=first_seed + index
+                )
+                engine.submit(Request(str(index), list(row), params))
+            while engine.wait(0):
+                for output in engine.step():
+                    if isinstance(output, Failure):
+                        raise EngineError(output.message)
+                    rows[int(output.request_id)] += output.token_ids
+                    bar.update(len(output.token_ids))

@@ -28,11 +28,12 @@ def inverse_factor(hessian: Tensor) -> Tensor:
         lower, failed = torch.linalg.cholesky_ex(backwards)
         del backwards
         if not failed and lower.diagonal().isfinite().all():
-            return (
-                torch.linalg.solve_triangular(lower, torch.eye(len(lower)), upper=False)
-                .flip(0, 1)
-                .contiguous()
-            )
+            # Each of these is over a gigabyte in a 7B model, so at most two exist at once.
+            inverse = torch.eye(len(lower)).T
+            torch.linalg.solve_triangular(lower, inverse, upper=False, out=inverse)
+            del lower
+            inverse = inverse.flip(0, 1)
+            return inverse.contiguous()
     raise ExportError("The model's activations on the calibration text are not finite.")
 
 

@@ -30,10 +30,15 @@ def matmul_dtype() -> torch.dtype:
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def mean_product(left: Tensor, right: Tensor) -> Tensor:
-    """leftᵀ right over the number of rows, in float32. Summing in pieces averages bfloat16's rounding out."""
+def mean_product(left: Tensor, right: Tensor, shares: Tensor | None = None) -> Tensor:
+    """leftᵀ right over the number of rows, in float32. Summing in pieces averages bfloat16's rounding out.
+
+    `shares` is [rows, 1], and scales the rows of both.
+    """
     total = torch.zeros(left.shape[1], right.shape[1])
-    for ours, theirs in zip(left.split(TOKENS_AT_ONCE), right.split(TOKENS_AT_ONCE), strict=True):
+    for start in range(0, len(left), TOKENS_AT_ONCE):
+        rows = slice(start, start + TOKENS_AT_ONCE)
+        ours, theirs = (each[rows] if shares is None else each[rows] * shares[rows] for each in (left, right))
         total += ours.T.to(theirs.dtype) @ theirs
     return total.div_(len(left))
 
@@ -81,6 +86,7 @@ class Stream:
             yield Stage({name: layer.tensors[f"{name}.weight"] for name in spreading}, inputs)
             joined = self._joined(layer, spreading)
             inputs = torch.cat([mix(layer, F.linear(piece, *joined)) for piece in inputs.split(rows)])
+            del joined
             yield Stage({collecting: layer.tensors[f"{collecting}.weight"]}, inputs)
             joined = self._joined(layer, (collecting,))
             for residual, piece in zip(self.hidden.split(rows), inputs.split(rows), strict=True):

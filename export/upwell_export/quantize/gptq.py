@@ -18,20 +18,25 @@ from upwell_export.quantize.grid import Grid, Rounded, Scheme
 def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[Layer, dict[str, Rounded]]]:
     family = model.architecture.family
     stream, original = Stream(model, tokens), Stream(model, tokens)
+
+    def round_stage(stage: Stage, ideal: Stage) -> dict[str, Rounded]:
+        """A function of its own, so that one stage's large buffers are gone before the next one's."""
+        weight = torch.cat(list(stage.weights.values()))
+        if stage.weights.keys() & {family.attention_out, family.mlp_out}:
+            hessian, pull = _toward_residual(weight, stage, ideal, stream.hidden, original.hidden)
+        else:
+            hessian, pull = _toward_outputs(weight, stage.inputs, ideal.inputs)
+        grid, solved = round_with_feedback(weight, hessian, pull, scheme)
+        sizes = [len(each) for each in stage.weights.values()]
+        parts = zip(solved.split(sizes), grid.scales.split(sizes), grid.zeros.split(sizes), strict=True)
+        return {
+            name: Grid(scheme, scales, zeros).round(own.copy_(values))
+            for (name, own), (values, scales, zeros) in zip(stage.weights.items(), parts, strict=True)
+        }
+
     for layer in model.layers("GPTQ"):
-        rounded = {}
-        for stage, ideal in zip(stream.through(layer), original.through(layer.copy()), strict=True):
-            weight = torch.cat(list(stage.weights.values()))
-            if stage.weights.keys() & {family.attention_out, family.mlp_out}:
-                hessian, pull = _toward_residual(weight, stage, ideal, stream.hidden, original.hidden)
-            else:
-                hessian, pull = _toward_outputs(weight, stage.inputs, ideal.inputs)
-            grid, solved = round_with_feedback(weight, hessian, pull, scheme)
-            sizes = [len(each) for each in stage.weights.values()]
-            parts = zip(solved.split(sizes), grid.scales.split(sizes), grid.zeros.split(sizes), strict=True)
-            for (name, own), (values, scales, zeros) in zip(stage.weights.items(), parts, strict=True):
-                rounded[name] = Grid(scheme, scales, zeros).round(own.copy_(values))
-        yield layer, rounded
+        stages = zip(stream.through(layer), original.through(layer.copy()), strict=True)
+        yield layer, {name: matrix for pair in stages for name, matrix in round_stage(*pair).items()}
 
 
 def _toward_outputs(weight: Tensor, inputs: Tensor, ideal_inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,8 +56,7 @@ def _toward_residual(
     for start in range(0, len(lacking), TOKENS_AT_ONCE):
         rows = slice(start, start + TOKENS_AT_ONCE)
         lacking[rows] += (ideal.inputs[rows] - stage.inputs[rows]) @ turned
-    inputs = stage.inputs * shares
-    return mean_product(inputs, inputs), mean_product(lacking.mul_(shares), inputs)
+    return mean_product(stage.inputs, stage.inputs, shares), mean_product(lacking, stage.inputs, shares)
 
 
 def round_with_feedback(weight: Tensor, hessian: Tensor, pull: Tensor, scheme: Scheme) -> tuple[Grid, Tensor]:

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.export.quantize.support import tiny
-from upwell_engine import LLM, SamplingParams
+from upwell_engine import LLM, SamplingParams, host
 from upwell_export.errors import ExportError
 from upwell_export.quantize.pipeline import quantize
 from upwell_server.cli.quantize import command
@@ -53,13 +54,33 @@ def test_bad_options_are_refused_before_any_work(checkpoint, tmp_path, capsys, o
     assert "layer/s" not in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("small", "quantised already"), ("small.gguf", "is a GGUF file")]
-)
-def test_a_quantised_model_is_not_quantised_again(checkpoint, tmp_path, name, cause):
-    quantize(checkpoint("llama"), tmp_path / name, method="rtn")
-    with pytest.raises(ExportError, match=cause):
-        quantize(str(tmp_path / name), tmp_path / "smaller")
+def test_samples_that_cannot_fit_in_memory_are_refused_before_sampling(
+    checkpoint, texts, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(host, "memory_limit", lambda: 10**8)
+    with pytest.raises(ExportError, match=r"gptq on 4096 samples needs over .* 0\.1 GB\. Lower --samples"):
+        quantize(checkpoint("llama"), tmp_path / "small", samples=4096)
+    assert "Sampling" not in capsys.readouterr().err
+    # This file has far fewer.
+    assert quantize(
+        checkpoint("llama"), tmp_path / "small", calibration=texts[0], samples=4096
+    ).output.is_dir()
+
+
+def test_a_quantised_model_is_not_quantised_again(checkpoint, tmp_path):
+    def refusal(path):
+        with pytest.raises(ExportError) as caught:
+            quantize(str(path), tmp_path / "smaller")
+        return str(caught.value)
+
+    file, folder = (
+        quantize(checkpoint("llama"), tmp_path / to, method="rtn").output for to in ("a.gguf", "b")
+    )
+    assert "is a GGUF file" in refusal(file)
+    assert "is a GGUF file" in refusal(file.rename(tmp_path / "blob"))
+    assert "quantised already" in refusal(folder)
+    shutil.copyfile(Path(checkpoint("llama"), "config.json"), folder / "config.json")  # As early AutoGPTQ's.
+    assert "quantised already" in refusal(folder)
 
 
 @pytest.mark.parametrize(

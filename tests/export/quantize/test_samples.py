@@ -4,6 +4,7 @@ import pytest
 from tokenizers import processors
 
 from tests.export.quantize.support import merging_tokenizer, prose, tiny
+from upwell_export.compression import progress
 from upwell_export.compression.layers import LayeredModel
 from upwell_export.compression.samples import calibration_tokens
 from upwell_export.errors import ExportError
@@ -19,6 +20,13 @@ def test_sampled_text_fills_the_context_varies_and_repeats(model):
     assert tokens.shape == (3, 128)
     assert len({tuple(row) for row in tokens.tolist()}) == 3
     assert tokens.equal(calibration_tokens(model, None, samples=3))
+
+
+def test_sampling_shows_progress_before_any_sample_is_whole(model, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOGGED_UPDATES", 0)
+    calibration_tokens(model, None, samples=2, length=11)
+    shown = capsys.readouterr().err
+    assert " 4/20 " in shown and " 20/20 " in shown
 
 
 @pytest.mark.parametrize("repeats", [200, 200_000])
