@@ -13,7 +13,7 @@ class TritonPythonModel(ImmediateModel):
 
     def answer(self, inputs: Inputs, request: Any) -> Outputs:
         self.open_requests.refuse_if_draining()
-        # A probe must fail at once while the engine is down. Asking is still what restarts it.
+        # A probe must fail at once while the engine is down.
         return {
             "info": strings(
                 [self.link.ask(Describe(), timeout=PATIENCE_SECONDS if self.link.connected else 0)]

@@ -46,14 +46,15 @@ def main(descriptor: int, address: Path) -> int:
     # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
     gc.freeze()
     loaded.set()
-    _announce(engine.info, time.monotonic() - began)
+    load_seconds = time.monotonic() - began
+    _announce(engine.info, load_seconds)
 
     def on_deserted() -> None:
         address.unlink(missing_ok=True)
         # A step that never returns must not keep the process alive.
         threading.Timer(CLOSE_SECONDS, _leave, [1]).start()
 
-    Host(engine, settings, on_deserted).run(starter, listener)
+    Host(engine, settings, load_seconds, on_deserted).run(starter, listener)
     engine.close()
     return 0
 

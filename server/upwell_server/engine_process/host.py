@@ -33,9 +33,12 @@ MAX_SLOW_JOBS = 256
 class Host:
     """The calling thread steps the engine; a thread for each model reads that model's messages."""
 
-    def __init__(self, engine: "Engine", settings: EngineSettings, on_deserted: Callable[[], None]) -> None:
+    def __init__(
+        self, engine: "Engine", settings: EngineSettings, load_seconds: float, on_deserted: Callable[[], None]
+    ) -> None:
         self._engine = engine
         self._settings = settings
+        self._load_seconds = load_seconds
         self._last_turn = time.monotonic()
         self._on_deserted = on_deserted
         self._lock = threading.Lock()
@@ -86,7 +89,7 @@ class Host:
                 connection.close()
                 return
             model = Channel(connection, protocol.ToEngine)
-            model.post(protocol.Ready(self._engine.info, os.getpid()))
+            model.post(protocol.Ready(self._engine.info, os.getpid(), self._load_seconds))
             self._models.append(model)
         _in_background(self._listen, model)
 

@@ -1,6 +1,7 @@
 """A Triton model's connection to the engine, kept up across the engine's crashes."""
 
 import threading
+import time
 import traceback
 import uuid
 from collections.abc import Callable
@@ -15,9 +16,11 @@ from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
 from upwell_server.engine_process.rendezvous import attach
-from upwell_server.engine_process.watchdog import Watchdog
+from upwell_server.engine_process.watchdog import Watchdog, restart_limit
+from upwell_server.launcher import lost_engine
 
 CLOSE_SECONDS = 10
+LOOK_SECONDS = 1
 
 
 @dataclass
@@ -47,6 +50,7 @@ class EngineLink:
         self._questions: dict[str, Future[Any]] = {}
         self._closed = False
         self._restart_failure: str | None = None
+        self._restart_limit: float | None = None
         self._channel: Channel | None = self._attach()
         self._thread = threading.Thread(target=self._run, name="engine-link", daemon=True)
         self._thread.start()
@@ -56,7 +60,7 @@ class EngineLink:
         return self._channel is not None
 
     def post(self, message: protocol.Message, *, urgent: bool = True) -> None:
-        """Never blocks. While the engine is down the message waits, and brings a new attempt to start it."""
+        """Never blocks. While the engine is down the message waits for its restart."""
         with self._changed:
             if self._channel is not None:
                 self._channel.post(message, urgent=urgent)
@@ -90,7 +94,8 @@ class EngineLink:
         self._thread.join(CLOSE_SECONDS)
 
     def _attach(self) -> Channel:
-        channel, ready = attach(self._settings)
+        channel, ready = attach(self._settings, self._restart_limit)
+        self._restart_limit = restart_limit(self._settings.watchdog_timeout, ready.load_seconds)
         self.info, self._restart_failure = ready.info, None
         # A process that is stuck in a driver closes no socket, even when it is killed.
         self._watchdog = Watchdog(ready.pid, self._settings.watchdog_timeout, channel.cut)
@@ -136,15 +141,18 @@ class EngineLink:
         self._on_report(None)
 
     def _reconnect(self) -> None:
-        """Tries at once, and after a failure again whenever there is something to send."""
+        """Tries until it succeeds. `attach` spaces the attempts of all the models out."""
+        lost = time.monotonic()
         while not self._closed:
             try:
                 channel = self._attach()
             except LoadError as error:
                 self._restart_failure = f"the engine stopped, and could not restart: {error}"
                 self._lose(self._restart_failure)
+                if 0 < self._settings.watchdog_timeout < time.monotonic() - lost:
+                    lost_engine.report(self._restart_failure)
                 with self._changed:
-                    self._changed.wait_for(lambda: self._backlog or self._closed)
+                    self._changed.wait_for(lambda: self._backlog or self._closed, LOOK_SECONDS)
                 continue
             with self._changed:
                 for message in self._backlog:

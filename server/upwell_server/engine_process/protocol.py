@@ -79,6 +79,7 @@ class Finished(Message):
 class Ready(Message):
     info: EngineInfo
     pid: int
+    load_seconds: float
 
 
 class Pulse(Message):

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import json
 import os
+import selectors
 import shutil
 import socket
 import stat
@@ -21,9 +22,14 @@ from upwell_engine.errors import LoadError
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
+from upwell_server.engine_process.watchdog import kill_engine
 
 RETRY_SECONDS = 10
 """For this long after a failed start, other models repeat its error and do not try again."""
+
+
+class _Hung(LoadError):
+    pass
 
 
 def server_folder() -> Path:
@@ -41,8 +47,8 @@ def server_folder() -> Path:
     return folder
 
 
-def attach(settings: EngineSettings) -> tuple[Channel, protocol.Ready]:
-    """Blocks until the engine with these settings is ready. Raises LoadError."""
+def attach(settings: EngineSettings, limit: float | None = None) -> tuple[Channel, protocol.Ready]:
+    """Blocks until the engine with these settings is ready, or has loaded for `limit` s. Raises LoadError."""
     spelled = json.dumps(settings.to_dict(), sort_keys=True).encode()
     try:
         folder = server_folder() / hashlib.sha256(spelled).hexdigest()[:16]
@@ -52,33 +58,37 @@ def attach(settings: EngineSettings) -> tuple[Channel, protocol.Ready]:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             # A socket's path may hold 107 bytes, and TMPDIR alone can be longer.
             address = f"/proc/self/fd/{descriptor}/socket"
-            return _join(address) or _start_once(folder, address, spelled)
+            return _join(address, limit) or _start_once(folder, address, spelled, limit)
         finally:
             os.close(descriptor)
     except OSError as error:
         raise LoadError(f"the engine could not start: {error}") from None
 
 
-def _join(address: str) -> tuple[Channel, protocol.Ready] | None:
+def _join(address: str, limit: float | None) -> tuple[Channel, protocol.Ready] | None:
     try:
-        return _greet(_connect(address))
+        return _greet(_connect(address), limit)
     except (FileNotFoundError, ConnectionError):
         return None
 
 
-def _start_once(folder: Path, address: str, settings: bytes) -> tuple[Channel, protocol.Ready]:
+def _start_once(
+    folder: Path, address: str, settings: bytes, limit: float | None
+) -> tuple[Channel, protocol.Ready]:
     failure = folder / "failure"
     with suppress(FileNotFoundError):
         if time.time() - failure.stat().st_mtime < RETRY_SECONDS:
             raise LoadError(failure.read_text(encoding="utf-8"))
     try:
-        return _start(folder, address, settings)
+        return _start(folder, address, settings, limit)
     except LoadError as error:
         failure.write_text(str(error), encoding="utf-8")
         raise
 
 
-def _start(folder: Path, address: str, settings: bytes) -> tuple[Channel, protocol.Ready]:
+def _start(
+    folder: Path, address: str, settings: bytes, limit: float | None
+) -> tuple[Channel, protocol.Ready]:
     (folder / "socket").unlink(missing_ok=True)
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
@@ -94,8 +104,12 @@ def _start(folder: Path, address: str, settings: bytes) -> tuple[Channel, protoc
         )
     threading.Thread(target=process.communicate, args=[settings], name="reaper", daemon=True).start()
     try:
-        if attached := _greet(connection):
+        if attached := _greet(connection, limit):
             return attached
+    except _Hung:
+        # Not waited for: one that is stuck in a driver may never end.
+        kill_engine(process.pid)
+        raise
     except LoadError:
         process.wait()
         raise
@@ -115,8 +129,13 @@ def _connect(address: str) -> socket.socket:
     return connection
 
 
-def _greet(connection: socket.socket) -> tuple[Channel, protocol.Ready] | None:
+def _greet(connection: socket.socket, limit: float | None) -> tuple[Channel, protocol.Ready] | None:
     """None if the engine went away without a word."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection, selectors.EVENT_READ)
+        if not selector.select(limit):
+            connection.close()
+            raise _Hung(f"the engine was still loading after {limit:.0f} s (see --watchdog-timeout)")
     channel = Channel(connection, protocol.FromEngine)
     match channel.receive(1):
         case [protocol.Ready() as ready]:

@@ -13,6 +13,23 @@ import psutil
 PULSES_PER_TIMEOUT = 20
 
 
+def restart_limit(timeout: int, load_seconds: float) -> float | None:
+    """Loading gives no pulse, so it is judged by the last load. A cold disk can make it far slower."""
+    return 10 * timeout + 2 * load_seconds if timeout else None
+
+
+def kill_engine(pid: int) -> bool:
+    """Whether it was still there."""
+    with suppress(psutil.NoSuchProcess):
+        engine = psutil.Process(pid)
+        # The rank that is stuck may be another, which would keep its GPU.
+        for process in (engine, *engine.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        return True
+    return False
+
+
 class Watchdog:
     def __init__(self, pid: int, timeout: int, on_killed: Callable[[], None]) -> None:
         """A `timeout` of 0 turns it off."""
@@ -39,12 +56,7 @@ class Watchdog:
                 return
 
     def _kill(self) -> None:
-        with suppress(psutil.NoSuchProcess):
-            engine = psutil.Process(self._pid)
-            # The rank that is stuck may be another, which would keep its GPU.
-            for process in (engine, *engine.children(recursive=True)):
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+        if kill_engine(self._pid):
             with suppress(OSError):
                 sys.stderr.write(
                     f"upwell: killed the engine, which finished no step in {self._timeout} s "

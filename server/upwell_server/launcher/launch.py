@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from upwell_server.gateway.settings import GatewaySettings
-from upwell_server.launcher import network, repository
+from upwell_server.launcher import lost_engine, network, repository
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.gateway import start_gateway
 from upwell_server.launcher.installation import find_installation
@@ -72,9 +72,13 @@ class Launch:
             raise LaunchError(log.explain(str(error))) from None
 
     def _serve(self, supervisor: Supervisor, gateway: Child | None, stubs: StubWatch) -> None:
+        def check() -> None:
+            stubs.check()
+            lost_engine.check(supervisor.directory)
+
         seconds = 0
         try:
-            if supervisor.serve(stubs.check) == signal.SIGTERM:
+            if supervisor.serve(check) == signal.SIGTERM:
                 seconds = self.drain_timeout
         finally:
             # After a failure too, so that open requests hear why they end.

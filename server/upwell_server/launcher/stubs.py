@@ -12,6 +12,8 @@ import psutil
 from upwell_server.launcher.errors import LaunchError
 
 STUB = "triton_python_backend_stub"
+# All that is left of a dead process's command line.
+SHORT_NAME = STUB[:15]
 # Listing processes reads all of /proc, so new stubs are looked for less often than known ones are checked.
 SEARCH_SECONDS = 2
 # Triton collects a stub that it has ended itself at once, and leaves one that died as a zombie.
@@ -35,9 +37,7 @@ class StubWatch:
         }
         for stub, since in self._zombie_since.items():
             if now - since >= SECONDS_UNTIL_DEAD:
-                raise LaunchError(
-                    f"the process of the model {self._models[stub]} died, and Triton cannot restart it"
-                )
+                raise LaunchError(f"the process of {self._models[stub]} died, and Triton cannot restart it")
 
     def _search(self) -> None:
         models = {}
@@ -55,9 +55,14 @@ def _is_zombie(process: psutil.Process) -> bool:
 
 
 def _model_of(process: psutil.Process) -> str | None:
-    match process.cmdline():
-        # A process that a model forks has the same command line, and is that model's to collect.
-        case [program, model_file, *_] as command if program.endswith(STUB):
-            if psutil.Process(process.ppid()).cmdline() != command:
-                return Path(model_file).parent.parent.name
-    return None
+    """Words for the model whose stub this is. One that died before it was seen can no longer be named."""
+    # A process that a model forks looks like its stub, and is that model's to collect.
+    if not _looks_like_stub(process) or _looks_like_stub(psutil.Process(process.ppid())):
+        return None
+    with contextlib.suppress(psutil.ZombieProcess, IndexError):
+        return f"the model {Path(process.cmdline()[1]).parent.parent.name}"
+    return "a Python model"
+
+
+def _looks_like_stub(process: psutil.Process) -> bool:
+    return bool(process.name().startswith(SHORT_NAME))

@@ -1,5 +1,6 @@
 """An engine that is killed, stopped or stuck, and processes that nothing can restart."""
 
+import shutil
 import signal
 import tempfile
 import time
@@ -22,8 +23,10 @@ from tests.server.faults.support import (
 from tests.support.serving import is_alive, serve, wait_for
 from upwell_engine.errors import EngineError
 from upwell_engine.settings import EngineSettings
+from upwell_server.engine_process import link as links
 from upwell_server.engine_process.link import EngineLink
 from upwell_server.engine_process.protocol import Describe
+from upwell_server.engine_process.watchdog import restart_limit
 
 KILLED = f"upwell: killed the engine, which finished no step in {WATCHDOG_SECONDS} s"
 
@@ -88,6 +91,41 @@ def test_loading_and_idling_are_no_wedge_and_a_failed_restart_is_an_error(tiny_l
         assert "could not restart" in wait_for(failure)
     finally:
         link.close()
+
+
+def test_a_restart_that_hangs_is_killed_and_is_an_error(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.delenv("UPWELL_PYTHON", raising=False)
+    loads = []
+    monkeypatch.setattr(links, "restart_limit", lambda timeout, seconds: loads.append(seconds) or 1)
+    hanging = tmp_path / "python"
+    hanging.write_text(f"#!/bin/sh\necho $$ > {tmp_path}/pid\nexec sleep 600\n")
+    hanging.chmod(0o700)
+    before, events = set(psutil.Process().children()), []
+    link = EngineLink(EngineSettings(model=tiny_llama), events.extend, lambda _: None)
+    try:
+        (engine,) = set(psutil.Process().children()) - before
+        monkeypatch.setenv("UPWELL_PYTHON", str(hanging))
+        engine.kill()
+        wait_for(lambda: any("still loading after 1 s" in each.reason for each in events))
+        with pytest.raises(EngineError, match="could not restart"):
+            link.ask(Describe(), timeout=0)
+        wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
+    finally:
+        link.close()
+    assert loads[0] > 0 and (restart_limit(60, 30), restart_limit(0, 30)) == (660, None)
+
+
+def test_an_engine_that_cannot_restart_stops_the_server_with_no_request_or_probe(tiny_llama, tmp_path):
+    model = shutil.copytree(tiny_llama, tmp_path / "model")
+    with serve(model, f"--watchdog-timeout={WATCHDOG_SECONDS}", models=["llm"]) as server:
+        processes = server.processes()
+        (model / "config.json").unlink()
+        server.engine().kill()
+        assert server.process.wait(120) == 1
+        last = server.log.splitlines()[-1]
+        assert last.startswith("upwell: the engine stopped, and could not restart") and "config.json" in last
+        assert not any(map(is_alive, processes))
 
 
 def test_a_dead_stub_stops_the_server_and_the_other_models_streams_are_told(endless_llama):

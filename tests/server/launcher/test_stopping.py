@@ -114,6 +114,21 @@ def test_the_death_of_a_models_process_is_a_failure_and_ends_its_open_requests(w
         assert footprint.left() == []
 
 
+def test_a_models_process_that_dies_before_it_is_seen_is_a_failure_too(write_model):
+    with serve("--no-llm", "--model-repository", write_model(), models=[]) as server:
+        launcher, triton = psutil.Process(server.pid), triton_of(server)
+        launcher.suspend()
+        try:
+            server.load("prefix")
+            (stub,) = triton.children()
+            stub.kill()
+            wait_for(lambda: not is_alive(stub))
+        finally:
+            launcher.resume()
+        assert server.process.wait(60) == 1
+        assert server.log.splitlines()[-1].startswith("upwell: the process of a Python model died")
+
+
 def test_the_server_of_a_killed_test_run_stops(write_model):
     code = (
         "import sys; from tests.support.serving import serve\n"
