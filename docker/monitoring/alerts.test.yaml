@@ -22,6 +22,10 @@ tests:
       - {series: 'gateway_variant_replicas{variant="new",state="down",instance="a"}', values: 1x9}
       - {series: 'gateway_variant_replicas{variant="old",state="ready",instance="a"}', values: 0x9}
       - {series: 'gateway_variant_replicas{variant="old",state="ready",instance="b"}', values: 1x9}
+      - {series: 'gateway_variant_replicas{variant="retired",state="ready",instance="a"}', values: 0x9}
+      - {series: 'gateway_variant_in_service{variant="new",instance="a"}', values: 1x9}
+      - {series: 'gateway_variant_in_service{variant="old",instance="a"}', values: 1x9}
+      - {series: 'gateway_variant_in_service{variant="retired",instance="a"}', values: 0x9}
     alert_rule_test:
       - {alertname: UpwellNoReadyReplica, eval_time: 1m}
       - alertname: UpwellNoReadyReplica

@@ -9,8 +9,11 @@ groups:
         annotations:
           summary: No gateway answers.
 
+      # A variant that waits for its roll-out, or has been replaced, needs no server.
       - alert: UpwellNoReadyReplica
-        expr: sum by (namespace, variant) (gateway_variant_replicas{state="ready"}) == 0
+        expr: |
+          sum by (namespace, variant) (gateway_variant_replicas{state="ready"}) == 0
+          and max by (namespace, variant) (gateway_variant_in_service) == 1
         for: 2m
         labels: {severity: critical}
         annotations:

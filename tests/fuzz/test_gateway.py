@@ -13,6 +13,7 @@ from schemathesis.specs.openapi import checks
 from benchmarks.soak_traffic import MODEL
 from tests.fuzz.examples import for_each
 from tests.fuzz.values import VOCABULARY, mostly
+from tests.server.gateway.support import gateway
 from upwell_server.gateway.app import ROUTERS
 
 OPERATIONS = sorted(
@@ -29,6 +30,11 @@ CHECKS = [
     checks.response_schema_conformance,
     checks.negative_data_rejection,
 ]
+FLEET = """
+version = 1
+variants = {{old.urls = ["{url}"], new.urls = ["{url}"]}}
+routes = [{{model = "m", split.old = 1}}]
+"""
 EXPORTED = {"/v1/embeddings": "vectors", "/predict": "mood"}
 # The routes that run a model, and where each takes its limit on tokens.
 LIMITS = {
@@ -149,6 +155,35 @@ def test_what_the_description_forbids_is_refused(schema, send, method, path):
         return send(case).status_code
 
     assert for_each(schema[path][method].as_strategy(GenerationMode.NEGATIVE), 15, check)
+
+
+def test_the_control_route_behind_its_key(server, session, unharmed, tmp_path):
+    (tmp_path / "fleet.toml").write_text(FLEET.format(url=server.grpc_url))
+    admin = {"Authorization": "Bearer admin"}
+    with gateway("--config", tmp_path / "fleet.toml", env={"UPWELL_ADMIN_KEY": "admin"}) as running:
+        described = schemathesis.openapi.from_dict(session.get(f"{running.url}/openapi.json").json())
+        address = f"{running.url}/admin/canary"
+
+        def check(case):
+            response = session.post(address, json=case.body, headers=admin, timeout=60)
+            assert response.status_code in (202, 400), response.text
+            if response.ok:
+                assert session.post(f"{running.url}/v1/completions", json={"prompt": "a"}, timeout=60).ok
+                # Each of these reads back the state that the plan was stored in.
+                for method in ("GET", "DELETE"):
+                    assert session.request(method, address, headers=admin, timeout=60).ok
+            return response.ok
+
+        def named(case):
+            if isinstance(case.body, dict):
+                case.body = case.body | {"variant": "new", "replaces": None}
+            return case
+
+        operation = described["/admin/canary"]["POST"]
+        cases = st.one_of(*(operation.as_strategy(mode) for mode in GenerationMode))
+        in_json = cases.filter(lambda case: isinstance(case.body, dict | list | str | int | float))
+        assert set(for_each(in_json.map(named), 40, check)) == {False, True}
+        assert "Traceback" not in running.log()
 
 
 @pytest.mark.parametrize(

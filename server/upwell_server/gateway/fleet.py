@@ -45,7 +45,8 @@ class Fleet:
         self._exported = [backend.exported for backend in self.backends]
         self._watchers: list[asyncio.Task[None]] = []
         for name, backends in self.variants.items():
-            metrics.add_variant(name, len(backends), functools.partial(_count_ready, backends))
+            count_ready = functools.partial(_count_ready, backends)
+            metrics.add_variant(name, len(backends), count_ready, functools.partial(self.has_traffic, name))
 
     def start(self) -> None:
         watchers = [backend.watch(is_alone=len(self.backends) == 1) for backend in self.backends]
@@ -99,13 +100,22 @@ class Fleet:
     async def describe(self, model: str | None) -> Info:
         if not self._routes:
             return (await self._holders(model))[0].llm.value or {}
-        route = self._routes_of(model)[-1]
-        holders = self.rollout.holders(route)
-        heaviest_first = sorted(holders, key=lambda name: -route.split[name])
-        sources = [backend.llm for name in heaviest_first for backend in self.variants[holders[name]]]
+        routes = self._routes_of(model)
+        sources: list[Remembered[Info | None]] = []
+        # The last route has the longest context. While it is unknown, the others must still be usable.
+        for route in reversed(routes):
+            holders = self.rollout.holders(route)
+            heaviest_first = sorted(holders, key=route.split.__getitem__, reverse=True)
+            sources += [backend.llm for name in heaviest_first for backend in self.variants[holders[name]]]
+            if (canary := self.rollout.running) and canary.replaces in holders.values():
+                sources += [backend.llm for backend in self.variants[canary.variant]]
         if known := await _look_up(sources, lambda: [each.value for each in sources if each.value]):
-            return known[0] | {"model": route.model}
-        raise _first_error(sources) or Refusal(503, f"no server of {route.model} has an LLM")
+            return known[0] | {"model": routes[0].model}
+        raise _first_error(sources) or Refusal(503, f"no server of {routes[0].model} has an LLM")
+
+    def has_traffic(self, variant: str) -> bool:
+        """Not so for one that waits for its roll-out, or has been replaced."""
+        return not self._routes or variant in self.rollout.in_service() or self.rollout.is_canary(variant)
 
     async def llms(self) -> list[Info]:
         if not self._routes:

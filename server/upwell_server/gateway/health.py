@@ -17,7 +17,7 @@ router = PLAIN.router()
 @router.get("/health")
 @router.get("/health/ready")
 async def ready(gateway: CurrentGateway) -> JsonObject:
-    """Whether at least one server's engine answers now."""
+    """Whether at least one engine answers now, among those that are given traffic."""
     return await _require(gateway, "ready")
 
 
@@ -33,8 +33,10 @@ async def metrics() -> Response:
 
 
 async def _require(gateway: Gateway, *wanted: Health) -> JsonObject:
+    fleet = gateway.fleet
+    serving = {each for name in filter(fleet.has_traffic, fleet.variants) for each in fleet.variants[name]}
     # The first good answer decides, so that one hung server does not fail a probe by its slowness.
-    probes = [asyncio.ensure_future(backend.health()) for backend in gateway.fleet.backends]
+    probes = [asyncio.ensure_future(backend.health()) for backend in serving]
     try:
         for probe in asyncio.as_completed(probes):
             if (state := await probe) in wanted:

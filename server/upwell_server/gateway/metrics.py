@@ -37,12 +37,15 @@ VARIANT_REQUEST_SECONDS = Histogram(
     "gateway_variant_request_seconds", "The wait for all of an answer", ["variant"], buckets=_BUCKETS
 )
 VARIANT_REPLICAS = Gauge("gateway_variant_replicas", "Servers, by their latest check", ["variant", "state"])
+VARIANT_IN_SERVICE = Gauge("gateway_variant_in_service", "1 if it is given traffic", ["variant"])
 FEEDBACK = Counter("gateway_feedback", "Ratings of a variant's answers", ["variant", "rating"])
 CANARY_SHARE = Gauge("gateway_canary_share", "A running canary's share of the traffic, to 1", ["variant"])
 CANARY_STATE = Gauge("gateway_canary_state", "1 for the latest canary's state", ["variant", "state"])
 
 
-def add_variant(name: str, replicas: int, count_ready: Callable[[], int]) -> None:
+def add_variant(
+    name: str, replicas: int, count_ready: Callable[[], int], has_traffic: Callable[[], bool]
+) -> None:
     """Its series start at 0, or Prometheus would miss their first increase."""
     for outcome in get_args(Outcome):
         VARIANT_REQUESTS.labels(name, outcome)
@@ -50,5 +53,6 @@ def add_variant(name: str, replicas: int, count_ready: Callable[[], int]) -> Non
         FEEDBACK.labels(name, rating)
     for metric in (VARIANT_RETRIES, VARIANT_FIRST_TOKEN_SECONDS, VARIANT_REQUEST_SECONDS):
         metric.labels(name)
+    VARIANT_IN_SERVICE.labels(name).set_function(has_traffic)
     VARIANT_REPLICAS.labels(name, "ready").set_function(count_ready)
     VARIANT_REPLICAS.labels(name, "down").set_function(lambda: replicas - count_ready())

@@ -38,6 +38,8 @@ class GenerationRequest:
     visit: Visit = field(default_factory=lambda: VISIT.get(None) or Visit())
     variant: str | None = None
     """Set once one variant's tokenizer has been used for it. It can then go to no other."""
+    engine: dict[str, Any] = field(default_factory=dict)
+    """The `EngineInfo` of the server that answers it, from the first chunk on."""
 
     def __post_init__(self) -> None:
         # The dialects allow a top_p of 0, which leaves only the likeliest token.

@@ -94,9 +94,13 @@ class Gateway:
     async def _ask(self, backend: Backend, request: GenerationRequest, meter: Meter) -> Chunks:
         with backend.busy():
             cache = self._cache if request.repeatable else None
-            if cache:
-                # A remembered revision could file a new model's answer under the old one.
+            # A remembered revision could file a new model's answer under the old one.
+            if cache or not backend.llm.value:
                 await backend.llm.refresh()
+            elif backend.llm.is_old:
+                backend.llm.refresh()
+            request.engine = backend.llm.value or {}
+            if cache:
                 if backend.llm.error or not backend.llm.value:
                     cache = None
                 elif answer := await cache.get(key := cache_key(request, meter.variant, backend.llm.value)):

@@ -116,14 +116,19 @@ async def describe_server(gateway: CurrentGateway) -> JsonObject:
 class TokenWriter:
     """Shares a reply's text out among its tokens. A chunk may hold several, and its text may lag them."""
 
-    def __init__(self, parameters: Parameters, prefix: str, seed: int | None, eos_ids: list[int]) -> None:
+    def __init__(self, parameters: Parameters, prefix: str, request: GenerationRequest) -> None:
         self.parameters, self.generated_text = parameters, prefix
-        self._seed, self._eos_ids = seed, eos_ids
+        self._seed, self._request = parameters.seed if parameters.samples else None, request
         self._waiting: deque[Position] = deque()
         self._unshared = ""
         self._half_character = b""
         self._count = 0
         self._ended_on_eos = False
+
+    @property
+    def _eos_ids(self) -> list[int]:
+        """Variants may differ in them, and which one answers is not known in advance."""
+        return list(self._request.engine.get("eos_token_ids", ()))
 
     def events(self, chunk: Completion) -> list[JsonObject]:
         self.generated_text += chunk.text
@@ -187,8 +192,7 @@ async def _translate(
         ids = await (await gateway.fleet.pick(request)).tokenize(body.inputs)
         request.prompt = ids[-parameters.truncate :] if parameters.truncate else ids
     prefix = body.inputs if parameters.return_full_text else ""
-    eos_ids = (await gateway.fleet.describe(None))["eos_token_ids"]
-    return request, TokenWriter(parameters, prefix, parameters.seed if parameters.samples else None, eos_ids)
+    return request, TokenWriter(parameters, prefix, request)
 
 
 async def _whole(body: GenerateBody, gateway: Gateway, caller: str) -> JsonObject:

@@ -1,6 +1,7 @@
 import httpx
 import pytest
 
+from tests.server.fleet.support import SPARE_EOS
 from tests.server.gateway.support import ENDLESS_CONTEXT
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.serving import serve
@@ -8,9 +9,10 @@ from tests.support.serving import serve
 
 @pytest.fixture(scope="session")
 def spare_server(tmp_path_factory):
-    """The one that tests make faulty, and mend. Its weights and its context differ from `tiny_server`'s."""
+    """The one that tests make faulty, and mend. Its weights, context and EOS differ from `tiny_server`'s."""
     folder = tmp_path_factory.mktemp("spare")
-    model = write_tiny_checkpoint(folder, seed=1, max_position_embeddings=ENDLESS_CONTEXT)
+    config = {"eos_token_id": list(SPARE_EOS), "max_position_embeddings": ENDLESS_CONTEXT}
+    model = write_tiny_checkpoint(folder, seed=1, **config)
     with serve(model, models=["llm", "llm_info", "chat"]) as server:
         yield server
 

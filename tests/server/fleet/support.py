@@ -8,6 +8,7 @@ from tests.server.gateway.support import events
 from tests.support.serving import wait_for
 
 VARIANT = "x-upwell-variant"
+SPARE_EOS = range(200, 259)
 
 
 def complete(http, url, prompt="a", **fields):

@@ -1,10 +1,12 @@
 """`upwell canary` on two real servers, under traffic of which no request may fail."""
 
 import contextlib
+import functools
 import os
 import subprocess
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -149,6 +151,20 @@ def test_a_variant_that_refuses_what_the_old_one_takes_is_rolled_back(
         assert variant_of(complete(http, url, "beyond the new context" * 100)) == "old"
         ended = verdict(http, url)
     assert ended["status"] == "rolled_back" and ended["tallies"] == [{"requests": 2, "errors": 1, "slow": 0}]
+
+
+def test_a_standby_does_not_make_the_gateway_ready_until_it_has_traffic(tmp_path, http, tiny_server):
+    def in_service():
+        metric = functools.partial(gateway_metric, http, running.url, "gateway_variant_in_service")
+        return [name for name in ("old", "new", "absent") if metric(variant=name)]
+
+    gone = SimpleNamespace(grpc_url=f"grpc://127.0.0.1:{free_ports(1)[0]}")
+    with gateway("--config", write_config(tmp_path, old=gone, new=tiny_server), env=KEYED) as running:
+        assert (http.get(f"{running.url}/health/ready").status_code, in_service()) == (503, ["old"])
+        assert start(http, running.url, min_requests=1).status_code == 202
+        assert (http.get(f"{running.url}/health/ready").status_code, in_service()) == (200, ["old", "new"])
+        assert variant_of(chat(http, running.url)) == "new"
+        assert verdict(http, running.url)["status"] == "promoted" and in_service() == ["new"]
 
 
 def test_a_good_variant_is_promoted_in_steps_across_restarts(tmp_path, http, tiny_server, spare_server):

@@ -2,11 +2,21 @@
 
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import pytest
 
-from tests.server.fleet.support import VARIANT, chat, complete, frozen, process_of, variant_of, without_chat
+from tests.server.fleet.support import (
+    SPARE_EOS,
+    VARIANT,
+    chat,
+    complete,
+    frozen,
+    process_of,
+    variant_of,
+    without_chat,
+)
 from tests.server.gateway.support import ENDLESS, events, gateway, gateway_metric, openai_client
 from tests.server.test_manuals import examples, run
 from tests.support.serving import free_ports, wait_for
@@ -86,6 +96,15 @@ def test_the_models_are_the_routes(url):
         client.completions.create(model="tiny", prompt="a")
 
 
+def test_a_route_whose_servers_never_answered_fails_alone(tmp_path, http, tiny_server):
+    (closed,) = free_ports(1)
+    absent = SimpleNamespace(grpc_url=f"grpc://127.0.0.1:{closed}")
+    (tmp_path / "fleet.toml").write_text(CONFIG.format(tiny=tiny_server, spare=absent, closed=closed))
+    with gateway("--config", tmp_path / "fleet.toml") as running:
+        assert variant_of(chat(http, running.url, model="sized")) == "tiny"
+        assert chat(http, running.url, "a" * 21, model="sized").status_code == 503
+
+
 def test_a_prompts_length_chooses_its_model(url, http, answerer):
     assert [answerer("é" * length, "sized") for length in (20, 21)] == ["tiny", "spare"]
     for short, long in (
@@ -106,6 +125,19 @@ def test_a_user_keeps_its_variant_in_every_dialect(url, http, answerer):
         }.items():
             response = http.post(url + path, json=body, headers={"X-Upwell-User": user})
             assert response.is_success and response.headers[VARIANT] == variant, response.text
+
+
+def test_tgis_end_of_text_is_that_of_the_variant_that_answers(url, http):
+    ends = {}
+    for user in "abcdefgh":
+        parameters = {"details": True, "do_sample": True, "seed": 0, "max_new_tokens": 64}
+        body = {"inputs": "b", "parameters": parameters}
+        response = http.post(f"{url}/generate", json=body, headers={"X-Upwell-User": user})
+        details = response.json()["details"]
+        marked = [token["special"] for token in details["tokens"] if token["id"] in SPARE_EOS]
+        ends[response.headers[VARIANT]] = details["finish_reason"], marked
+    assert ends["spare"] == ("eos_token", [True])
+    assert set(ends["tiny"][1]) == {False}
 
 
 @pytest.mark.parametrize("model", ["split", "replicated"])
