@@ -6,6 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from upwell_server.cli.compressing import print_account
+
 
 def command(
     teacher: Annotated[str, Argument(help="A causal LM or a sequence classifier: a hub name or a folder.")],
@@ -37,9 +39,7 @@ def command(
 ) -> None:
     """Train a student to follow a teacher. After an interruption, the same command resumes."""
     options = dict(locals())
-    from upwell_engine.errors import EngineError
     from upwell_export import ExportError
-    from upwell_export.compression.account import account
     from upwell_export.distill.pipeline import distill
 
     try:
@@ -47,8 +47,5 @@ def command(
     except ExportError as error:
         sys.exit(f"upwell distill: {error}\nNo model was written.")
     print(summary, flush=True)
-    try:
-        if summary.is_language_model:
-            print(account(teacher, output, before=student))
-    except (ExportError, EngineError) as error:
-        sys.exit(f"upwell distill: {output} was written, but could not be measured: {error}")
+    if summary.is_language_model:
+        print_account("distill", teacher, output, before=student)

@@ -1,0 +1,26 @@
+"""What `upwell quantize`, `prune` and `distill` share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+FloatModel = Annotated[str, Argument(help="A hub name or a folder, with float weights.")]
+Calibration = Annotated[
+    Path | None, Option(help="A text or .jsonl file. Default: text sampled from the model.")
+]
+Samples = Annotated[
+    int | None, Option(min=1, max=4096, help="Calibration samples of 512 tokens. Default: 64.")
+]
+
+
+def print_account(command: str, original: str, output: Path, before: str | None = None) -> None:
+    from upwell_engine.errors import EngineError
+    from upwell_export import ExportError
+    from upwell_export.compression.account import account
+
+    try:
+        print(account(original, output, before=before))
+    except (ExportError, EngineError) as error:
+        sys.exit(f"upwell {command}: {output} was written, but could not be measured: {error}")
