@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from upwell_engine import SamplingParams
+from upwell_engine import SamplingParams, host
 from upwell_engine.engine import Engine
 from upwell_engine.errors import EngineError
 from upwell_engine.loading import load_engine
@@ -19,6 +19,7 @@ from upwell_engine.text.tokenizer import Tokenizer
 from upwell_export.calibration import read_texts
 from upwell_export.compression.layers import LayeredModel
 from upwell_export.compression.progress import progress
+from upwell_export.compression.walk import matmul_dtype
 from upwell_export.errors import ExportError
 
 SAMPLES = 64
@@ -35,6 +36,30 @@ def calibration_tokens(
     if path:
         return torch.tensor(_from_file(model, path, samples, length))
     return torch.tensor(sample_from_model(str(model.folder), samples, length, seed))
+
+
+def tokens_to_walk(
+    model: LayeredModel, method: str, path: Path | None, samples: int, streams: int = 1
+) -> Tensor:
+    """Calibration tokens whose activations fit in memory, `streams` times over."""
+    shape = model.architecture
+    # The MLP's exist once more while their pieces are joined. Nothing else is counted, so no run that
+    # would have fitted is refused.
+    a_token = streams * 4 * shape.hidden_size + (streams + 1) * matmul_dtype().itemsize * shape.mlp_size
+
+    def require_memory(count: int, length: int) -> None:
+        if (needed := count * length * a_token) > (limit := host.memory_limit()):
+            raise ExportError(
+                f"{method} on {count} samples needs over {needed / 1e9:.1f} GB of memory, and there are "
+                f"{limit / 1e9:.1f} GB. Lower --samples."
+            )
+
+    # Sampling is long, so it is checked first. A file may give fewer samples than were asked for.
+    if not path:
+        require_memory(samples, min(LENGTH, shape.context))
+    tokens = calibration_tokens(model, path, samples)
+    require_memory(*tokens.shape)
+    return tokens
 
 
 def _opening(tokenizer: Tokenizer) -> list[int]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from upwell_export.compression.layers import Layer, LayeredModel, linear_shapes
 from upwell_export.compression.output import CheckpointWriter, new_output, require_new
 from upwell_export.compression.progress import progress
-from upwell_export.compression.samples import SAMPLES, calibration_tokens
+from upwell_export.compression.samples import SAMPLES, tokens_to_walk
 from upwell_export.compression.walk import Stream
 from upwell_export.errors import ExportError
 from upwell_export.prune import channels, depth, zeros
@@ -76,7 +76,7 @@ def prune(
 
     with new_output(output) as staged:
         writer = CheckpointWriter(staged)
-        tokens = calibration_tokens(model, calibration, samples or SAMPLES) if calibrated else None
+        tokens = tokens_to_walk(model, method, calibration, samples or SAMPLES) if calibrated else None
         if structured:
             changes = _shrink(model, writer, method, width, remove_layers, tokens)
         else:

@@ -5,14 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import Tensor
-
-from upwell_engine import host
 from upwell_engine.model.architecture import Architecture
 from upwell_export.compression.layers import Layer, LayeredModel, linear_shapes
 from upwell_export.compression.output import new_output, require_new
-from upwell_export.compression.samples import LENGTH, SAMPLES, calibration_tokens
-from upwell_export.compression.walk import matmul_dtype
+from upwell_export.compression.samples import SAMPLES, tokens_to_walk
 from upwell_export.errors import ExportError
 from upwell_export.quantize.awq import awq
 from upwell_export.quantize.folders import FolderWriter
@@ -83,34 +79,13 @@ def quantize(
         if method == "rtn":
             layers, token_count = _rtn(model, scheme), 0
         else:
-            tokens = _calibration(model, method, calibration, samples or SAMPLES)
+            streams = 2 if method == "gptq" else 1  # GPTQ also follows the float model.
+            tokens = tokens_to_walk(model, method, calibration, samples or SAMPLES, streams)
             layers, token_count = CALIBRATED[method](model, scheme, tokens), tokens.numel()
         stored = sum(writer.add(layer, rounded) for layer, rounded in layers)
         writer.finish()
     weights = model.architecture.layers * sum(map(math.prod, linear_shapes(model.architecture).values()))
     return Summary(output, method, writer.format, scheme, 8 * stored / weights, token_count, writer.notes)
-
-
-def _calibration(model: LayeredModel, method: str, path: Path | None, samples: int) -> Tensor:
-    """Memory is checked after reading a file, which may give fewer samples, but before the long sampling."""
-    shape = model.architecture
-    if not path:
-        _require_memory(shape, method, samples, min(LENGTH, shape.context))
-    tokens = calibration_tokens(model, path, samples)
-    _require_memory(shape, method, *tokens.shape)
-    return tokens
-
-
-def _require_memory(model: Architecture, method: str, samples: int, length: int) -> None:
-    """Counts only the activations, so whatever it refuses would have been killed."""
-    streams = 2 if method == "gptq" else 1  # GPTQ also follows the float model.
-    # The MLP's activations exist once more while their pieces are joined.
-    a_token = streams * 4 * model.hidden_size + (streams + 1) * matmul_dtype().itemsize * model.mlp_size
-    if (needed := samples * length * a_token) > (limit := host.memory_limit()):
-        raise ExportError(
-            f"{method} on {samples} samples needs over {needed / 1e9:.1f} GB of memory, and there are "
-            f"{limit / 1e9:.1f} GB. Lower --samples."
-        )
 
 
 def _rtn(model: LayeredModel, scheme: Scheme) -> Iterator[tuple[Layer, dict[str, Rounded]]]:

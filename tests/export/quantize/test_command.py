@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.export.quantize.support import tiny
 from upwell_engine import LLM, SamplingParams, host
 from upwell_export.errors import ExportError
+from upwell_export.prune.pipeline import prune
 from upwell_export.quantize.pipeline import quantize
 from upwell_server.cli.quantize import command
 
@@ -54,15 +55,18 @@ def test_bad_options_are_refused_before_any_work(checkpoint, tmp_path, capsys, o
     assert "layer/s" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("compress", "method"), [(quantize, "gptq"), (prune, "sparsegpt")])
 def test_samples_that_cannot_fit_in_memory_are_refused_before_sampling(
-    checkpoint, texts, tmp_path, capsys, monkeypatch
+    checkpoint, texts, tmp_path, capsys, monkeypatch, compress, method
 ):
     monkeypatch.setattr(host, "memory_limit", lambda: 10**8)
-    with pytest.raises(ExportError, match=r"gptq on 4096 samples needs over .* 0\.1 GB\. Lower --samples"):
-        quantize(checkpoint("llama"), tmp_path / "small", samples=4096)
+    with pytest.raises(
+        ExportError, match=rf"{method} on 4096 samples needs over .* 0\.1 GB\. Lower --samples"
+    ):
+        compress(checkpoint("llama"), tmp_path / "small", samples=4096)
     assert "Sampling" not in capsys.readouterr().err
     # This file has far fewer.
-    assert quantize(
+    assert compress(
         checkpoint("llama"), tmp_path / "small", calibration=texts[0], samples=4096
     ).output.is_dir()
 
