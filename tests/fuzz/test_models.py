@@ -46,17 +46,19 @@ def stub(server):
 
 
 def stalls_in_triton(request, config):
-    """An ensemble that lacks a required input, or is asked only for outputs that need a flag."""
-    required = {each["name"] for each in config["input"] if not each["optional"]}
-    is_incomplete = not required <= {tensor.name for tensor in request.tensors}
+    """An ensemble that is asked only for outputs that need a flag."""
     is_unwanted = request.outputs and "text_output" not in request.outputs
-    return config["name"] in ("ensemble", "ensemble_unary") and (is_incomplete or is_unwanted)
+    return config["name"] in ("ensemble", "ensemble_unary") and is_unwanted
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 @pytest.mark.parametrize("model", BUILT_IN + EXPORTED)
 def test_a_malformed_request_harms_nothing(http, stub, unharmed, model, protocol):
     metadata, config = (http.get(f"/v2/models/{model}{part}").json() for part in ("", "/config"))
+    if model in ("ensemble", "ensemble_unary"):
+        # Their steps require these, so a request that is to be answered needs them.
+        for each in config["input"]:
+            each["optional"] = each["name"] not in ("text_input", "max_tokens")
     if protocol == "http":
         connection, ways = http, [routes.http_infer, routes.http_generate]
     else:
@@ -89,6 +91,15 @@ def test_sampling_parameters_are_refused_or_reach_the_engine_unchanged():
         return True
 
     assert set(for_each(values.sampling, 300, cross)) == {False, True}
+
+
+@pytest.mark.parametrize("route", ["ensemble/generate_stream", "ensemble_unary/generate"])
+@pytest.mark.parametrize(
+    ("given", "cause"), [({"text_input": "a"}, "max_tokens is missing"), ({"max_tokens": 1}, "QUERY")]
+)
+def test_an_ensemble_names_a_missing_input(http, route, given, cause):
+    response = http.post(f"/v2/models/{route}", json=given | {"top_k": 1})
+    assert response.status_code == 400 and cause in response.text
 
 
 NO_ROWS = "a batch must have at least one row"
