@@ -39,7 +39,7 @@ def command(
     gateway: dict[str, Any],
     model: Annotated[
         str | None,
-        typer.Argument(help=f"A Hugging Face name or a checkpoint folder. Default: {DEFAULT_MODEL}."),
+        typer.Argument(help=f"A Hugging Face name, a folder or a GGUF file. Default: {DEFAULT_MODEL}."),
     ] = None,
     host: Annotated[
         str, typer.Option(help="The address to listen on.", rich_help_panel="Network")

@@ -17,7 +17,7 @@ from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.shutdown import drain
 from upwell_server.launcher.stubs import StubWatch
 from upwell_server.launcher.supervisor import Child, Supervisor
-from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog
+from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog, show
 
 DOWNLOAD_SCRIPT = "upwell_server.launcher.download"
 EXAMPLE_REQUEST = {
@@ -80,6 +80,8 @@ class Launch:
         try:
             if supervisor.serve(check) == signal.SIGTERM:
                 seconds = self.drain_timeout
+            else:
+                show("upwell: stopping; Ctrl-C skips the wait")
         finally:
             # After a failure too, so that open requests hear why they end.
             deadline = time.monotonic() + seconds

@@ -57,7 +57,7 @@ def test_ctrl_c_with_an_open_stream_and_an_idle_connection_leaves_nothing(tiny_l
             # Triton alone would wait 30 s for these connections, then fail.
             assert server.process.wait(25) == 0
         assert footprint.left() == []
-        assert "Traceback" not in server.log
+        assert "upwell: stopping" in server.log and "Traceback" not in server.log
 
 
 def test_sigterm_leaves_nothing(server):
