@@ -16,7 +16,8 @@ def weight_bytes(model: Architecture, quantization: str | None) -> tuple[int, in
     attention = 2 * (model.heads + model.kv_heads) * model.head_dim
     mlp = (len(model.family.mlp_in) + 1) * model.mlp_size
     layers = model.layers * model.hidden_size * (attention + mlp) * BYTES_PER_WEIGHT[quantization]
-    per_entry = BYTES_PER_WEIGHT[quantization and "int8"] + (0 if model.tied_head else 2)
+    head = "int8" if quantization and model.family.head_bears_int8 else None
+    per_entry = BYTES_PER_WEIGHT[head] + (0 if model.tied_head else 2)
     return int(layers), int(model.vocab_size * model.hidden_size * per_entry)
 
 

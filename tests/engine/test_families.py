@@ -102,3 +102,20 @@ def test_real_weights(model):
     shared = prompts[-1][:48]
     for prompt in (shared + prompts[0], shared + prompts[1], shared + prompts[0]):
         assert_logprobs_match(network, prompt, exact.generate([prompt], SCORED, use_tqdm=False)[0])
+
+
+def test_int8_keeps_gpt2s_logprobs():
+    text = (
+        "The harbour town wakes early. Before sunrise the bakers light their ovens, and the first ferry "
+        "takes nurses, teachers and a few sleepy students across the bay. By noon the market is loud with "
+        "people arguing over the price of fish. In winter, storms can close the crossing for days, so most "
+        "families keep a store of flour, candles and tinned food in the cellar."
+    )
+
+    def logprobs(**settings):
+        scored = SamplingParams(max_tokens=0, prompt_logprobs=0)
+        (result,) = LLM(DISTILGPT2, device="cpu", **settings).generate([text], scored, use_tqdm=False)
+        return torch.tensor([position[0].logprob for position in result.prompt_logprobs[1:]])
+
+    # It is about 0.03, and would be 0.15 with the head in int8 too.
+    assert (logprobs(quantization="int8") - logprobs()).abs().mean() < 0.07

@@ -112,7 +112,7 @@ class Kernels(Protocol):
         quantised is never rounded again.
         """
 
-    def pack_head(self, weight: Matrix) -> Packed:
+    def pack_head(self, weight: Matrix, quantize: bool = True) -> Packed:
         """As `pack_linear`, for the output layer, whose `linear` gives float32."""
 
     def pack_embedding(self, weight: Matrix, tied_head: Packed | None = None) -> Packed:

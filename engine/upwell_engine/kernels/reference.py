@@ -66,9 +66,11 @@ class ReferenceKernels:
         placed_bias = None if bias is None else self._place(bias).to(self.dtype)
         return Linear(self._store(weight, self.quantization), placed_bias, activation, gated)
 
-    def pack_head(self, weight: Matrix) -> Linear:
+    def pack_head(self, weight: Matrix, quantize: bool = True) -> Linear:
         # Four bits cost far more accuracy here than in any other layer.
-        return Linear(self._store(weight, self.quantization and "int8"), float32_output=True)
+        return Linear(
+            self._store(weight, "int8" if quantize and self.quantization else None), float32_output=True
+        )
 
     def pack_embedding(self, weight: Matrix, tied_head: Linear | None = None) -> Matrix:
         return self._store(weight, None) if tied_head is None else tied_head.weight

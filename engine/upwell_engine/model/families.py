@@ -24,6 +24,8 @@ class Family:
     norms_have_bias: bool = False
     inputs_first: bool = False
     """The layers' matrices are stored [inputs, outputs]."""
+    head_bears_int8: bool = True
+    """GPT-2's final norm leaves a few huge channels, which magnify any rounding in the head."""
 
     def stores_inputs_first(self, name: str) -> bool:
         return self.inputs_first and name.startswith(self.layer.partition("{")[0])
@@ -58,6 +60,7 @@ GPT2 = Family(
     final_norm="ln_f",
     norms_have_bias=True,
     inputs_first=True,
+    head_bears_int8=False,
 )
 FAMILIES = {
     "llama": LLAMA,

@@ -89,7 +89,7 @@ class WeightLoader:
             # As in transformers, a head that was saved with other values outranks the config.
             tied = torch.equal(self._table(HEAD, rows), self._table(name, rows))
         table = self._own_vocabulary(name if tied else HEAD)
-        head = kernels.pack_head(table)
+        head = kernels.pack_head(table, self._model.family.head_bears_int8)
         if not tied:
             del table
             table = self._own_vocabulary(name)

@@ -91,9 +91,9 @@ class CpuKernels:
             weight, self.quantization, gated, activation=calls.ACTIVATIONS[activation], bias=bias
         )
 
-    def pack_head(self, weight: Matrix) -> Panels:
+    def pack_head(self, weight: Matrix, quantize: bool = True) -> Panels:
         # Four bits cost far more accuracy here than in any other layer.
-        return self._pack(weight, self.quantization and "int8")
+        return self._pack(weight, "int8" if quantize and self.quantization else None)
 
     def pack_embedding(self, weight: Matrix, tied_head: Panels | None = None) -> Panels:
         return self._pack(weight, None) if tied_head is None else tied_head
