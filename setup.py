@@ -3,6 +3,7 @@
 import os
 import platform
 import shutil
+import sysconfig
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from setuptools.command.build_py import build_py
 from setuptools.errors import BaseError, CCompilerError
 
 SOURCES = Path("engine/upwell_engine/kernels/cpu/csrc")
+COMPILERS = ["c++", "g++", "clang++"]
 # Left to itself, a compiler may fuse a product in one tile shape only, which breaks batch invariance.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
@@ -22,6 +24,15 @@ AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     INSTRUCTION_SETS |= {"avx2": ["-DUPWELL_AVX2", *AVX2], "avx512": ["-DUPWELL_AVX512", *AVX512]}
+# Two ways to torch's pool of threads, each as flags to compile and to link: GCC's pragmas, or direct calls.
+THREADING = [(["-fopenmp"], ["-fopenmp"]), (["-DUPWELL_LIBGOMP"], ["-lgomp"])]
+THREADING_PROBE = """
+#if defined(_OPENMP) && defined(__clang__)
+#error Clang's OpenMP is not torch's, so the build will call libgomp instead
+#endif
+extern "C" int omp_get_max_threads();
+int threads() { return omp_get_max_threads(); }
+"""
 
 
 class BuildWithModelRepository(build_py):
@@ -38,24 +49,33 @@ class BuildWithModelRepository(build_py):
 class BuildKernels(build_ext):
     """One library for each instruction set. Without a compiler, the install goes on without them."""
 
+    def run(self) -> None:
+        # The default is whichever compiler built Python, which this machine need not have.
+        default = (sysconfig.get_config_var("CXX") or "c++").split()[0]
+        if not shutil.which(default) and (found := next(filter(shutil.which, COMPILERS), None)):
+            os.environ.setdefault("CXX", found)
+        super().run()
+
     def build_extensions(self) -> None:
         # The builds share one object file's name, so they must take turns.
         self.parallel = None
-        if self._has_openmp():
+        if threading := next((flags for flags in THREADING if self._builds_with(*flags)), None):
             for extension in self.extensions:
-                extension.extra_compile_args.append("-fopenmp")
-                extension.extra_link_args.append("-fopenmp")
+                extension.extra_compile_args += threading[0]
+                extension.extra_link_args += threading[1]
         else:
-            self.warn("no compiler with OpenMP was found: the CPU kernels will use one core, if they build")
+            self.warn("GNU OpenMP (libgomp) was not found: the CPU kernels will use one core, if they build")
         super().build_extensions()
 
-    def _has_openmp(self) -> bool:
+    def _builds_with(self, compile_flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             probe = Path(folder, "probe.cpp")
-            probe.write_text("#include <omp.h>\nint threads() { return omp_get_max_threads(); }\n")
+            probe.write_text(THREADING_PROBE)
             try:
-                objects = self.compiler.compile([str(probe)], folder, extra_postargs=["-fopenmp"])
-                self.compiler.link_shared_object(objects, f"{probe}.so", extra_postargs=["-fopenmp"])
+                objects = self.compiler.compile([str(probe)], folder, extra_postargs=compile_flags)
+                self.compiler.link_shared_object(
+                    objects, f"{probe}.so", extra_postargs=link_flags, target_lang="c++"
+                )
             except (BaseError, CCompilerError):
                 return False
         return True

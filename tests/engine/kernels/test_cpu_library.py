@@ -21,6 +21,16 @@ from upwell_engine.kernels.cpu import CpuKernels
 torch.set_num_threads(3)
 kernels, x = CpuKernels(), torch.ones(400, 400)
 """
+SHARES_THREADS = """
+import os, re
+from upwell_engine.kernels.cpu.library import load_library
+assert load_library().native.upwell_has_threads()
+x @ x, x.exp()
+before = set(os.listdir("/proc/self/task"))
+assert kernels.linear(x, kernels.pack_linear(x)).unique().tolist() == [400]
+assert set(os.listdir("/proc/self/task")) == before
+assert len(set(re.findall(r"/.*/libg?omp.*", open("/proc/self/maps").read()))) == 1
+"""
 
 
 def python(folder, *arguments, **environment):
@@ -42,17 +52,33 @@ def build_a_copy(folder, **environment):
     python(folder, "setup.py", "build_ext", "--inplace", **environment)
 
 
+def portable_compiler(path, real, *refused):
+    """`real`, but quick, and without AVX or those flags."""
+    patterns = "|".join(f"*{flag}*" for flag in ("-mavx", *refused))
+    path.write_text(
+        f'#!/bin/sh\ncase "$*" in {patterns}) exit 1;; esac\nexec {shutil.which(real)} "$@" -O0\n'
+    )
+    path.chmod(0o755)
+    return str(path)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_it_uses_torchs_threads_and_starts_none():
-    script = """
-import os
-x @ x, x.exp()
-before = set(os.listdir("/proc/self/task"))
-kernels.linear(x, kernels.pack_linear(x))
-assert set(os.listdir("/proc/self/task")) == before
-assert len({line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}) == 1
-"""
-    python(ROOT, "-c", ONE_PRODUCT + script)
+    python(ROOT, "-c", ONE_PRODUCT + SHARES_THREADS)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_another_compiler_than_pythons_own_is_found_and_uses_torchs_threads_too(tmp_path, monkeypatch):
+    (tools := tmp_path / "bin").mkdir()
+    for name in ("as", "ld"):
+        (tools / name).symlink_to(shutil.which(name))
+    # Where there is no Clang, a GCC that refuses OpenMP's pragmas takes the same path.
+    real = ["clang++"] if shutil.which("clang++") else ["c++", "-fopenmp"]
+    portable_compiler(tools / "clang++", *real)
+    for name in ("CC", "CXX"):
+        monkeypatch.delenv(name, raising=False)
+    build_a_copy(tmp_path, PATH=str(tools))
+    python(tmp_path, "-c", ONE_PRODUCT + SHARES_THREADS)
 
 
 def test_python_threads_can_call_it_at_once():
@@ -87,10 +113,8 @@ def test_without_a_compiler_the_build_succeeds_and_the_package_says_why(tmp_path
 
 
 def test_a_compiler_without_openmp_or_avx_gives_one_portable_core(tmp_path):
-    compiler = tmp_path / "old-compiler"
-    compiler.write_text('#!/bin/sh\ncase "$*" in *-fopenmp*|*-mavx*) exit 1;; esac\nexec c++ "$@" -O0\n')
-    compiler.chmod(0o755)
-    build_a_copy(tmp_path, CC=str(compiler), CXX=str(compiler))
+    compiler = portable_compiler(tmp_path / "old-compiler", "c++", "-fopenmp", "-lgomp")
+    build_a_copy(tmp_path, CC=compiler, CXX=compiler)
     script = "print(kernels.name, kernels.linear(x, kernels.pack_linear(x)).unique().tolist())"
     output = python(tmp_path, "-c", ONE_PRODUCT + script)
     assert "portable [400.0]" in output

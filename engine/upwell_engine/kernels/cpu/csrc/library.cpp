@@ -10,7 +10,7 @@
 EXPORT i64 upwell_interface_version() { return kInterfaceVersion; }
 
 EXPORT i64 upwell_has_threads() {
-#ifdef _OPENMP
+#if defined(_OPENMP) || defined(UPWELL_LIBGOMP)
   return true;
 #else
   return false;

@@ -10,6 +10,10 @@
 #include <vector>
 #ifdef _OPENMP
 #include <omp.h>
+#elif defined(UPWELL_LIBGOMP)
+// What GCC turns a parallel region into. Clang's pragmas would call its own runtime, a second pool of threads.
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+extern "C" int omp_get_thread_num(), omp_get_num_threads();
 #endif
 
 #include "simd.h"
@@ -60,10 +64,14 @@ class Schedule {
     scratch.resize(std::max<size_t>(scratch.size(), shared_lines_ + threads * own_lines_));
     scratch_ = scratch.data();
     cursors_ = std::make_unique<Counter[]>(threads);
+    [[maybe_unused]] bool parallel =
+        std::any_of(phases_.begin(), phases_.end(), [](const Phase& p) { return p.chunks > 1; });
 #ifdef _OPENMP
-    bool parallel = std::any_of(phases_.begin(), phases_.end(), [](const Phase& p) { return p.chunks > 1; });
 #pragma omp parallel num_threads(threads) if (parallel)
     work(omp_get_thread_num(), omp_get_num_threads());
+#elif defined(UPWELL_LIBGOMP)
+    auto body = [](void* self) noexcept { ((Schedule*)self)->work(omp_get_thread_num(), omp_get_num_threads()); };
+    GOMP_parallel(body, this, parallel ? threads : 1, 0);
 #else
     work(0, 1);
 #endif
