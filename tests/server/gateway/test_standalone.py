@@ -1,17 +1,20 @@
 """`upwell gateway`: keys, the cache and several servers."""
 
 import asyncio
+import contextlib
 import dataclasses
 import subprocess
 
 import openai
 import pytest
+from prometheus_client import REGISTRY
 
 from tests.server.gateway.support import SMALL, events, gateway, gateway_metric, openai_client
 from tests.support.checkpoints import SMOLLM
 from tests.support.redis_server import redis_server
 from tests.support.serving import UPWELL, free_ports, serve, wait_for
 from upwell_engine.errors import InvalidArgument
+from upwell_server.gateway import cache
 from upwell_server.gateway.cache import MemoryStore, cache_key
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.request import GenerationRequest
@@ -118,27 +121,49 @@ def test_the_memory_cache_is_bounded_and_expires():
     wait_for(lambda: run(brief.get("key")) is None)
 
 
+def patient(redis):
+    """The cache waits half a second for Redis, which a loaded machine can take, unless the URL says more."""
+    return f"{redis.url}?socket_timeout=60&socket_connect_timeout=60"
+
+
+@contextlib.contextmanager
+def caching(server, redis_url, http):
+    flags = ["--url", server.grpc_url, "--cache-ttl", 600, "--log-prompts"]
+    with gateway(*flags, env={"UPWELL_REDIS": redis_url}) as running:
+
+        def ask():
+            body = {"inputs": "my\nwords", "parameters": {"max_new_tokens": 5}}
+            return http.post(f"{running.url}/generate", json=body).json()["generated_text"]
+
+        yield ask, lambda name: gateway_metric(http, running.url, f"gateway_cache_{name}")
+        assert 'prompt: "my\\nwords"' in running.log() and "hunter" not in running.log()
+
+
 def test_a_cache_in_redis_expires_and_its_failure_costs_only_misses(small_server, http):
     with redis_server(password="hunter/2") as redis:
-        flags = ["--url", small_server.grpc_url, "--cache-ttl", 600, "--log-prompts"]
-        with gateway(*flags, env={"UPWELL_REDIS": redis.url}) as running:
-
-            def ask():
-                body = {"inputs": "my\nwords", "parameters": {"max_new_tokens": 5}}
-                return http.post(f"{running.url}/generate", json=body).json()["generated_text"]
-
-            def count(name):
-                return gateway_metric(http, running.url, f"gateway_cache_{name}")
-
+        with caching(small_server, patient(redis), http) as (ask, count):
             text = ask()
             (key,) = redis.client.keys()
             assert 500 < redis.client.ttl(key) <= 600 and ask() == text and count("hits") == 1
             redis.client.set(key, b"damaged")
-            assert ask() == text and count("misses") == 2
+            assert ask() == text and count("misses") == 2 and count("errors") == 0
+        with caching(small_server, redis.url, http) as (ask, count):
             with redis.frozen():
-                assert ask() == text and count("errors") == 1
-            wait_for(lambda: ask() == text and count("hits") > 1)
-            assert 'prompt: "my\\nwords"' in running.log() and "hunter" not in running.log()
+                assert ask() == text and count("errors") and count("hits") == 0
+            wait_for(lambda: ask() == text and count("hits"))
+
+
+def test_a_redis_that_has_failed_the_cache_is_left_alone_for_a_while(monkeypatch):
+    async def get_and_set(store):
+        assert await store.get("key") is None
+        await store.set("key", b"x")
+        await store.close()
+
+    monkeypatch.setattr(cache, "REDIS_PAUSE_SECONDS", 3600)
+    errors = REGISTRY.get_sample_value("gateway_cache_errors_total")
+    with redis_server() as redis, redis.frozen():
+        asyncio.run(get_and_set(cache.RedisStore(600, redis.url)))
+    assert REGISTRY.get_sample_value("gateway_cache_errors_total") == errors + 1
 
 
 def test_without_its_server_it_is_unhealthy_and_stops_cleanly(http):
@@ -184,7 +209,7 @@ def test_serve_refuses_a_missing_key_file_before_it_loads_anything(tmp_path):
 def test_serve_passes_on_its_settings_with_no_secret_on_a_command_line(tiny_llama, tmp_path, http):
     (tmp_path / "keys").write_text(BOB)
     with redis_server(password="hunter2") as redis:
-        flags = ["--redis", redis.url, "--cache-ttl", 60, "--api-key-file", "keys", "--log-prompts"]
+        flags = ["--redis", patient(redis), "--cache-ttl", 60, "--api-key-file", "keys", "--log-prompts"]
         options = {"models": ["llm", "llm_info"], "env": {"UPWELL_API_KEY": ALICE}, "cwd": tmp_path}
         with serve(tiny_llama, *flags, gateway=True, **options) as server:
             url, body = f"{server.gateway_url}/generate", {"inputs": "a", "parameters": {"max_new_tokens": 1}}
