@@ -21,7 +21,7 @@ class AsyncClient:
     def __init__(self, url: str = DEFAULT_URL, *, timeout: float | None = None) -> None:
         self.url = url
         self._timeout = checked_timeout(timeout)
-        self._transport = _transport_for(url)
+        self._transport = transport_for(url)
         self._codec = self._transport.codec
 
     async def generate(
@@ -137,7 +137,7 @@ class AsyncClient:
         reader.end()
 
 
-def _transport_for(url: str) -> AsyncTransport:
+def transport_for(url: str) -> AsyncTransport:
     if is_grpc(url):
         from upwell_client.grpc_transport import AsyncGrpcTransport
 

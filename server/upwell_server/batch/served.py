@@ -8,8 +8,9 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
-from upwell_client import AsyncClient, Completion, DeadlineExceeded, InvalidArgument, UpwellError
+from upwell_client import Completion, DeadlineExceeded, InvalidArgument, UpwellError
 from upwell_client.errors import is_full
+from upwell_client.watched import WatchedClient
 from upwell_engine.sampling_params import SamplingParams
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import BatchError
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 class Served(Backend):
     def __init__(self, url: str, patience: float) -> None:
         """`patience` is how many seconds the server may stay away."""
-        self._client, self._patience = AsyncClient(url), patience
+        self._client, self._patience = WatchedClient(url), patience
         self._timeout = min(max(patience, LEAST_TIMEOUT_SECONDS), 86400)
         self._turns = itertools.count()
         self._probing = asyncio.Lock()
@@ -47,7 +48,7 @@ class Served(Backend):
         self.capacity = self._throttle.ceiling
 
     async def watch(self) -> None:
-        """A server that freezes, or drops off the network, fails no request by itself."""
+        """Notices a server that is away, or has another model, even while no request fails."""
         while True:
             await asyncio.sleep(WATCH_SECONDS)
             async with self._probing:

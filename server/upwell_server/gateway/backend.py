@@ -11,7 +11,6 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 from upwell_client import (
-    AsyncClient,
     Completion,
     DeadlineExceeded,
     InvalidArgument,
@@ -20,6 +19,7 @@ from upwell_client import (
     UpwellError,
 )
 from upwell_client.errors import is_full, unreachable
+from upwell_client.watched import WatchedClient
 from upwell_server.gateway.request import GenerationRequest
 
 PROBE_SECONDS = 5.0
@@ -71,7 +71,7 @@ class Remembered(Generic[Value]):
 
 class Backend:
     def __init__(self, url: str) -> None:
-        self.client = AsyncClient(url)
+        self.client = WatchedClient(url)
         self.llm: Remembered[Info | None] = Remembered(self._fetch_llm, None)
         self.exported: Remembered[dict[str, Task]] = Remembered(self._fetch_exported, {})
         self.state: Remembered[Health] = Remembered(self._check, "ready")
@@ -114,7 +114,7 @@ class Backend:
 
     @asynccontextmanager
     async def until_silent(self) -> AsyncIterator[None]:
-        """Ends the block if a check goes unanswered. A host that hangs or vanishes closes no connection."""
+        """Ends the block if one check goes unanswered, long before the client would give the server up."""
         try:
             async with asyncio.timeout(None) as wait:
                 self._impatient.add(wait)

@@ -83,7 +83,7 @@ class Gateway:
             backend = untried.pop(0)
             chunks = self._ask(backend, request, meter)
             try:
-                # A server may only be very busy, so it is given up only if there is another.
+                # A server may only be very busy, so it is left so soon only if there is another.
                 async with backend.until_silent() if untried or has_fallback else nullcontext():
                     return await anext(chunks, None), chunks
             except UpwellError as error:

@@ -11,6 +11,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
+from tests.client.cable import cable_to
 from tests.server.batch.support import (
     SHORT,
     assert_all_answered,
@@ -168,6 +169,23 @@ def test_a_small_queue_and_a_restart_fail_no_row_and_a_dead_server_stops_the_job
         with pytest.raises(BatchError, match=r"gave up on the server(.|\n)*same command resumes"):
             running.result(120)
     assert_all_answered(output, count_lines(output))
+
+
+@pytest.mark.parametrize("url", ["grpc_url", "http_url"])
+def test_rows_that_a_server_fell_silent_on_are_sent_again(url, tiny_server, tmp_path, monkeypatch, caplog):
+    class Unlucky(Served):
+        async def _send(self, request, params):
+            if request["prompt"] == "row 5" and not caplog.text:
+                cable.cut()
+            return await super()._send(request, params)
+
+    source = numbered(tmp_path / "in.jsonl", 12)
+    with ThreadPoolExecutor() as pool, cable_to(getattr(tiny_server, url), monkeypatch) as cable:
+        running = pool.submit(run_job, source, Unlucky(cable.url, 120))
+        wait_for(lambda: "silent for 30 s" in caplog.text)
+        cable.mend()
+        running.result(120)
+    assert_all_answered(tmp_path / "out.jsonl", 12)
 
 
 @pytest.mark.parametrize(("size", "most"), [(1, 100), (job.WINDOW_CHARACTERS // 10, 11)])
