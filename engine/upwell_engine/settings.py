@@ -42,7 +42,9 @@ class EngineSettings(Options):
         2**20, integer(1), "Most tokens in one served answer, counting every choice and logprob."
     )
     watchdog_timeout: int = option(
-        60, integer(0, 86400), "Seconds that a served engine may take over one step. 0 means no limit."
+        60,
+        integer(0, 86400),
+        "Seconds that an engine's step, or a model's process, may be stuck. 0 means no limit.",
     )
     block_size: int = option(16, one_of(16, 32, 64, 128), "Tokens in a KV page: 16, 32, 64 or 128.")
     num_kv_blocks: int | None = option(None, integer(1), "Pages in the KV pool. Default: sized from memory.")

@@ -1,5 +1,6 @@
 from typing import Any
 
+from upwell_engine.errors import Unavailable
 from upwell_server.engine_process.protocol import Describe
 from upwell_server.triton.models import ImmediateModel
 from upwell_server.triton.tensors import Inputs, Outputs, strings
@@ -13,6 +14,8 @@ class TritonPythonModel(ImmediateModel):
 
     def answer(self, inputs: Inputs, request: Any) -> Outputs:
         self.open_requests.refuse_if_draining()
+        if stuck := self.heartbeat.stuck_models():
+            raise Unavailable(f"the process of the model {stuck[0]} is stuck")
         # A probe must fail at once while the engine is down.
         return {
             "info": strings(

@@ -59,6 +59,9 @@ class ChatModel(LinkedModel):
     def on_events(self, events: list[Event]) -> None:
         self._inbox.put(events)
 
+    def is_well(self) -> bool:
+        return super().is_well() and self._responder.is_alive()
+
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             sender = self.open_requests.sender_of(request)

@@ -59,6 +59,9 @@ class EngineLink:
     def connected(self) -> bool:
         return self._channel is not None
 
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
     def post(self, message: protocol.Message, *, urgent: bool = True) -> None:
         """Never blocks. While the engine is down the message waits for its restart."""
         with self._changed:

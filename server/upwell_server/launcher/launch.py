@@ -13,6 +13,7 @@ from upwell_server.gateway.settings import GatewaySettings
 from upwell_server.launcher import lost_engine, network, repository
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.gateway import start_gateway
+from upwell_server.launcher.heartbeats import HeartbeatWatch
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.shutdown import drain
 from upwell_server.launcher.stubs import StubWatch
@@ -72,8 +73,12 @@ class Launch:
             raise LaunchError(log.explain(str(error))) from None
 
     def _serve(self, supervisor: Supervisor, gateway: Child | None, stubs: StubWatch) -> None:
+        timeout = self.settings.engine.watchdog_timeout if self.settings else 0
+        heartbeats = HeartbeatWatch(supervisor.directory, timeout)
+
         def check() -> None:
             stubs.check()
+            heartbeats.check()
             lost_engine.check(supervisor.directory)
 
         seconds = 0

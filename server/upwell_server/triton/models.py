@@ -11,6 +11,7 @@ import triton_python_backend_utils as pb_utils
 
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_server.engine_process.link import EngineLink, Event
+from upwell_server.launcher.heartbeats import Heartbeat
 from upwell_server.triton.calls import Call
 from upwell_server.triton.metrics import Metrics
 from upwell_server.triton.open_requests import OpenRequests
@@ -30,10 +31,12 @@ class LinkedModel:
             self._metrics = Metrics()
             self.link = EngineLink(self.settings, self.on_events, self._metrics.publish)
             self.start()
+            self.heartbeat = Heartbeat(self.name, self.settings.watchdog_timeout, self.is_well)
         except (EngineError, OSError) as error:
             raise pb_utils.TritonModelException(f"upwell: {' '.join(str(error).split())}") from None
 
     def finalize(self) -> None:
+        self.heartbeat.close()
         # In this order, because the engine hands the metrics to another model when the link closes.
         self._metrics.close()
         self.link.close()
@@ -46,6 +49,10 @@ class LinkedModel:
 
     def on_events(self, events: list[Event]) -> None:
         pass
+
+    def is_well(self) -> bool:
+        """Whether every thread that its answers depend on is still there."""
+        return self.link.is_alive()
 
 
 class ImmediateModel(LinkedModel, ABC):
@@ -87,6 +94,9 @@ class GeneratingModel(LinkedModel, ABC):
 
     def on_events(self, events: list[Event]) -> None:
         self._inbox.put(events)
+
+    def is_well(self) -> bool:
+        return super().is_well() and self.responder.is_alive()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

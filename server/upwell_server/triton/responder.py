@@ -67,6 +67,9 @@ class Responder:
         error = as_engine_error(raised)
         self._send_last(sender, error_response(error), protocol.Finished(OUTCOMES[error.code]))
 
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
     def close(self) -> None:
         self._inbox.put(None)
         self._thread.join()
