@@ -57,6 +57,7 @@ _BY_OPENING = {
     "Server not ready": Unavailable,
     "Server exiting": Unavailable,
     "Exceeds maximum queue size": Unavailable,
+    "This protocol is restricted": InternalError,
     "Stub process": InternalError,
     "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,

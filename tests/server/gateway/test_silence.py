@@ -10,7 +10,7 @@ import pytest
 
 from tests.client.cable import cable_to
 from tests.server.gateway.support import ENDLESS, ENDLESS_CONTEXT, events, wait_until_idle
-from tests.support.serving import wait_for
+from tests.support.serving import serve, wait_for
 from upwell_client import Client, Unreachable
 from upwell_client.watched import SILENCE_SECONDS, WatchedClient, WatchedTransport
 from upwell_server.gateway.app import create_app
@@ -113,6 +113,21 @@ def test_a_request_may_wait_in_the_queue_for_many_times_the_limit(url, small_ser
         ahead = other.stream("a", max_tokens=ENDLESS_CONTEXT, ignore_eos=True)
         next(ahead)
         asyncio.run(run(ahead))
+
+
+def test_a_server_that_restricts_metadata_has_still_answered(tiny_llama):
+    async def probe(url):
+        async with WatchedClient(url) as client:
+            transport = client._transport
+            await client.is_ready()
+            transport._quiet_seconds = SILENCE_SECONDS // 2
+            await transport._probe()
+            return transport._quiet_seconds
+
+    restrictions = ["--grpc-restricted-protocol", "--http-restricted-api"]
+    flags = [f"--triton-arg={flag}=metadata:key=value" for flag in restrictions]
+    with serve(tiny_llama, *flags, models=["llm", "llm_info"]) as server:
+        assert [asyncio.run(probe(url)) for url in (server.grpc_url, server.http_url)] == [0, 0]
 
 
 def test_the_kernel_checks_an_http_connection_that_is_quiet(small_server):
