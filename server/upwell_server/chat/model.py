@@ -60,7 +60,7 @@ class ChatModel(LinkedModel):
         self._inbox.put(events)
 
     def is_well(self) -> bool:
-        return super().is_well() and self._responder.is_alive()
+        return super().is_well() and self._responder.has_kept_up()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

@@ -34,7 +34,7 @@ class Heartbeat:
             threading.Thread(target=self._run, args=[self._file], name=PREFIX, daemon=True).start()
 
     def stuck_models(self) -> list[str]:
-        return _silent_models(self._file.parent, self._timeout / 2) if self._file else []
+        return _silent_models(self._file.parent, self._timeout) if self._file else []
 
     def close(self) -> None:
         self._closed.set()
@@ -45,7 +45,7 @@ class Heartbeat:
         while not self._closed.wait(self._timeout / BEATS_PER_TIMEOUT):
             if self._is_well():
                 # Not `touch`, which would bring back a file that `close` has just removed.
-                with suppress(FileNotFoundError):
+                with suppress(OSError):
                     os.utime(file)
 
 
@@ -62,7 +62,7 @@ class HeartbeatWatch:
             return
         # The second half is counted in looks, which forgives a pause of the whole machine or a clock's jump.
         self._looks = {
-            model: self._looks.get(model, 0) + 1 for model in _silent_models(self._directory, half)
+            model: self._looks.get(model, 0) + 1 for model in _silent_models(self._directory, self._timeout)
         }
         for model, looks in self._looks.items():
             if (looks - 1) * IDLE_POLL_SECONDS >= half:
@@ -72,7 +72,9 @@ class HeartbeatWatch:
                 )
 
 
-def _silent_models(run_directory: Path, seconds: float) -> list[str]:
+def _silent_models(run_directory: Path, timeout: int) -> list[str]:
+    # A model may have been well until just before its next beat was due.
+    seconds = timeout / 2 + timeout / BEATS_PER_TIMEOUT
     models = []
     for file in run_directory.glob(f"{PREFIX}.*"):
         _, pid, model = file.name.split(".", 2)

@@ -51,7 +51,7 @@ class LinkedModel:
         pass
 
     def is_well(self) -> bool:
-        """Whether every thread that its answers depend on is still there."""
+        """Whether the threads that its answers depend on still work. Asked once a heartbeat."""
         return self.link.is_alive()
 
 
@@ -96,7 +96,7 @@ class GeneratingModel(LinkedModel, ABC):
         self._inbox.put(events)
 
     def is_well(self) -> bool:
-        return super().is_well() and self.responder.is_alive()
+        return super().is_well() and self.responder.has_kept_up()
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

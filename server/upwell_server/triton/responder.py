@@ -52,6 +52,7 @@ class Responder:
         self._due: dict[Call, None] = {}
         self._next_round = self._next_poll = 0.0
         self._closed = False
+        self._has_read = True
         self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
         self._thread.start()
 
@@ -67,8 +68,11 @@ class Responder:
         error = as_engine_error(raised)
         self._send_last(sender, error_response(error), protocol.Finished(OUTCOMES[error.code]))
 
-    def is_alive(self) -> bool:
-        return self._thread.is_alive()
+    def has_kept_up(self) -> bool:
+        """Whether its thread has read the inbox since this was last asked. An idle one is woken to do so."""
+        has_read, self._has_read = self._has_read, False
+        self._inbox.put([])
+        return has_read
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -117,6 +121,7 @@ class Responder:
             items = [self._inbox.get(timeout=timeout)]
         except queue.Empty:
             return
+        self._has_read = True
         items += [self._inbox.get() for _ in range(self._inbox.qsize())]
         touched: dict[Call, None] = {}
         for item in items:

@@ -10,14 +10,14 @@ from tests.model_repository.wire import HTTP, post
 from tests.server.faults.support import ENDLESS, WATCHDOG_SECONDS, answer, begun, error_of, health, stream
 from tests.support.serving import is_alive, serve, wait_for
 
-# The thread that sends the responses meets something that it cannot read.
 POISONED = """
+import threading
 from upwell_server.triton.vllm_contract import VllmModel
 
 class TritonPythonModel(VllmModel):
     def start(self):
         super().start()
-        self.on_events(0)
+        self.on_events({events})
 """
 
 
@@ -26,13 +26,21 @@ def stop_its_process(server):
 
 
 def end_its_responder(server):
+    hand_its_responder(server, "0")
+
+
+def block_its_responder(server):
+    hand_its_responder(server, "iter(threading.Event().wait, None)")
+
+
+def hand_its_responder(server, events):
     source = Path(server.process_with("/llm_unary/1/model.py").cmdline()[1])
     HTTP.post(f"{server.http_url}/v2/repository/models/llm_unary/unload").raise_for_status()
-    source.write_text(POISONED)
+    source.write_text(POISONED.format(events=events))
     HTTP.post(f"{server.http_url}/v2/repository/models/llm_unary/load").raise_for_status()
 
 
-@pytest.mark.parametrize("fault", [stop_its_process, end_its_responder])
+@pytest.mark.parametrize("fault", [stop_its_process, end_its_responder, block_its_responder])
 def test_a_stuck_model_fails_readiness_and_then_stops_the_server(endless_llama, fault):
     models, flag = ["llm", "llm_info", "llm_unary"], f"--watchdog-timeout={WATCHDOG_SECONDS}"
     with serve(endless_llama, flag, models=models) as server:
