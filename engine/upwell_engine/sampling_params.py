@@ -96,6 +96,8 @@ class SamplingParams(Options):
     length_penalty: float = option(1.0, number(-10, 10))
     early_stopping: bool | str = option(False, _early_stopping)
     priority: int = option(0, integer(-1000, 1000))
+    tenant: str | None = option(None, _phrase)
+    global_priority: bool = option(False, boolean)
     timeout: float | None = option(None, number(0, 86400, above=True))
 
     def __post_init__(self) -> None:

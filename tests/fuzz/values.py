@@ -121,6 +121,8 @@ _SAMPLING = {
     "length_penalty": st.floats(-10, 10),
     "early_stopping": st.sampled_from([True, False, "never"]),
     "priority": st.integers(-1000, 1000),
+    "tenant": st.sampled_from(["a", "b"]),
+    "global_priority": st.booleans(),
     "timeout": st.floats(0, 0.01) | st.just(600),
 }
 assert _SAMPLING.keys() == {field.name for field in dataclasses.fields(SamplingParams)}
