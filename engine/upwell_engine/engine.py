@@ -14,7 +14,7 @@ from upwell_engine.generation.choice import Choice
 from upwell_engine.generation.generation import Generation
 from upwell_engine.generation.job import Intake, Job
 from upwell_engine.messages import Delta, EngineInfo, Failure, Request, Stats
-from upwell_engine.runner import Runner
+from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.sampler import Picks
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step

@@ -5,22 +5,22 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 
-from upwell_engine.devices import device_of, find_gpu, using
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.engine import Engine
 from upwell_engine.errors import LoadError
 from upwell_engine.generation.job import Intake
 from upwell_engine.guard.screen import load_guard
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.messages import EngineInfo
-from upwell_engine.model.source import Source
+from upwell_engine.models.shards import split_model
 from upwell_engine.parallel.followers import Followers, LeadingEngine
 from upwell_engine.parallel.group import ALONE
-from upwell_engine.parallel.shards import split_model
+from upwell_engine.runtime.devices import device_of, find_gpu, using
+from upwell_engine.runtime.loader import Stage
 from upwell_engine.settings import EngineSettings
 from upwell_engine.speculation.draft_model import DraftModel
 from upwell_engine.speculation.ngram import NgramDrafter
 from upwell_engine.speculation.speculator import Speculator
-from upwell_engine.stage import Stage
 
 
 def load_engine(settings: EngineSettings, source: Source | None = None) -> Engine:

@@ -67,7 +67,7 @@ SCORED = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=3
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_tiny_checkpoints(tmp_path, monkeypatch, variant, native):
     if not native:
-        monkeypatch.setattr("upwell_engine.devices.unavailable_reason", lambda: "turned off")
+        monkeypatch.setattr("upwell_engine.runtime.devices.unavailable_reason", lambda: "turned off")
     family, config = VARIANTS[variant]
     folder = write_tiny_checkpoint(tmp_path, family, **config)
     llm = LLM(folder, device="cpu", kv_cache_dtype="float32", max_num_batched_tokens=37)

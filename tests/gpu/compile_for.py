@@ -19,7 +19,7 @@ from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import CASES, _products
 from upwell_engine.kernels.reference import ACTIVATIONS
-from upwell_engine.model.families import FAMILIES
+from upwell_engine.models.families import FAMILIES
 
 CPU = torch.device("cpu")
 

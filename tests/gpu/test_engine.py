@@ -10,7 +10,6 @@ from tests.gpu.stand_in import Capturable
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from tests.support.foreign import copy_fixture, error_against_maker
 from upwell_engine import SamplingParams
-from upwell_engine.devices import place_on_cpu, place_on_gpu
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.kernels.gpu import attention, graphs, kernels, rowwise, self_check
 from upwell_engine.kernels.gpu.samples import Samples
@@ -18,7 +17,8 @@ from upwell_engine.kernels.interface import BatchLimits
 from upwell_engine.loading import load_engine
 from upwell_engine.messages import Request
 from upwell_engine.parallel.group import ALONE
-from upwell_engine.runner import Runner
+from upwell_engine.runtime.devices import place_on_cpu, place_on_gpu
+from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.sampler import Picks
 from upwell_engine.settings import EngineSettings
 
@@ -164,7 +164,7 @@ def test_only_as_much_is_offloaded_as_was_asked(gpu):
 
 
 def test_prompt_logprobs_keep_within_the_rows_that_were_profiled(start, checkpoint, monkeypatch):
-    monkeypatch.setattr("upwell_engine.devices.LOGIT_ROWS", 4)
+    monkeypatch.setattr("upwell_engine.runtime.devices.LOGIT_ROWS", 4)
     rows, sample = [], kernels.GpuKernels.sample
     monkeypatch.setattr(
         kernels.GpuKernels,

@@ -9,10 +9,10 @@ import sys
 if "upwell_server.engine_process" in sys.orig_argv:
     from dataclasses import replace
 
-    from upwell_engine import stage
+    from upwell_engine.runtime import loader
 
-    place = stage.place_on_cpu
-    stage.place_on_cpu = lambda *given: replace(place(*given), fallbacks={"attention": "ptxas said no"})
+    place = loader.place_on_cpu
+    loader.place_on_cpu = lambda *given: replace(place(*given), fallbacks={"attention": "ptxas said no"})
 """
 
 

@@ -16,7 +16,7 @@ from upwell_engine.errors import LoadError
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.loading import Source, load_engine
 from upwell_engine.messages import Request
-from upwell_engine.model.weights import WeightLoader
+from upwell_engine.models.weights import WeightLoader
 from upwell_engine.parallel.group import Group
 from upwell_engine.settings import EngineSettings
 
@@ -26,7 +26,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 def followers(processes):
     def is_follower(process):
         try:
-            return "upwell_engine.parallel.follow" in process.cmdline()
+            return "upwell_engine.runtime.worker" in process.cmdline()
         except psutil.Error:
             return False
 

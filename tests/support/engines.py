@@ -12,7 +12,7 @@ from upwell_engine.engine import Engine
 from upwell_engine.generation.job import Intake
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.messages import Failure, Request
-from upwell_engine.runner import Runner
+from upwell_engine.runtime.runner import Runner
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.text.tokenizer import Tokenizer
 

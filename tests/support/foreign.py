@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from tests.support.checkpoints import byte_tokenizer
-from upwell_engine.model.source import Source
-from upwell_engine.scoring import Scorer
+from upwell_engine.checkpoints.source import Source
+from upwell_engine.runtime.scoring import Scorer
 from upwell_engine.settings import EngineSettings
 
 FIXTURES = Path(__file__).parents[1] / "engine/formats/fixtures"

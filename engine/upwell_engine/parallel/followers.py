@@ -44,7 +44,7 @@ class Followers:
         arguments = [rank, self._store.port, theirs.fileno(), reporter]
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "upwell_engine.parallel.follow", *map(str, arguments)],
+                [sys.executable, "-P", "-m", "upwell_engine.runtime.worker", *map(str, arguments)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), reporter],

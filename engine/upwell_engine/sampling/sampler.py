@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from upwell_engine.kernels.interface import Draws, Kernels
+from upwell_engine.kernels.transfer import HostCopy, to_device
 from upwell_engine.sampling.policy import DRAW, Policy, noise_keys
 from upwell_engine.sampling.scores import PendingScores, Score
 from upwell_engine.sampling.shaping import Edits
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.step import Step
-from upwell_engine.transfer import HostCopy, to_device
 
 _is_plain = attrgetter("plain")
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from upwell_engine.kernels.transfer import HostCopy
 from upwell_engine.sampling_params import MAX_LOGPROBS
-from upwell_engine.transfer import HostCopy
 
 
 class Score(NamedTuple):

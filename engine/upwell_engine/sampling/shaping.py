@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from upwell_engine.kernels.transfer import to_device
 from upwell_engine.sampling_params import SamplingParams
-from upwell_engine.transfer import to_device
 
 if TYPE_CHECKING:
     from upwell_engine.sampling.grammar import Grammar

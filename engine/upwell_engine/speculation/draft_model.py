@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from upwell_engine.runner import Runner
+from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.policy import Policy
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence

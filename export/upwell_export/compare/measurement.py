@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from upwell_engine import host
-from upwell_engine.devices import find_gpu
-from upwell_engine.model.source import Source
+from upwell_engine.checkpoints.source import Source
+from upwell_engine.runtime import host
+from upwell_engine.runtime.devices import find_gpu
 from upwell_engine.settings import EngineSettings
 from upwell_export.compare.results import Comparison, Result
 from upwell_export.compare.weights import examine_weights

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from upwell_engine.devices import find_gpu, place_on_cpu
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.model.architecture import Architecture
-from upwell_engine.model.source import Source
+from upwell_engine.models.architecture import Architecture
 from upwell_engine.parallel.group import ALONE
+from upwell_engine.runtime.devices import find_gpu, place_on_cpu
 from upwell_engine.settings import EngineSettings
 from upwell_export.compare.results import Weights
 from upwell_export.compression.layers import linear_shapes

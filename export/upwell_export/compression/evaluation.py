@@ -16,8 +16,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from upwell_engine.model.source import Source
-from upwell_engine.scoring import Scorer
+from upwell_engine.checkpoints.source import Source
+from upwell_engine.runtime.scoring import Scorer
 from upwell_engine.settings import EngineSettings
 from upwell_export.compression.chunks import Chunks, read_chunks
 from upwell_export.compression.progress import progress

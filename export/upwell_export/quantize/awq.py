@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from upwell_engine.model.architecture import Architecture
+from upwell_engine.models.architecture import Architecture
 from upwell_export.compression.layers import Layer, LayeredModel
 from upwell_export.compression.walk import Stream, matmul_dtype
 from upwell_export.errors import ExportError

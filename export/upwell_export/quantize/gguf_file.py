@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from upwell_engine.model.architecture import Architecture
+from upwell_engine.models.architecture import Architecture
 from upwell_export.compression.layers import Layer, LayeredModel
 from upwell_export.errors import ExportError
 from upwell_export.quantize.gguf_vocabulary import add_vocabulary

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from upwell_engine.model.architecture import Architecture
+from upwell_engine.models.architecture import Architecture
 from upwell_export.compression.layers import Layer, LayeredModel, linear_shapes
 from upwell_export.compression.output import new_output, require_new
 from upwell_export.compression.samples import SAMPLES, tokens_to_walk

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from upwell_engine.errors import LoadError
-from upwell_engine.host import cpu_quota
+from upwell_engine.runtime.host import cpu_quota
 from upwell_server.artifacts.inputs import Arrays
 from upwell_server.artifacts.manifest import Network
 

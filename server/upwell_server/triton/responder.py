@@ -15,7 +15,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from upwell_engine.errors import DeadlineExceeded, EngineError, Unavailable
-from upwell_engine.host import cpu_quota
+from upwell_engine.runtime.host import cpu_quota
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.link import EngineLink, Event, Lost
 from upwell_server.launcher.drain import CUT_SHORT

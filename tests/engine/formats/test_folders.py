@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.foreign import copy_fixture, error_against_maker
 from upwell_engine import LLM
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.model.source import Source
-from upwell_engine.model.weights import WeightLoader
+from upwell_engine.models.weights import WeightLoader
 from upwell_engine.parallel.group import Group
 
 GPTQ, AWQ, COMPRESSED = "auto-round-gptq", "auto-round-awq", "llm-compressor-packed"

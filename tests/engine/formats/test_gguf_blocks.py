@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from upwell_engine.model.gguf.blocks import BLOCK_TYPES
+from upwell_engine.checkpoints.gguf.blocks import BLOCK_TYPES
 
 
 @pytest.mark.parametrize("name", BLOCK_TYPES)

@@ -10,10 +10,10 @@ import torch
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.foreign import FIXTURES, error_against_maker
 from upwell_engine import LLM
+from upwell_engine.checkpoints.gguf.header import Header
+from upwell_engine.checkpoints.gguf.vocabulary import end_tokens, read_tokenizer
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import LoadError
-from upwell_engine.model.gguf.header import Header
-from upwell_engine.model.gguf.vocabulary import end_tokens, read_tokenizer
-from upwell_engine.model.source import Source
 
 NAME = "llama-quantize"
 ORIGINAL = FIXTURES / NAME / "model.gguf"

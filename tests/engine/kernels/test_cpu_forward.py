@@ -11,8 +11,8 @@ from tests.support.checkpoints import SHAPES, write_tiny_checkpoint
 from upwell_engine.kernels.interface import BatchLimits
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.loading import Source
-from upwell_engine.model.decoder import Decoder
-from upwell_engine.model.weights import WeightLoader
+from upwell_engine.models.decoder import Decoder
+from upwell_engine.models.weights import WeightLoader
 
 # Most steps below are larger, so they also make the forward pass record itself again.
 LIMITS = BatchLimits(tokens=16, sequences=4, pages_per_sequence=32)

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.export.quantize.support import prose, tiny
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
-from upwell_engine.model.source import Source
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.settings import EngineSettings
 from upwell_export.compare.weights import examine_weights
 from upwell_export.quantize.pipeline import quantize

@@ -18,7 +18,7 @@ from tests.export.quantize.support import (
     tiny,
 )
 from tests.support.checkpoints import CHAT_TEMPLATE, byte_tokenizer
-from upwell_engine.model.source import Source
+from upwell_engine.checkpoints.source import Source
 from upwell_export.compression.layers import LayeredModel
 from upwell_export.errors import ExportError
 from upwell_export.quantize.folders import FolderWriter

@@ -19,7 +19,7 @@ from upwell_engine.kernels.reference import Linear
 
 if TYPE_CHECKING:
     from upwell_engine.kernels.gpu.kernels import GpuKernels
-    from upwell_engine.model.architecture import Architecture
+    from upwell_engine.models.architecture import Architecture
 
 Result = TypeVar("Result")
 # Of a row's length. bfloat16 rounds by up to 0.4%, and a wrong index or mask is off by far more.

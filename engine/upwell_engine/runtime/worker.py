@@ -11,12 +11,12 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from upwell_engine.devices import device_of, find_gpu, using
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import EngineError
-from upwell_engine.model.source import Source
 from upwell_engine.parallel import group
+from upwell_engine.runtime.devices import device_of, find_gpu, using
+from upwell_engine.runtime.loader import Stage
 from upwell_engine.settings import EngineSettings
-from upwell_engine.stage import Stage
 
 
 def follow(rank: int, port: int, leader: Connection) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.quantization import Matrix
-from upwell_engine.model.architecture import read_json_object
+from upwell_engine.models.architecture import read_json_object
 
 # Buffers that older versions of transformers saved, and that follow from the config.
 DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")

@@ -2,7 +2,7 @@
 
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu.hardware import Gpu
-from upwell_engine.model.architecture import Architecture
+from upwell_engine.models.architecture import Architecture
 from upwell_engine.settings import EngineSettings
 
 GIB = 2**30

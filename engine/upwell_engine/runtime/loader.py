@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 import torch
 
-from upwell_engine import host
-from upwell_engine.devices import Placement, place_on_cpu, place_on_gpu
-from upwell_engine.gpu_memory import MemoryBudget, weight_bytes
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import BatchLimits
-from upwell_engine.model.decoder import Decoder
-from upwell_engine.model.source import Source
-from upwell_engine.model.weights import WeightLoader, Weights
+from upwell_engine.models.decoder import Decoder
+from upwell_engine.models.shards import split_model
+from upwell_engine.models.weights import WeightLoader, Weights
 from upwell_engine.parallel.group import Group
-from upwell_engine.parallel.shards import split_model
-from upwell_engine.runner import Runner
+from upwell_engine.runtime import host
+from upwell_engine.runtime.devices import Placement, place_on_cpu, place_on_gpu
+from upwell_engine.runtime.memory import MemoryBudget, weight_bytes
+from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.policy import Policy, draw_record
 from upwell_engine.sampling_params import SamplingParams
 from upwell_engine.scheduler.scheduler import Scheduler

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from upwell_engine.checkpoints.packed.checkpoint import PackedCheckpoint, choice, group_size, refusal
+from upwell_engine.checkpoints.packed.codes import grouped, unpack, words_for
 from upwell_engine.kernels.quantization import Quantized
-from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, group_size, refusal
-from upwell_engine.model.packed.codes import grouped, unpack, words_for
 
 
 class AwqCheckpoint(PackedCheckpoint):

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from upwell_engine import host
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.kernels.cpu import CpuKernels, unavailable_reason
 from upwell_engine.kernels.gpu import hardware
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import Kernels
 from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.model.architecture import Architecture
+from upwell_engine.models.architecture import Architecture
 from upwell_engine.parallel.group import Group
+from upwell_engine.runtime import host
 from upwell_engine.settings import EngineSettings
 
 # A row of logits costs about 20 bytes a token of the vocabulary while it is scored. This bounds a step's.

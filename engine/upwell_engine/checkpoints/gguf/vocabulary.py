@@ -9,8 +9,8 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
+from upwell_engine.checkpoints.gguf.header import Header
 from upwell_engine.errors import LoadError
-from upwell_engine.model.gguf.header import Header
 
 KEY, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 SPECIAL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from upwell_engine.errors import LoadError
-from upwell_engine.model.architecture import Architecture
+from upwell_engine.models.architecture import Architecture
 
 # Tensor cores are much slower on a width that is not a multiple of this.
 VOCABULARY_MULTIPLE = 16

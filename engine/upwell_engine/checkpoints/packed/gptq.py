@@ -5,9 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from upwell_engine.checkpoints.packed.checkpoint import (
+    PackedCheckpoint,
+    choice,
+    group_size,
+    refusal,
+    refuse_if_set,
+)
+from upwell_engine.checkpoints.packed.codes import grouped, unpack, words_for
 from upwell_engine.kernels.quantization import Quantized
-from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, group_size, refusal, refuse_if_set
-from upwell_engine.model.packed.codes import grouped, unpack, words_for
 
 
 class GptqCheckpoint(PackedCheckpoint):

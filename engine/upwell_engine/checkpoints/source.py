@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from upwell_engine.model.architecture import Architecture, read_architecture, read_json_object
-from upwell_engine.model.checkpoint import Checkpoint
+from upwell_engine.checkpoints.checkpoint import Checkpoint
+from upwell_engine.checkpoints.packed.awq import AwqCheckpoint
+from upwell_engine.checkpoints.packed.checkpoint import PackedCheckpoint, choice, refusal
+from upwell_engine.checkpoints.packed.compressed_tensors import CompressedTensorsCheckpoint
+from upwell_engine.checkpoints.packed.gptq import GptqCheckpoint
 from upwell_engine.model.files import fetch_checkpoint
-from upwell_engine.model.packed.awq import AwqCheckpoint
-from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, refusal
-from upwell_engine.model.packed.compressed_tensors import CompressedTensorsCheckpoint
-from upwell_engine.model.packed.gptq import GptqCheckpoint
+from upwell_engine.models.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.text.chat import ChatTokenizer
 
 QUANT_METHODS: dict[str, type[PackedCheckpoint]] = {
@@ -41,9 +41,9 @@ class Source:
 
 def _open_gguf(path: Path, chat_template: str | None) -> Source:
     # Imported late, so that folders load without the gguf library.
-    from upwell_engine.model.gguf.checkpoint import GgufCheckpoint
-    from upwell_engine.model.gguf.header import read_header
-    from upwell_engine.model.gguf.vocabulary import read_tokenizer
+    from upwell_engine.checkpoints.gguf.checkpoint import GgufCheckpoint
+    from upwell_engine.checkpoints.gguf.header import read_header
+    from upwell_engine.checkpoints.gguf.vocabulary import read_tokenizer
 
     header = read_header(path)
     file = GgufCheckpoint(header)

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from upwell_engine.checkpoints.checkpoint import FLOAT_TYPES, Checkpoint
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.quantization import Matrix, Quantized
-from upwell_engine.model.architecture import Architecture
-from upwell_engine.model.checkpoint import FLOAT_TYPES, Checkpoint
+from upwell_engine.models.architecture import Architecture
 
 
 class PackedCheckpoint(Checkpoint, ABC):

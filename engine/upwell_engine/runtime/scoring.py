@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from upwell_engine.devices import device_of, find_gpu, using
-from upwell_engine.model.source import Source
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.parallel.group import ALONE
+from upwell_engine.runtime.devices import device_of, find_gpu, using
+from upwell_engine.runtime.loader import Stage
 from upwell_engine.scheduler.step import Step
 from upwell_engine.settings import EngineSettings
-from upwell_engine.stage import Stage
 
 STEP_TOKENS = 256
 

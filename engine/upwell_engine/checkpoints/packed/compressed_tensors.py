@@ -5,11 +5,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from upwell_engine.checkpoints.checkpoint import FLOAT_TYPES
+from upwell_engine.checkpoints.packed.checkpoint import (
+    PackedCheckpoint,
+    choice,
+    group_size,
+    refusal,
+    refuse_if_set,
+)
+from upwell_engine.checkpoints.packed.codes import grouped, unpack, words_for
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.quantization import Matrix
-from upwell_engine.model.checkpoint import FLOAT_TYPES
-from upwell_engine.model.packed.checkpoint import PackedCheckpoint, choice, group_size, refusal, refuse_if_set
-from upwell_engine.model.packed.codes import grouped, unpack, words_for
 
 FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 # They say how to round activations and the KV cache, which our kernels do in their own way.

@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.interface import Activation
-from upwell_engine.model.families import FAMILIES, Family
+from upwell_engine.models.families import FAMILIES, Family
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

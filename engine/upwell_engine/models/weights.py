@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from upwell_engine.checkpoints.checkpoint import Checkpoint
 from upwell_engine.kernels.interface import Activation, Kernels, Norm, Packed
 from upwell_engine.kernels.memory import zeros_on_demand
 from upwell_engine.kernels.quantization import Matrix, Quantized, stack
-from upwell_engine.model.architecture import Architecture
-from upwell_engine.model.checkpoint import Checkpoint
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.shards import split_model
 from upwell_engine.parallel.group import ALONE, Group
-from upwell_engine.parallel.shards import split_model
 
 HEAD = "lm_head.weight"
 

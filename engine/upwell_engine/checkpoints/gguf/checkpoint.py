@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from upwell_engine.checkpoints.checkpoint import FLOAT_TYPES, Checkpoint
+from upwell_engine.checkpoints.gguf.blocks import BLOCK_TYPES
+from upwell_engine.checkpoints.gguf.config import read_config
+from upwell_engine.checkpoints.gguf.header import Entry, Header
+from upwell_engine.checkpoints.gguf.vocabulary import end_tokens
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.quantization import Matrix, Quantized, row_slices, stack
-from upwell_engine.model.architecture import Architecture, build_architecture
-from upwell_engine.model.checkpoint import FLOAT_TYPES, Checkpoint
-from upwell_engine.model.gguf.blocks import BLOCK_TYPES
-from upwell_engine.model.gguf.config import read_config
-from upwell_engine.model.gguf.header import Entry, Header
-from upwell_engine.model.gguf.vocabulary import end_tokens
+from upwell_engine.models.architecture import Architecture, build_architecture
 
 ROPE_DIVISORS = "rope_freqs.weight"
 FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType}

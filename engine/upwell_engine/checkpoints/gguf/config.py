@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from upwell_engine.checkpoints.gguf.header import REQUIRED, Header
 from upwell_engine.errors import LoadError
-from upwell_engine.model.gguf.header import REQUIRED, Header
 
 # Mistral's files are of the architecture llama.
 ARCHITECTURES = ("llama", "qwen2", "qwen3", "gpt2")

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from upwell_engine.devices import using
 from upwell_engine.kernels.interface import Batch, Forward, Kernels
+from upwell_engine.kernels.transfer import to_device
 from upwell_engine.parallel.group import ALONE, Group
+from upwell_engine.runtime.devices import using
 from upwell_engine.sampling.sampler import Picks
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
-from upwell_engine.transfer import to_device
 
 Packet = NDArray[np.int32]
 """A step in one buffer, which makes one transfer: a header, the fields of `Batch`, then pages to copy.

@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from upwell_engine.kernels.interface import Attention, Batch, Kernels, Packed
-from upwell_engine.model.architecture import Architecture
-from upwell_engine.model.weights import Joined, Weights
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.shards import split_model
+from upwell_engine.models.weights import Joined, Weights
 from upwell_engine.parallel.group import ALONE, Group
-from upwell_engine.parallel.shards import split_model
 
 
 class Decoder:
