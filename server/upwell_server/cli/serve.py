@@ -14,6 +14,7 @@ from upwell_server.cli.engine_flags import flag_of, with_engine_flags, with_flag
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.settings import DEFAULT_PORT, GatewaySettings
 from upwell_server.launcher.errors import LaunchError
+from upwell_server.launcher.listeners import Listeners
 from upwell_server.launcher.repository import LlmSettings, packaged_repository
 
 SHARED_SETTING = "redis"
@@ -42,8 +43,18 @@ def command(
         typer.Argument(help=f"A Hugging Face name, a folder or a GGUF file. Default: {DEFAULT_MODEL}."),
     ] = None,
     host: Annotated[
-        str, typer.Option(help="The address to listen on.", rich_help_panel="Network")
+        str, typer.Option(help="The address of the gateway and the metrics.", rich_help_panel="Network")
     ] = "127.0.0.1",
+    triton_host: Annotated[
+        str | None,
+        typer.Option(
+            help="The address of Triton's ports, which ask for no key. "
+            "Default: loopback if an API key is set, or else --host.",
+            metavar="HOST",
+            show_default=False,
+            rich_help_panel="Network",
+        ),
+    ] = None,
     http_port: Annotated[int, _port("Triton's HTTP port.")] = 8000,
     grpc_port: Annotated[int, _port("Triton's gRPC port.")] = 8001,
     metrics_port: Annotated[int, _port("The Prometheus metrics port.")] = 8002,
@@ -72,14 +83,12 @@ def command(
     from upwell_server.launcher.launch import Launch
 
     try:
+        has_key = bool(Keys(gateway.get("api_key_file")))
+        ports = [http_port, grpc_port, metrics_port, gateway_port]
         Launch(
             settings=_settings(engine, chat, no_llm, bool(model_repository)),
             repositories=model_repository or [],
-            host=host,
-            http_port=http_port,
-            grpc_port=grpc_port,
-            metrics_port=metrics_port,
-            gateway_port=gateway_port,
+            listeners=Listeners.choose(host, triton_host, has_key, ports),
             gateway=_gateway_settings(gateway, no_gateway),
             drain_timeout=gateway.get(DRAIN_SETTING, GatewaySettings.drain_timeout),
             tritonserver=tritonserver,
@@ -105,10 +114,7 @@ def _settings(
 
 def _gateway_settings(gateway: dict[str, Any], no_gateway: bool) -> GatewaySettings | None:
     if not no_gateway:
-        settings = GatewaySettings.from_dict(gateway)
-        # A bad key file should not have to wait for a download.
-        Keys(settings.api_key_file)
-        return settings
+        return GatewaySettings.from_dict(gateway)
     if flags := [flag_of(name) for name in gateway if name not in (SHARED_SETTING, DRAIN_SETTING)]:
         raise LaunchError(f"--no-gateway starts no gateway, so it cannot take {', '.join(flags)}")
     return None

@@ -1,6 +1,7 @@
 """One run of the server, from the first check to the last process."""
 
 import json
+import resource
 import shlex
 import signal
 import sys
@@ -15,6 +16,7 @@ from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.gateway import start_gateway
 from upwell_server.launcher.heartbeats import HeartbeatWatch
 from upwell_server.launcher.installation import find_installation
+from upwell_server.launcher.listeners import Listeners
 from upwell_server.launcher.shutdown import drain
 from upwell_server.launcher.stubs import StubWatch
 from upwell_server.launcher.supervisor import Child, Supervisor
@@ -34,11 +36,7 @@ class Launch:
     settings: repository.LlmSettings | None
     """None serves the user's repositories alone."""
     repositories: Sequence[Path]
-    host: str
-    http_port: int
-    grpc_port: int
-    metrics_port: int
-    gateway_port: int
+    listeners: Listeners
     gateway: GatewaySettings | None
     drain_timeout: int
     tritonserver: str | None
@@ -48,25 +46,25 @@ class Launch:
     def run(self) -> None:
         """Serves until a stop signal. Raises LaunchError if the server cannot start, or dies."""
         log = TritonLog(self.verbose)
+        # Children inherit it. Each open request is a socket, and the usual 1,024 is less than a full queue.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         try:
             with Supervisor() as supervisor:
-                address = network.resolve(self.host)
-                gateway_port = {"--gateway-port": self.gateway_port} if self.gateway else {}
-                network.require_free(address, self._port_by_flag() | gateway_port)
-                self._start_triton(supervisor, address, log)
+                self.listeners.require_free(self.gateway is not None)
+                self._start_triton(supervisor, log)
                 # It starts while the models load, and stops before Triton does.
                 gateway = listening = None
                 if self.gateway:
-                    url = f"grpc://{network.authority(address, self.grpc_port)}"
                     gateway, listening = start_gateway(
-                        supervisor, self.gateway, address, self.gateway_port, url
+                        supervisor, self.gateway, *self.listeners.gateway, f"grpc://{self.listeners.grpc}"
                     )
-                self._wait_for_triton(supervisor, address, log)
+                self._wait_for_triton(supervisor, log)
                 if listening:
                     supervisor.wait_until(listening.is_set)
                 stubs = StubWatch()
                 stubs.check()
-                print(self._welcome(address), flush=True)
+                print(self._welcome(), flush=True)
                 self._serve(supervisor, gateway, stubs)
         except LaunchError as error:
             # Only now has the whole log been read.
@@ -95,36 +93,28 @@ class Launch:
             # Only Triton knows of the requests to the user's models.
             supervisor.extend_grace(deadline)
 
-    def _port_by_flag(self) -> dict[str, int]:
-        return {
-            "--http-port": self.http_port,
-            "--grpc-port": self.grpc_port,
-            "--metrics-port": self.metrics_port,
-        }
-
-    def _start_triton(self, supervisor: Supervisor, address: str, log: TritonLog) -> None:
+    def _start_triton(self, supervisor: Supervisor, log: TritonLog) -> None:
         triton = find_installation(self.tritonserver, supervisor.directory)
         command = [
             *triton.command,
             *(f"--model-repository={path}" for path in self._prepare_repositories(supervisor)),
-            *self._triton_flags(address, supervisor.shared_memory_prefix),
+            *self._triton_flags(supervisor.shared_memory_prefix),
             *self.triton_arguments,
         ]
         environment = {**triton.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
         supervisor.start("Triton", command, environment, log.take)
 
-    def _wait_for_triton(self, supervisor: Supervisor, address: str, log: TritonLog) -> None:
+    def _wait_for_triton(self, supervisor: Supervisor, log: TritonLog) -> None:
         def ready() -> bool:
             # Triton itself would first wait for every other model to load or fail.
             if log.failed_model:
                 raise LaunchError(log.failed_model)
-            return network.answers(network.authority(address, self.http_port), "/v2/health/ready")
+            return network.answers(str(self.listeners.http), "/v2/health/ready")
 
         supervisor.wait_until(ready)
         # Triton opens its listeners one by one, the metrics last, unless a flag moves or removes them.
         if not any("metrics" in argument for argument in self.triton_arguments):
-            metrics = network.authority(address, self.metrics_port)
-            supervisor.wait_until(lambda: network.answers(metrics, "/metrics"))
+            supervisor.wait_until(lambda: network.answers(str(self.listeners.metrics), "/metrics"))
         log.ready = True
 
     def _prepare_repositories(self, supervisor: Supervisor) -> list[Path]:
@@ -140,12 +130,9 @@ class Launch:
         print(f"upwell: loading {model}", file=sys.stderr, flush=True)
         return [repository.write_repository(supervisor.directory / "model_repository", self.settings), *links]
 
-    def _triton_flags(self, address: str, shared_memory_prefix: str) -> list[str]:
+    def _triton_flags(self, shared_memory_prefix: str) -> list[str]:
         return [
-            f"--http-address={address}",
-            f"--grpc-address={f'[{address}]' if ':' in address else address}",
-            f"--metrics-address={address}",
-            *(f"{flag}={port}" for flag, port in self._port_by_flag().items()),
+            *self.listeners.triton_flags(),
             f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix}",
             # When to give up is the launcher's decision.
             f"--exit-timeout-secs={self.drain_timeout + 30}",
@@ -157,10 +144,8 @@ class Launch:
             f"--log-warning={self.verbose}",
         ]
 
-    def _welcome(self, address: str) -> str:
-        http, grpc, metrics = (
-            network.authority(address, port) for port in (self.http_port, self.grpc_port, self.metrics_port)
-        )
+    def _welcome(self) -> str:
+        http, grpc, metrics, gateway = vars(self.listeners).values()
         lines = [
             "Upwell is ready. Ctrl-C stops it.",
             f"  HTTP     http://{http}",
@@ -168,8 +153,11 @@ class Launch:
             f"  Metrics  http://{metrics}/metrics",
         ]
         if self.gateway:
-            gateway = network.authority(address, self.gateway_port)
             lines.append(f"  Gateway  http://{gateway} for TGI and Ollama clients, with /v1 for OpenAI's")
+        if not http.is_loopback:
+            lines.append(f"Warning: HTTP and gRPC ask for no key, and are open on {http.address}.")
+        elif not gateway.is_loopback:
+            lines.append("HTTP and gRPC ask for no key, so they are on loopback. --triton-host moves them.")
         if self.settings:
             url = f"http://{http}/v2/models/llm/generate_stream"
             curl = shlex.join(["curl", "-N", url, "-d", json.dumps(EXAMPLE_REQUEST)])

@@ -10,12 +10,12 @@ from http.client import HTTPConnection, HTTPException
 from upwell_server.launcher.errors import LaunchError
 
 
-def resolve(host: str) -> str:
+def resolve(host: str, flag: str = "--host") -> str:
     """The numeric address to bind, so that every listener agrees on what a name such as localhost means."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise LaunchError(f"--host {host!r} is not an address or a known host name") from None
+        raise LaunchError(f"{flag} {host!r} is not an address or a known host name") from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 

@@ -29,6 +29,7 @@ def refusal(*arguments, **options):
         (["--quantization", "int3"], "--quantization must be one of int8"),
         (["--http-port", 8123, "--grpc-port", 8123], "--http-port and --grpc-port are both 8123"),
         (["--host", "a..b"], "--host 'a..b' is not an address"),
+        (["--triton-host", "a..b"], "--triton-host 'a..b' is not an address"),
         (["--tritonserver", "/no/such/tritonserver"], "--tritonserver /no/such/tritonserver is not an exec"),
         (["--model-repository", "/no/such/models"], "/no/such/models is not a folder"),
         (["--model-repository", packaged_repository() / "llm"], "is one model"),

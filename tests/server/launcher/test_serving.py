@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import shutil
 import subprocess
 from contextlib import ExitStack
@@ -8,9 +9,10 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.serving import START_SECONDS, ended_if_we_die, free_ports, serve, wait_for
+from tests.support.serving import START_SECONDS, UPWELL, ended_if_we_die, free_ports, serve, wait_for
 from upwell_server.launcher import network
 from upwell_server.launcher.installation import find_installation
+from upwell_server.launcher.listeners import Listeners
 from upwell_server.launcher.repository import SETTINGS_FILE, packaged_repository
 
 
@@ -37,7 +39,47 @@ def test_by_default_only_loopback_is_served(tiny_server):
     assert listeners(tiny_server) == {("127.0.0.1", port) for port in ports_of(tiny_server)}
 
 
-def test_host_moves_every_listener_and_verbose_shows_tritons_log(write_model):
+@pytest.mark.parametrize(
+    ("host", "triton_host", "has_key", "triton", "metrics"),
+    [
+        ("0.0.0.0", None, True, "127.0.0.1", "0.0.0.0"),
+        ("::", None, True, "127.0.0.1", "::"),
+        ("0.0.0.0", None, False, "0.0.0.0", "0.0.0.0"),
+        ("0.0.0.0", "localhost", False, "127.0.0.1", "0.0.0.0"),
+        ("127.0.0.1", "0.0.0.0", True, "0.0.0.0", "0.0.0.0"),
+    ],
+)
+def test_a_key_keeps_tritons_ports_on_loopback(host, triton_host, has_key, triton, metrics):
+    chosen = Listeners.choose(host, triton_host, has_key, [1, 2, 3, 4])
+    assert chosen == Listeners((triton, 1), (triton, 2), (metrics, 3), (host, 4))
+
+
+def test_a_server_with_a_key_few_open_files_and_a_restricted_http_port(write_model):
+    flags = ["--no-llm", "--model-repository", write_model(), "--host", "127.0.0.2"]
+    flags += ["--triton-arg=--http-restricted-api=inference,model-repository,shared-memory,logging,trace:k=v"]
+    limited = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *UPWELL]
+    with (
+        serve(*flags, gateway=True, env={"UPWELL_API_KEY": "secret"}, command=limited) as server,
+        httpx.Client(trust_env=False, timeout=60) as http,
+    ):
+        assert listeners(server) == set(
+            zip(["127.0.0.1"] * 2 + ["127.0.0.2"] * 2, ports_of(server), strict=True)
+        )
+        gateway = f"http://127.0.0.2:{server.gateway_port}"
+        assert http.get(f"{gateway}/health/ready").status_code == 200
+        assert http.get(f"{gateway}/v1/models").status_code == 401
+        assert "nv_inference" in http.get(f"http://127.0.0.2:{server.metrics_port}/metrics").text
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        assert {process.rlimit(psutil.RLIMIT_NOFILE) for process in server.processes()} == {(most, most)}
+
+        url, body = f"{server.http_url}/v2/models/prefix/generate", '{"text_input": ""}'
+        page = {"Origin": "http://page.invalid", "Content-Type": "text/plain"}
+        assert http.post(url, content=body, headers=page).status_code == 403
+        assert http.post(url, content=body, headers={"k": "v"}).status_code == 200
+
+
+def test_without_a_key_host_moves_every_listener_and_verbose_shows_tritons_log(write_model):
     flags = ["--no-llm", "--model-repository", write_model(), "--host", "127.0.0.2", "--verbose"]
     with serve(*flags, gateway=True) as server:
         assert listeners(server) == {("127.0.0.2", port) for port in ports_of(server)}
