@@ -1,16 +1,25 @@
 """Finds a checkpoint's folder or GGUF file, downloading a folder if need be. Does not import torch."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
 from upwell_engine.errors import LoadError
 
-WANTED = ["*.json", "*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
-# Subfolders hold other exports, and `consolidated` is a second copy of Mistral's weights.
-UNWANTED = ["*/*", "consolidated*"]
-NEEDED = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+COMPANIONS = (
+    *VOCABULARIES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
 
 
 def fetch_checkpoint(model: str) -> Path:
@@ -52,21 +61,43 @@ def _gguf_file(path: Path) -> Path:
 def _cached(name: str) -> Path | None:
     """A restart needs no network, and never changes the model. Other programs may have cached only part."""
     try:
-        folder = Path(
-            snapshot_download(name, allow_patterns=WANTED, ignore_patterns=UNWANTED, local_files_only=True)
-        )
-        index = folder / "model.safetensors.index.json"
-        weights = (
-            json.loads(index.read_bytes())["weight_map"].values() if index.exists() else ["model.safetensors"]
-        )
+        config = try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str):
+            return None
+        folder = Path(config).parent
+        needed = ["tokenizer_config.json", *_weight_files(folder)]
     except (OSError, ValueError, KeyError):
         return None
-    return folder if all((folder / file).exists() for file in {*NEEDED, *weights}) else None
+    has_vocabulary = any((folder / file).exists() for file in VOCABULARIES)
+    return folder if has_vocabulary and all((folder / file).exists() for file in needed) else None
+
+
+def _weight_files(folder: Path) -> set[str]:
+    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
+        return {WEIGHTS}
+    return set(json.loads((folder / INDEX).read_bytes())["weight_map"].values())
 
 
 def _download(name: str) -> Path:
+    """File by file, as `from_pretrained` does, because some mirrors cannot list a repository."""
     try:
-        return Path(snapshot_download(name, allow_patterns=WANTED, ignore_patterns=UNWANTED))
+        config = _download_file(name, "config.json")
+        if config is None:
+            raise LoadError(
+                f"the hub has no config.json for {name}, so it is unknown or not a Hugging Face checkpoint; "
+                "for a GGUF model, download one file and give its path"
+            )
+        folder, commit = config.parent, config.parent.name
+        with ThreadPoolExecutor(8) as pool:
+            # The weights come last, so that a download that was cut short never looks complete.
+            small = (*COMPANIONS, INDEX, "quantize_config.json")
+            list(pool.map(lambda file: _download_file(name, file, commit), small))
+            if not _download_file(name, WEIGHTS, commit) and (folder / INDEX).exists():
+                shards = _weight_files(folder)
+                list(pool.map(lambda file: hf_hub_download(name, file, revision=commit), shards))
+        return folder
+    except LoadError:
+        raise
     except errors.GatedRepoError:
         raise LoadError(f"{name} is gated: accept its terms on huggingface.co, and set HF_TOKEN") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
@@ -74,5 +105,18 @@ def _download(name: str) -> Path:
             f"unknown model {name}: it is neither a folder nor a model on huggingface.co"
         ) from None
     except Exception as error:  # The hub's client lets through whatever its HTTP library raises.
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+        reason = next(iter(str(cause or error).strip().splitlines()), type(error).__name__)
         raise LoadError(f"{name} is not a folder, and could not be downloaded: {reason}") from None
+
+
+def _download_file(name: str, file: str, commit: str | None = None) -> Path | None:
+    """None if the hub says that there is no such file. A failure must not pass for that."""
+    try:
+        return Path(hf_hub_download(name, file, revision=commit))
+    except errors.EntryNotFoundError as error:
+        # A mirror's 404 lacks the hub's error code, so it comes as the cause of a cache miss.
+        answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+        if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (403, 404):
+            return None
+        raise
