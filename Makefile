@@ -9,20 +9,25 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 1
 BASE_PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test test-gpu test-docker lint perf constraints
+.PHONY: install serve test test-slow test-programs test-gpu test-docker lint perf constraints
 
 install: $(INSTALLED)
 
 serve: $(INSTALLED)
 	@exec $(VENV)/bin/upwell serve $(ARGS)
 
-test: $(INSTALLED)
-	$(PYTHON) -m pytest --ignore=tests/gpu --ignore=tests/docker $(ARGS)
+test: MARKS := not slow
+test-slow: MARKS := slow
+test test-slow: $(INSTALLED) test-programs
+	$(PYTHON) -m pytest --ignore=tests/gpu --ignore=tests/docker -m '$(MARKS)' $(ARGS)
+
+test-programs:
+	.ci/install-programs curl redis-server
 
 test-gpu: $(INSTALLED)
 	$(PYTHON) -m pytest tests/gpu $(ARGS)
 
-test-docker: $(INSTALLED)
+test-docker: $(INSTALLED) test-programs
 	docker/install-checkers
 	$(PYTHON) -m pytest tests/docker $(ARGS)
 
