@@ -6,11 +6,12 @@ import torch
 from tests.support.foreign import copy_fixture, error_against_maker
 from tests.support.serving import serve
 from upwell_client import Client
-from upwell_engine import LLM, SamplingParams, devices
+from upwell_engine import LLM, SamplingParams
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.models.weights import WeightLoader
 from upwell_engine.parallel.group import Group
+from upwell_engine.runtime import devices
 
 # What the engine calls each, and the bits that it holds down_proj's codes in.
 FIXTURES = {
