@@ -18,11 +18,11 @@ import torch
 
 from upwell_client import AsyncClient
 from upwell_engine import SamplingParams
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.engine import Engine
 from upwell_engine.kernels.cpu.buffers import huge_zeros
 from upwell_engine.loading import load_engine
 from upwell_engine.messages import Request
-from upwell_engine.model.files import fetch_checkpoint
 from upwell_engine.models.architecture import Architecture, read_architecture
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import huggingface_hub
 import pytest
 
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.errors import LoadError
-from upwell_engine.model.files import fetch_checkpoint
 
 NAME = "acme/model"
 SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]

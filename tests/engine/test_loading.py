@@ -11,8 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import DISTILGPT2, SMOLLM, write_tiny_checkpoint
-from upwell_engine import LLM, SamplingParams, host
+from upwell_engine import LLM, SamplingParams
 from upwell_engine.errors import InvalidArgument, LoadError
+from upwell_engine.runtime import host
 
 
 @pytest.fixture
@@ -109,7 +110,7 @@ MEASURE_LOADING = """
 import sys
 from pathlib import Path
 from upwell_engine.loading import load_engine
-from upwell_engine.model.files import fetch_checkpoint
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.settings import EngineSettings
 
 def kilobytes(field):

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from upwell_engine.checkpoints.checkpoint import Checkpoint
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.packed.awq import AwqCheckpoint
 from upwell_engine.checkpoints.packed.checkpoint import PackedCheckpoint, choice, refusal
 from upwell_engine.checkpoints.packed.compressed_tensors import CompressedTensorsCheckpoint
 from upwell_engine.checkpoints.packed.gptq import GptqCheckpoint
-from upwell_engine.model.files import fetch_checkpoint
 from upwell_engine.models.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.text.chat import ChatTokenizer
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from upwell_engine.model.files import fetch_checkpoint
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.settings import EngineSettings
 from upwell_export.compression.evaluation import evaluate, evaluation_text, scored_tokens
 

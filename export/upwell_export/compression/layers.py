@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from upwell_engine.checkpoints.checkpoint import Checkpoint
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.source import quantization_settings
 from upwell_engine.errors import LoadError
-from upwell_engine.model.files import fetch_checkpoint
 from upwell_engine.models.architecture import Architecture, read_architecture, read_json_object
 from upwell_engine.text.chat import ChatTokenizer
 from upwell_export.compression.progress import progress

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from upwell_engine.model.files import fetch_checkpoint
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_export.checkpoints import TOKENIZER_FILES, position_limit
 from upwell_export.compression.account import spell_bytes
 from upwell_export.compression.output import new_output

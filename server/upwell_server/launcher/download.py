@@ -5,8 +5,8 @@ It is a process of its own because a download's threads cannot be interrupted, a
 
 import sys
 
+from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.errors import EngineError
-from upwell_engine.model.files import fetch_checkpoint
 
 if __name__ == "__main__":
     try:

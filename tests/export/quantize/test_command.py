@@ -8,7 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.export.quantize.support import tiny
-from upwell_engine import LLM, SamplingParams, host
+from upwell_engine import LLM, SamplingParams
+from upwell_engine.runtime import host
 from upwell_export.errors import ExportError
 from upwell_export.prune.pipeline import prune
 from upwell_export.quantize.pipeline import quantize
