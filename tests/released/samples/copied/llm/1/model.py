@@ -1,0 +1,5 @@
+from upwell_server.triton.vllm_contract import VllmModel
+
+
+class TritonPythonModel(VllmModel):
+    """NVIDIA's vLLM contract, decoupled."""

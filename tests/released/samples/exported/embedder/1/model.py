@@ -1,0 +1,1 @@
+from upwell_server.artifacts.backend import TritonPythonModel  # noqa: F401
