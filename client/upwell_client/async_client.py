@@ -133,7 +133,7 @@ class AsyncClient:
         async with aclosing(self._transport.stream(exchange, timeout)) as responses:
             async for outputs in responses:
                 if outputs:
-                    yield reader.read(outputs)
+                    yield await reader.read_async(outputs)
         reader.end()
 
 

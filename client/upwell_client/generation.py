@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from upwell_client.errors import InternalError, InvalidArgument
+from upwell_client.pacing import paced
 from upwell_client.protocol import Inputs, Outputs
 from upwell_client.results import Choice, Completion, Logprob, Position
 from upwell_client.tensors import utf8
@@ -15,6 +17,9 @@ from upwell_client.tensors import utf8
 Prompt = str | Sequence[int] | np.ndarray
 Messages = str | Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]]
+
+_BEFORE_POSITION = re.compile(r"\s*[\[,]\s*(?=\{|null)")
+_decode = json.JSONDecoder().raw_decode
 
 
 def prompt_inputs(prompt: Prompt) -> Inputs:
@@ -76,6 +81,20 @@ class ChunkReader:
         self._finished: set[int] = set()
 
     def read(self, outputs: Outputs) -> Completion:
+        chunk = self._begin(outputs)
+        for positions, position in _scores(chunk, outputs):
+            positions.append(position)
+        return chunk
+
+    async def read_async(self, outputs: Outputs) -> Completion:
+        """One response can hold a million logprobs, which take seconds to read."""
+        chunk = self._begin(outputs)
+        if "logprobs" in outputs or "prompt_logprobs" in outputs:
+            async for positions, position in paced(_scores(chunk, outputs)):
+                positions.append(position)
+        return chunk
+
+    def _begin(self, outputs: Outputs) -> Completion:
         chunk = _chunk(outputs)
         self._num_choices = len(chunk.choices)
         for choice in chunk.choices:
@@ -104,16 +123,28 @@ def _chunk(outputs: Outputs) -> Completion:
         choices.append(Choice(index, text, ids[start : start + count], None if reason == "None" else reason))
         start += count
     chunk = Completion(choices, num_input_tokens)
-    for choice, encoded in zip(choices, outputs.get("logprobs", ()), strict=False):
-        choice.logprobs = [_position(position) for position in json.loads(encoded) or ()]
     for name in ("cumulative_logprob", "beam_score"):
         for choice, value in zip(choices, outputs.get(name, ()), strict=False):
             setattr(choice, name, None if value is None or math.isnan(value) else value)
-    if "prompt_logprobs" in outputs and (positions := json.loads(outputs["prompt_logprobs"][0])):
-        chunk.prompt_logprobs = [_position(position) if position else None for position in positions]
     if "dropped_turns" in outputs:
         (chunk.dropped_turns,) = outputs["dropped_turns"]
     return chunk
+
+
+def _scores(chunk: Completion, outputs: Outputs) -> Iterator[tuple[list[Any], Position | None]]:
+    """Reads the logprobs a position at a time. Each comes with the list of `chunk` that it belongs in."""
+    lists: list[tuple[list[Any], str]] = []
+    for choice, spelled in zip(chunk.choices, outputs.get("logprobs", ()), strict=False):
+        choice.logprobs = []
+        lists.append((choice.logprobs, spelled))
+    if "prompt_logprobs" in outputs and _BEFORE_POSITION.match(spelled := outputs["prompt_logprobs"][0]):
+        chunk.prompt_logprobs = []
+        lists.append((chunk.prompt_logprobs, spelled))
+    for positions, spelled in lists:
+        end = 0
+        while gap := _BEFORE_POSITION.match(spelled, end):
+            candidates, end = _decode(spelled, gap.end())
+            yield positions, _position(candidates) if candidates else None
 
 
 def _position(candidates: Mapping[str, Mapping[str, Any]]) -> Position:

@@ -75,9 +75,9 @@ def test_a_conversation_outlives_the_model_and_redis(cluster, session_id):
     cluster.a.unload("chat")
     with cluster.redis.stopped():
         cluster.a.load("chat")
-        with pytest.raises(Unavailable, match=f"Redis at 127.0.0.1:{cluster.redis.port}") as caught:
+        with pytest.raises(Unavailable, match="Redis is not usable") as caught:
             cluster.first.chat("During", session_id=session_id, **SHORT)
-        assert PASSWORD not in str(caught.value)
+        assert PASSWORD not in str(caught.value) and "127.0.0.1" not in str(caught.value)
         assert cluster.first.chat("Stateless", **SHORT).finish_reason
     cluster.first.chat("After", session_id=session_id, **SHORT)
     assert questions(cluster.second, session_id) == ["Before", "After"]

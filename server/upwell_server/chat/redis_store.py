@@ -4,6 +4,7 @@ A claim is a key that expires, so a server that dies holds nothing for long. Eac
 in the same step, so a server that only stalled cannot overwrite the turn of one that took over.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -98,6 +99,7 @@ class RedisStore:
         except (redis.RedisError, OSError) as error:
             # Redis quotes the arguments of a command that it does not know, even those of AUTH.
             cause = str(error).replace(self._password, "***") if self._password else error
+            sys.stderr.write(f"upwell: the conversations' Redis at {self._place} is not usable: {cause}\n")
             raise Unavailable(
-                f"conversations are kept in the Redis at {self._place}, which is not usable now: {cause}"
+                f"the conversations' Redis is not usable ({type(error).__name__}); the server's log says why"
             ) from None

@@ -1,7 +1,6 @@
 """Gives one request at a time the right to change a conversation."""
 
 import os
-import sys
 import threading
 import time
 import uuid
@@ -31,10 +30,8 @@ def open_store(settings: ChatSettings) -> Store:
     from upwell_server.chat.redis_store import RedisStore
 
     store = RedisStore(url, settings.session_ttl)
-    try:
+    with suppress(Unavailable):  # The store logs it.
         store.ping()
-    except Unavailable as error:
-        sys.stderr.write(f"upwell: {error}\n")
     return store
 
 

@@ -33,7 +33,7 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        gateway.fleet.start()
+        gateway.start()
         yield
         await gateway.close()
 
@@ -46,7 +46,7 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
         exception_handlers={RequestValidationError: _refuse_body, HTTPException: _refuse_route},
     )
     app.state.gateway = gateway
-    app.add_middleware(Front, keys=keys, settings=settings)
+    app.add_middleware(Front, keys=keys, gateway=gateway)
     for router in ROUTERS:
         app.include_router(router)
     describe = app.openapi

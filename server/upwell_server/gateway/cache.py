@@ -1,35 +1,73 @@
 """Answers to repeatable requests, in bounded memory or in Redis."""
 
+import asyncio
 import hashlib
 import logging
+import math
 import time
-from typing import Any
+from collections.abc import Awaitable
 
 import cachetools
 import msgspec
 
 from upwell_client import Completion
-from upwell_engine.errors import InvalidArgument
+from upwell_engine.errors import Unavailable
 from upwell_server.gateway import metrics
 from upwell_server.gateway.backend import Info
-from upwell_server.gateway.request import GenerationRequest
+from upwell_server.gateway.redis_client import RedisClient
+from upwell_server.gateway.request import SCHEDULING, GenerationRequest
 from upwell_server.gateway.settings import GatewaySettings
 
 KEY_PREFIX = "upwell:cache:v1:"
 """Holds the format's version, so gateways of different versions never read each other's entries."""
+INDEX_KEY = "upwell:cache-index:v1"
 MAX_ENTRY_BYTES = 2**19
 ENTRY_OVERHEAD_BYTES = 512
 REDIS_TIMEOUT_SECONDS = 0.5
 REDIS_PAUSE_SECONDS = 2.0
+GIVE_WAY_SECONDS = 1.0
+# Shares of `maxmemory`. Redis copies what it is sent and asked for, so the cache must fit in what stays free.
+MOST_CACHED, MOST_USED = 1 / 8, 3 / 4
+
+# The index is a sorted set of "SIZE KEY", scored by expiry. Its member "" scores minus the sum of the sizes.
+_STORE = """
+local index, budget, excess, ttl = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
+local now = tonumber(redis.call('time')[1])
+local held = -(redis.call('zscore', index, '') or 0)
+if excess > 0 then budget = math.min(budget, held - excess) end
+for i = 2, #KEYS do
+  local size, entry = ARGV[2 * i], ARGV[2 * i + 1]
+  redis.call('set', KEYS[i], entry, 'ex', ttl)
+  held = held + size * redis.call('zadd', index, now + ttl + 1, size .. ' ' .. KEYS[i])
+end
+while true do
+  local oldest = redis.call('zrangebyscore', index, 1, held > budget and '+inf' or now, 'limit', 0, 1)[1]
+  if not oldest then break end
+  local size, key = oldest:match('(%d+) (.+)')
+  redis.call('del', key)
+  redis.call('zrem', index, oldest)
+  held = held - size
+end
+if held <= 0 then return redis.call('del', index) end
+redis.call('zadd', index, -held, '')
+redis.call('expireat', index, redis.call('zrange', index, -1, -1, 'withscores')[2])
+"""
 
 log = logging.getLogger(__name__)
 
 
 def cache_key(request: GenerationRequest, variant: str, info: Info) -> str:
     # Only the top level is sorted: the order of a schema's or a tool's keys changes the answer.
-    asked = [request.prompt, request.messages, request.tools, sorted(request.sampling.items())]
+    sampling = sorted(item for item in request.sampling.items() if item[0] not in SCHEDULING)
+    asked = [request.prompt, request.messages, request.tools, sampling]
     spelled = msgspec.json.encode([request.caller, variant, info["model"], info["revision"], *asked])
     return KEY_PREFIX + hashlib.sha256(spelled).hexdigest()
+
+
+def least_bytes(chunk: Completion) -> int:
+    """Of its part of an entry. Encoding a huge answer, only to find it too large, would hold up others."""
+    scored = [chunk.prompt_logprobs, *(choice.logprobs for choice in chunk.choices)]
+    return chunk.num_output_tokens + 32 * sum(len(each) * len(each[-1] or ()) for each in scored if each)
 
 
 class MemoryStore:
@@ -44,66 +82,86 @@ class MemoryStore:
     async def set(self, key: str, entry: bytes) -> None:
         self._entries[key] = entry
 
-    async def close(self) -> None:
-        self._entries.clear()
+    async def give_way(self) -> None:
+        """Nothing shares its memory."""
 
 
 class RedisStore:
-    """A Redis that fails is a miss, and is left alone for a moment. It never fails a request."""
+    """Keeps well clear of `maxmemory`, where Redis would evict or refuse conversations and tasks.
 
-    def __init__(self, ttl: int, url: str) -> None:
-        # Slow to import, and seldom needed.
-        import redis.asyncio
-        from redis.asyncio.retry import Retry
-        from redis.backoff import NoBackoff
+    All who wait share one exchange on one connection: connections take Redis's memory too, and in a pool
+    one caller would queue behind another. A Redis that fails is a miss, and is left alone for a moment.
+    """
 
-        self._ttl, self._paused_until = ttl, 0.0
-        self._failures = (redis.RedisError, OSError)
-        try:
-            self._redis: Any = redis.asyncio.Redis.from_url(
-                url,
-                socket_timeout=REDIS_TIMEOUT_SECONDS,
-                socket_connect_timeout=REDIS_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
-                max_connections=4096,
-                protocol=2,
-            )
-            self._redis.connection_pool.make_connection()
-        except (TypeError, ValueError, redis.RedisError):
-            raise InvalidArgument("the Redis URL has an option, after its ?, that is not known") from None
+    def __init__(self, ttl: int, max_bytes: int, url: str) -> None:
+        self._ttl, self._max_bytes, self._paused_until = ttl, max_bytes, 0.0
+        self._client = RedisClient(url, "the cache's", REDIS_TIMEOUT_SECONDS)
+        self._reads: list[str] = []
+        self._writes: dict[str, bytes] = {}
+        self._next: asyncio.Task[dict[str, bytes]] | None = None
+        self._lock = asyncio.Lock()
 
     async def get(self, key: str) -> bytes | None:
-        return await self._run("GET", key)
+        self._reads.append(key)
+        return (await self._join()).get(key)
 
     async def set(self, key: str, entry: bytes) -> None:
-        await self._run("SET", key, entry, "EX", self._ttl)
+        self._writes[key] = entry
+        await self._join()
 
-    async def close(self) -> None:
-        await self._redis.aclose()
+    async def give_way(self) -> None:
+        """Other data may grow while nothing asks the cache."""
+        while True:
+            await asyncio.sleep(GIVE_WAY_SECONDS)
+            await self._join()
 
-    async def _run(self, *command: Any) -> Any:
-        if time.monotonic() < self._paused_until:
-            return None
-        try:
-            return await self._redis.execute_command(*command)
-        except self._failures as error:
-            self._paused_until = time.monotonic() + REDIS_PAUSE_SECONDS
-            metrics.CACHE_ERRORS.inc()
-            # Redis's own words may quote the password.
-            log.warning(
-                "the cache's Redis is not usable (%s), so requests go to the model", type(error).__name__
-            )
-            return None
+    def _join(self) -> Awaitable[dict[str, bytes]]:
+        self._next = self._next or asyncio.create_task(self._take_turn())
+        return asyncio.shield(self._next)
+
+    async def _take_turn(self) -> dict[str, bytes]:
+        async with self._lock:
+            reads, writes = list(dict.fromkeys(self._reads)), self._writes
+            self._reads, self._writes, self._next = [], {}, None
+            if time.monotonic() >= self._paused_until:
+                try:
+                    found = await asyncio.to_thread(self._exchange, reads, writes)
+                except Unavailable as error:
+                    if not self._paused_until:
+                        log.warning("%s, so requests go to the model", error)
+                    self._paused_until = time.monotonic() + REDIS_PAUSE_SECONDS
+                    metrics.CACHE_ERRORS.inc()
+                else:
+                    self._paused_until = 0.0
+                    return found
+            return {}
+
+    def _exchange(self, reads: list[str], writes: dict[str, bytes]) -> dict[str, bytes]:
+        with self._client.reach() as redis:
+            pipeline = redis.pipeline(transaction=False).info("memory")
+            memory, *found = (pipeline.mget(reads) if reads else pipeline).execute()
+            most = memory.get("maxmemory") or math.inf
+            budget, free = min(self._max_bytes, most * MOST_CACHED), most * MOST_USED - memory["used_memory"]
+            room, keys, entries = min(budget, free), [INDEX_KEY], []
+            for key, entry in writes.items():
+                # Redis's allocator rounds a size up, by at most a quarter.
+                if (size := len(entry) * 5 // 4 + ENTRY_OVERHEAD_BYTES) <= room:
+                    room -= size
+                    keys.append(key)
+                    entries += [size, entry]
+            if entries or free < 0:
+                redis.eval(_STORE, len(keys), *keys, budget, max(0, -free), self._ttl, *entries)
+        return dict(zip(reads, found[0], strict=True)) if reads else {}
 
 
 class ResponseCache:
     def __init__(self, settings: GatewaySettings) -> None:
-        ttl, url = settings.cache_ttl, settings.redis
-        self._store = RedisStore(ttl, url) if url else MemoryStore(ttl, settings.cache_memory_mb * 2**20)
+        ttl, size, url = settings.cache_ttl, settings.cache_memory_mb * 2**20, settings.redis
+        self.store = RedisStore(ttl, size, url) if url else MemoryStore(ttl, size)
 
     async def get(self, key: str) -> Completion | None:
         try:
-            answer = msgspec.msgpack.decode(await self._store.get(key) or b"", type=Completion)
+            answer = msgspec.msgpack.decode(await self.store.get(key) or b"", type=Completion)
         except (msgspec.DecodeError, UnicodeError):
             metrics.CACHE_MISSES.inc()
             return None
@@ -113,7 +171,4 @@ class ResponseCache:
     async def put(self, key: str, answer: Completion) -> None:
         entry = msgspec.msgpack.encode(answer)
         if len(entry) <= MAX_ENTRY_BYTES:
-            await self._store.set(key, entry)
-
-    async def close(self) -> None:
-        await self._store.close()
+            await self.store.set(key, entry)

@@ -1,6 +1,6 @@
 """How each family of routes frames a stream and words a failure."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 from starlette.responses import Response
 
+from upwell_client.pacing import paced
 from upwell_server.gateway.errors import Refusal
 
 EVENT_STREAM = "text/event-stream"
@@ -16,6 +17,11 @@ JSON_LINES = "application/x-ndjson"
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 encode = msgspec.json.Encoder().encode
+
+
+async def encode_each(items: Iterable[Any]) -> list[msgspec.Raw]:
+    """For lists that grow with the request, and could hold up everyone if built and encoded in one go."""
+    return [msgspec.Raw(encode(item)) async for item in paced(items)]
 
 
 class Json(Response):

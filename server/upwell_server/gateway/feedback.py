@@ -21,4 +21,4 @@ class FeedbackBody(fields.Body):
 @router.post("/feedback")
 async def rate_answer(body: FeedbackBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
     """Counts the rating for the variant that gave the answer."""
-    return {"variant": gateway.ratings.add(body.id, body.rating, caller), "rating": body.rating}
+    return {"variant": await gateway.ratings.add(body.id, body.rating, caller), "rating": body.rating}

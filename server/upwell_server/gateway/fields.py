@@ -128,8 +128,11 @@ def with_exact_bounds(description: JsonObject) -> JsonObject:
 def explain(error: RequestValidationError) -> Refusal:
     """Of a union's complaints, the one from the member that came nearest. It never quotes a value."""
 
-    def nearness(each: Mapping[str, Any]) -> tuple[int, bool]:
-        return len(_path(each, error.body)), not each["type"].endswith("_type")
+    def nearness(each: Mapping[str, Any]) -> tuple[bool, int, bool, list[int]]:
+        # A list is found too long only once its items have fitted.
+        path, kind = _path(each, error.body), each["type"]
+        indices = [part for part in path if isinstance(part, int)]
+        return kind == "too_long", len(path), not kind.endswith("_type"), indices
 
     nearest = max(error.errors(), key=nearness)
     field = "".join(

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from upwell_client import AsyncClient, InvalidArgument, UpwellError
@@ -43,14 +43,14 @@ class Fleet:
             self._routes.setdefault(route.model, []).append(route)
         self._llms = [backend.llm for backend in self.backends]
         self._exported = [backend.exported for backend in self.backends]
-        self._watchers: list[asyncio.Task[None]] = []
         for name, backends in self.variants.items():
             count_ready = functools.partial(_count_ready, backends)
             metrics.add_variant(name, len(backends), count_ready, functools.partial(self.has_traffic, name))
 
-    def start(self) -> None:
+    def chores(self) -> list[Coroutine[None, None, None]]:
+        """What must run for as long as the gateway does."""
         watchers = [backend.watch(is_alone=len(self.backends) == 1) for backend in self.backends]
-        self._watchers = [asyncio.create_task(each) for each in (*watchers, self.rollout.keep_in_step())]
+        return [*watchers, self.rollout.keep_in_step()]
 
     async def pools(self, request: GenerationRequest) -> list[Pool]:
         """The servers of the request's own variant. Then those of a healthy one to fall back on, if any."""
@@ -131,9 +131,6 @@ class Fleet:
         return sorted({name for each in self._exported for name in each.value})
 
     async def close(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
         await asyncio.gather(*(backend.client.close() for backend in self.backends))
 
     def _routes_of(self, model: str | None) -> list[Route]:

@@ -5,7 +5,9 @@ It is plain ASGI, because each streamed chunk goes through it.
 
 import asyncio
 import logging
+import re
 import time
+from contextlib import ExitStack, suppress
 
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -24,29 +26,33 @@ from upwell_server.gateway.bodies import read_body
 from upwell_server.gateway.dialects import dialect_of
 from upwell_server.gateway.errors import Refusal
 from upwell_server.gateway.keys import Keys
-from upwell_server.gateway.ratings import answer_id
+from upwell_server.gateway.quota import OutOfSockets
 from upwell_server.gateway.request import VISIT, Visit
-from upwell_server.gateway.settings import ADMIN_PREFIX, GatewaySettings
+from upwell_server.gateway.service import Gateway
+from upwell_server.gateway.settings import ADMIN_PREFIX
 
 KEYLESS_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics", "/docs", "/openapi.json"}
 """Anyone may GET these."""
 CLIENT_LEFT = 499
+LINGER_SECONDS = 1
+_ADDRESS = re.compile(r"\b\w{1,16}://\S+|(?<![\w.-])(?:\[[\w:.%]+\]|[\w.-]+):\d{2,5}\b")
 
 log = logging.getLogger(__name__)
 
 
 class Front:
-    def __init__(self, app: ASGIApp, keys: Keys, settings: GatewaySettings) -> None:
-        self._app, self._keys, self._settings = app, keys, settings
+    def __init__(self, app: ASGIApp, keys: Keys, gateway: Gateway) -> None:
+        self._app, self._keys, self._gateway, self._settings = app, keys, gateway, gateway.settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, exchange = time.perf_counter(), _Exchange(scope, receive, send)
+        began, exchange = time.perf_counter(), _Exchange(self._gateway, scope, receive, send)
         VISIT.set(exchange.visit)
         metrics.OPEN_REQUESTS.inc()
         try:
-            await exchange.run(self._app, scope, await self._admit(scope, receive))
+            with ExitStack() as held:
+                await exchange.run(self._app, scope, await self._admit(scope, receive, held))
         except ClientDisconnect:
             exchange.status = CLIENT_LEFT
         except Exception as error:
@@ -58,7 +64,7 @@ class Front:
             metrics.REQUESTS.labels(route, exchange.status or CLIENT_LEFT).inc()
             metrics.REQUEST_SECONDS.labels(route).observe(time.perf_counter() - began)
 
-    async def _admit(self, scope: Scope, receive: Receive) -> bytes:
+    async def _admit(self, scope: Scope, receive: Receive, held: ExitStack) -> bytes:
         headers = dict(scope["headers"])
         authorization = headers.get(b"authorization", b"")
         if scope["path"].startswith(ADMIN_PREFIX):
@@ -66,7 +72,17 @@ class Front:
         elif scope["method"] not in ("GET", "HEAD") or scope["path"] not in KEYLESS_PATHS:
             scope["caller"] = self._keys.caller(authorization)
         VISIT.get().user = headers.get(b"x-upwell-user", b"").decode(errors="replace")
-        body = await read_body(receive, int(headers.get(b"content-length", 0)), self._settings)
+        length = int(headers.get(b"content-length", 0))
+        try:
+            # A probe is always let in, unless it could hold its socket with a slow body.
+            if "caller" in scope or length or b"transfer-encoding" in headers:
+                held.enter_context(self._gateway.requests.hold(scope.get("caller", "")))
+        except OutOfSockets:
+            # Closing a socket with a body unread resets it, and the client would lose the refusal.
+            with suppress(TimeoutError):
+                await asyncio.wait_for(read_body(receive, length, self._settings), LINGER_SECONDS)
+            raise
+        body = await read_body(receive, length, self._settings)
         # `curl -d` calls its JSON a form. But so could any web page, which may not send JSON here unasked.
         if b"origin" not in headers:
             scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())
@@ -76,9 +92,10 @@ class Front:
 
 
 class _Exchange:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self.visit = Visit()
+        self._ratings = gateway.ratings
+        self.visit = Visit(global_priority=gateway.settings.global_priority)
         self._unread: list[Message] = []
         self._complete = False
         self.status = 0
@@ -101,7 +118,10 @@ class _Exchange:
     async def fail(self, scope: Scope, refusal: Refusal) -> None:
         dialect = dialect_of(scope["path"])
         if not self.status:
-            await dialect.error_response(refusal)(scope, self._receive, self._pass_on)
+            response = dialect.error_response(refusal)
+            if isinstance(refusal, OutOfSockets):
+                response.headers["Connection"] = "close"
+            await response(scope, self._receive, self._pass_on)
         elif not self._complete:
             self.status = refusal.status
             await self._send({"type": "http.response.body", "body": dialect.error_event(refusal)})
@@ -111,7 +131,7 @@ class _Exchange:
 
     async def _pass_on(self, message: Message) -> None:
         if "status" in message and (variant := self.visit.variant):
-            named = answer_id(variant, self.visit.nonce, self._scope["caller"])
+            named = self._ratings.issue(variant, self._scope["caller"])
             added = [(b"x-upwell-variant", variant.encode()), (b"x-request-id", named.encode())]
             message["headers"] = [*message["headers"], *added]
         await self._send(message)
@@ -122,6 +142,8 @@ class _Exchange:
 
 
 def as_refusal(error: Exception) -> Refusal:
+    # Whatever failed behind the gateway may say where it is.
+    said = _ADDRESS.sub("[address]", str(error))
     match error:
         case Refusal():
             return error
@@ -134,11 +156,11 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(503, "the model's server does not answer; try again")
         case UnknownModel():
             # The client's name for the model was known, so it is one of the server's own that is missing.
-            return Refusal(503, f"the model's server is not fully loaded: {error}")
+            return Refusal(503, f"the model's server is not fully loaded: {said}")
         case InternalError():
             log.warning("a request failed: %s", error)
-            return Refusal(502, f"the model failed: {error}")
+            return Refusal(502, f"the model failed: {said}")
         case UpwellError():
-            return Refusal(429 if is_full(error) else 503, str(error))
+            return Refusal(429 if is_full(error) else 503, said)
     log.error("a request failed", exc_info=error)
     return Refusal(500, "the gateway failed; its log says why")

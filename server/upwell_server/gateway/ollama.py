@@ -102,7 +102,7 @@ class ReplyWriter:
             self._new_tokens += len(chunk.token_ids)
             yield chunk
 
-    def part(self, chunk: Completion | None) -> JsonObject:
+    async def part(self, chunk: Completion | None) -> JsonObject:
         content, calls = self._reader.feed(chunk.text, chunk.finish_reason) if chunk else ("", [])
         part: JsonObject = {"model": self._body.model, "created_at": _date(time.time()), "done": False}
         if isinstance(self._body, GenerateBody):
@@ -115,13 +115,13 @@ class ReplyWriter:
             ]
             part["message"]["tool_calls"] = [{"function": function} for function in functions]
         if chunk and chunk.logprobs:
-            part["logprobs"] = token_entries(chunk.logprobs, self._body.top_logprobs or 0)
+            part["logprobs"] = await token_entries(chunk.logprobs, self._body.top_logprobs or 0)
         return part
 
-    def last(self, chunk: Completion | None = None) -> JsonObject:
+    async def last(self, chunk: Completion | None = None) -> JsonObject:
         now = time.perf_counter_ns()
         first_token = self._first_token or now
-        return self.part(chunk) | {
+        return await self.part(chunk) | {
             "done": True,
             "done_reason": self._finish_reason,
             "total_duration": now - self._began,
@@ -240,17 +240,17 @@ async def _answer(
         # With nothing to answer, Ollama loads the model, or unloads it.
         if body.keep_alive in (0, "0", "0s", "0m", "0h"):
             raise invalid("keep_alive", "cannot unload the model, which stays for as long as the server runs")
-        return Response(OLLAMA.frame(writer.last()), media_type=Json.media_type)
+        return Response(OLLAMA.frame(await writer.last()), media_type=Json.media_type)
     chunks = gateway.generate(request)
     if body.stream is False:
-        return Json(writer.last(await whole(writer.watch(chunks))))
+        return Json(await writer.last(await whole(writer.watch(chunks))))
     return Stream(OLLAMA, chunks, _frames(chunks, writer))
 
 
 async def _frames(chunks: Chunks, writer: ReplyWriter) -> Frames:
     async for chunk in writer.watch(chunks):
-        yield OLLAMA.frame(writer.part(chunk))
-    yield OLLAMA.frame(writer.last())
+        yield OLLAMA.frame(await writer.part(chunk))
+    yield OLLAMA.frame(await writer.last())
 
 
 def _details(info: Info) -> JsonObject:

@@ -3,7 +3,7 @@
 from starlette.responses import Response
 
 from upwell_server.gateway import fields
-from upwell_server.gateway.dialects import PLAIN, Json
+from upwell_server.gateway.dialects import PLAIN, Json, encode_each
 from upwell_server.gateway.service import CurrentGateway
 
 router = PLAIN.router()
@@ -20,8 +20,8 @@ async def predict(body: PredictBody, gateway: CurrentGateway) -> Response:
     results, _ = await gateway.fleet.ask_exported(
         body.model, "classify", lambda client, name: client.classify(name, body.inputs)
     )
-    ranked = [
+    ranked = await encode_each(
         [{"label": label, "score": score} for label, score in sorted(each.items(), key=lambda item: -item[1])]
         for each in (result.probabilities for result in results)
-    ]
+    )
     return Json(ranked[0] if isinstance(body.inputs, str) else ranked)

@@ -5,6 +5,10 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+KEYLESS_TENANT = "anonymous"
+SCHEDULING = ("tenant", "global_priority")
+"""The sampling parameters that the gateway alone sets. They change no answer."""
+
 
 @dataclass(slots=True)
 class Visit:
@@ -15,6 +19,7 @@ class Visit:
     nonce: str = field(default_factory=lambda: secrets.token_hex(12))
     variant: str | None = None
     """The first that answered."""
+    global_priority: bool = False
 
 
 VISIT: ContextVar[Visit] = ContextVar("visit")
@@ -42,6 +47,10 @@ class GenerationRequest:
     """The `EngineInfo` of the server that answers it, from the first chunk on."""
 
     def __post_init__(self) -> None:
+        self.sampling = self.sampling | {
+            "tenant": self.caller or KEYLESS_TENANT,
+            "global_priority": self.visit.global_priority,
+        }
         # The dialects allow a top_p of 0, which leaves only the likeliest token.
         if self.sampling.get("top_p") == 0:
             self.sampling = self.sampling | {"top_p": 1.0, "temperature": 0.0}

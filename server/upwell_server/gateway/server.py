@@ -12,6 +12,7 @@ from types import FrameType
 import uvicorn
 from starlette.middleware import Middleware
 
+from upwell_server.gateway import connections
 from upwell_server.gateway.app import create_app
 from upwell_server.gateway.draining import Admission
 from upwell_server.gateway.keys import Keys
@@ -23,6 +24,8 @@ FLUSH_SECONDS = 2
 """For clients to take the errors of the requests that ran out of time."""
 # Longer than the minute for which load balancers reuse a connection.
 KEEP_ALIVE_SECONDS = 75
+BACKLOG = 2**16 - 1
+"""The system lowers it to its own limit."""
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +36,12 @@ def run(fleet: FleetConfig, host: str, port: int, settings: GatewaySettings) -> 
     logging.getLogger(__package__).setLevel(logging.INFO)
     keys, address = Keys(settings.api_key_file), network.resolve(host)
     network.require_free(address, {"--port": port})
+    connections.raise_file_limit()
     app, admission = create_app(fleet, settings, keys), Admission()
     # The last is the innermost.
     app.user_middleware.append(Middleware(admission.around))
     config = uvicorn.Config(
         app,
-        # Unlike httptools, h11 limits the size of headers.
-        http="h11",
         ws="none",
         log_config=None,
         access_log=False,
@@ -69,7 +71,7 @@ def exposure_warning(address: str, keys: Keys) -> str | None:
 def _listen(address: str, port: int, client_timeout: int) -> socket.socket:
     """Connections inherit the listener's options."""
     listener = socket.create_server(
-        (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+        (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=BACKLOG
     )
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
@@ -78,7 +80,7 @@ def _listen(address: str, port: int, client_timeout: int) -> socket.socket:
     return listener
 
 
-class _Server(uvicorn.Server):
+class _Server(connections.Server):
     """Sleeps until a signal, where uvicorn wakes ten times a second. A signal is a clean exit."""
 
     def __init__(self, config: uvicorn.Config, url: str, admission: Admission, drain_timeout: int) -> None:

@@ -1,5 +1,6 @@
 """Answers a `GenerationRequest`, from the cache or from a server. Until the first token, from any server."""
 
+import asyncio
 import importlib.metadata
 import json
 import logging
@@ -11,11 +12,14 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from upwell_client import Completion, InvalidArgument, Unreachable, UpwellError
+from upwell_client.protocol import is_grpc
 from upwell_server.gateway import metrics
 from upwell_server.gateway.backend import Backend
-from upwell_server.gateway.cache import ResponseCache, cache_key
+from upwell_server.gateway.cache import MAX_ENTRY_BYTES, ResponseCache, cache_key, least_bytes
+from upwell_server.gateway.connections import max_connections
 from upwell_server.gateway.fleet import MAX_ATTEMPTS, Fleet, Pool
 from upwell_server.gateway.meter import Meter
+from upwell_server.gateway.quota import Quota
 from upwell_server.gateway.ratings import Ratings
 from upwell_server.gateway.request import GenerationRequest
 from upwell_server.gateway.routing.config import FleetConfig
@@ -32,11 +36,33 @@ class Gateway:
         self.version = _installed_version()
         self.started = time.time()
         self.fleet = Fleet(config, settings.redis)
-        self.ratings = Ratings(config.variants)
+        self.ratings = Ratings(config, settings.redis)
         self._cache = ResponseCache(settings) if settings.cache_ttl else None
+        has_http_servers = not all(is_grpc(backend.client.url) for backend in self.fleet.backends)
+        self.max_connections = max_connections(has_http_servers)
+        # The rest are for probes and refusals.
+        self.requests = Quota(self.max_connections * 15 // 16)
+        self._http_calls = Quota(self.max_connections * 15 // 16) if has_http_servers else None
+        self._chores: list[asyncio.Task[None]] = []
 
-    async def generate(self, request: GenerationRequest) -> Chunks:
+    def start(self) -> None:
+        chores = [*self.fleet.chores(), self.ratings.keep_in_step()]
+        if self._cache:
+            chores.append(self._cache.store.give_way())
+        self._chores = [asyncio.create_task(each) for each in chores]
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.fleet.close()
+
+    def generate(self, request: GenerationRequest) -> Chunks:
         """One chunk, unless the request streams. Closing it cancels the request."""
+        chunks = self._generate(request)
+        return _holding(self._http_calls, request.caller, chunks) if self._http_calls else chunks
+
+    async def _generate(self, request: GenerationRequest) -> Chunks:
         if self.settings.log_prompts:
             log.info("prompt: %s", json.dumps(request.messages or request.prompt))
         pools, was_refused = await self.fleet.pools(request), False
@@ -65,11 +91,6 @@ class Gateway:
             else:
                 meter.end(None)
                 return
-
-    async def close(self) -> None:
-        await self.fleet.close()
-        if self._cache:
-            await self._cache.close()
 
     async def _begin(
         self, pool: Pool, request: GenerationRequest, meter: Meter, has_fallback: bool
@@ -107,14 +128,23 @@ class Gateway:
                     meter.was_cached = True
                     yield answer
                     return
-            kept = []
+            kept, size = [], 0
             async with aclosing(backend.generate(request)) as chunks:
                 async for chunk in chunks:
-                    if cache:
+                    if cache and (size := size + least_bytes(chunk)) <= MAX_ENTRY_BYTES:
                         kept.append(chunk)
+                    else:
+                        cache = None
                     yield chunk
         if cache:
             await cache.put(key, Completion.join(kept))
+
+
+async def _holding(quota: Quota, caller: str, chunks: Chunks) -> Chunks:
+    with quota.hold(caller):
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                yield chunk
 
 
 async def whole(chunks: Chunks) -> Completion:

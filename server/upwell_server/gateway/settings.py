@@ -21,7 +21,7 @@ class GatewaySettings(Options):
     cache_ttl: int = option(
         0, integer(0), "Seconds to keep the answers to greedy and seeded requests. Default: no cache."
     )
-    cache_memory_mb: int = option(64, integer(1), "MiB for cached answers without Redis.")
+    cache_memory_mb: int = option(64, integer(1), "MiB for cached answers, in memory or in Redis.")
     redis: str | None = option(
         None,
         redis_url,
@@ -29,7 +29,12 @@ class GatewaySettings(Options):
     )
     max_body_mb: int = option(4, integer(1, 64), "MiB in a request's body.")
     client_timeout: int = option(
-        60, integer(1, 86400), "Seconds that a client may take to send a body, or leave an answer unread."
+        60,
+        integer(1, 86400),
+        "Seconds that a client may take to send its headers or its body, or leave an answer unread.",
+    )
+    global_priority: bool = option(
+        False, boolean, "Let a request's priority count against other API keys' requests too."
     )
     log_prompts: bool = option(False, boolean, "Write each prompt to the gateway's log.")
     drain_timeout: int = option(25, integer(0, 86400), "Seconds for open requests to finish after SIGTERM.")

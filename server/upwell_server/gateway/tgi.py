@@ -8,9 +8,10 @@ from pydantic import Field
 from starlette.responses import Response
 
 from upwell_client import Completion, Logprob
+from upwell_client.pacing import paced
 from upwell_client.results import Position
 from upwell_server.gateway import fields
-from upwell_server.gateway.dialects import EVENT_STREAM, TGI, Json
+from upwell_server.gateway.dialects import EVENT_STREAM, TGI, Json, encode_each
 from upwell_server.gateway.errors import invalid
 from upwell_server.gateway.fields import Body, JsonObject, Only
 from upwell_server.gateway.logprobs import likeliest
@@ -130,13 +131,15 @@ class TokenWriter:
         """Variants may differ in them, and which one answers is not known in advance."""
         return list(self._request.engine.get("eos_token_ids", ()))
 
-    def events(self, chunk: Completion) -> list[JsonObject]:
+    async def events(self, chunk: Completion) -> list[JsonObject]:
         self.generated_text += chunk.text
         self._unshared += chunk.text
         self._waiting += chunk.logprobs or ()
         events = []
-        while self._waiting and (token := self._token(self._waiting[0][0], chunk.finish_reason)):
-            position = self._waiting.popleft()
+        async for position in paced(list(self._waiting)):
+            if not (token := self._token(position[0], chunk.finish_reason)):
+                break
+            self._waiting.popleft()
             self._count += 1
             event = {"index": self._count, "token": token, "generated_text": None, "details": None}
             if top := self.parameters.top_n_tokens:
@@ -198,21 +201,23 @@ async def _translate(
 async def _whole(body: GenerateBody, gateway: Gateway, caller: str) -> JsonObject:
     request, writer = await _translate(body, gateway, caller, stream=False)
     answer = await whole(gateway.generate(request))
-    events = writer.events(answer)
+    events = await writer.events(answer)
     if "logprobs" not in request.sampling:
         return {"generated_text": writer.generated_text}
     details = writer.details(answer.finish_reason) | {
         "prefill": [],
-        "tokens": [each["token"] for each in events],
+        "tokens": await encode_each(each["token"] for each in events),
     }
     if writer.parameters.top_n_tokens:
-        details["top_tokens"] = [each["top_tokens"] for each in events]
+        details["top_tokens"] = await encode_each(each["top_tokens"] for each in events)
     if answer.prompt_logprobs and isinstance(request.prompt, list):
         first_text = await (await gateway.fleet.pick(request)).detokenize(request.prompt[:1])
         scored = (position[0] for position in answer.prompt_logprobs if position)
         details["prefill"] = [
             {"id": request.prompt[0], "text": first_text, "logprob": None},
-            *({"id": each.token_id, "text": each.text, "logprob": each.logprob} for each in scored),
+            *await encode_each(
+                {"id": each.token_id, "text": each.text, "logprob": each.logprob} for each in scored
+            ),
         ]
     return {"generated_text": writer.generated_text, "details": details}
 
@@ -220,7 +225,7 @@ async def _whole(body: GenerateBody, gateway: Gateway, caller: str) -> JsonObjec
 async def _frames(chunks: Chunks, writer: TokenWriter) -> Frames:
     last = b""
     async for chunk in chunks:
-        events = writer.events(chunk)
+        events = await writer.events(chunk)
         if chunk.finish_reason:
             events = events or [writer.empty_event()]
             events[-1]["generated_text"] = writer.generated_text

@@ -131,10 +131,11 @@ def test_the_first_call_after_a_restart_works(redis):
 
 def test_the_variable_stands_in_for_the_setting_and_a_wrong_password_is_not_shown(redis, monkeypatch, capsys):
     monkeypatch.setenv("UPWELL_REDIS", redis.url.replace("sesame", "barley"))
-    with pytest.raises(Unavailable, match=f"127.0.0.1:{redis.port}.*password") as caught:
+    with pytest.raises(Unavailable, match=r"not usable \(Authentication") as caught:
         open_store(ChatSettings()).read("a")
     warning = capsys.readouterr().err
-    assert "Redis" in warning and "barley" not in warning + str(caught.value)
+    assert f"127.0.0.1:{redis.port}" in warning and "barley" not in warning + str(caught.value)
+    assert "127.0.0.1" not in str(caught.value) and str(redis.port) not in str(caught.value)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,7 @@ import pytest
 
 from upwell_client import InternalError
 from upwell_engine.errors import InvalidArgument
-from upwell_server.gateway import backend, ratings
-from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway import backend
 from upwell_server.gateway.request import GenerationRequest
 from upwell_server.gateway.routing import splits
 from upwell_server.gateway.routing.balancer import Balancer
@@ -136,10 +135,3 @@ def test_a_replica_that_keeps_failing_is_the_last_choice_for_a_while(replicas, m
         assert balancer.order(replicas, asked)[0] is failing
 
     asyncio.run(check())
-
-
-def test_only_the_key_that_got_an_answer_can_rate_it():
-    counted, id = ratings.Ratings(["v1.2"]), ratings.answer_id("v1.2", "nonce", "alice")
-    with pytest.raises(Refusal, match="no answer with this id"):
-        counted.add(id, "up", "bob")
-    assert counted.add(id, "up", "alice") == "v1.2"

@@ -8,10 +8,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
+import httpx
 import openai
 
 from tests.support.serving import UPWELL, free_ports, read_metric, wait_for
+from upwell_server.gateway.app import create_app
+from upwell_server.gateway.keys import Keys
+from upwell_server.gateway.routing.config import FleetConfig
+from upwell_server.gateway.settings import GatewaySettings
 
+ALICE, BOB = "sk-alice-7f3a", "sk-bob-91c2"
 SMALL = "small"
 ENDLESS_CONTEXT = 200_000
 ENDLESS = {"prompt": "a", "max_tokens": ENDLESS_CONTEXT, "ignore_eos": True}
@@ -43,6 +49,10 @@ def tool_history(arguments):
     question = {"role": "user", "content": "Weather in Paris?"}
     call = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
     return [question, {"role": "assistant", "tool_calls": [call]}] * 3 + [question]
+
+
+def bearer(key):
+    return {"Authorization": f"Bearer {key}"}
 
 
 def openai_client(url, key="unused"):
@@ -77,11 +87,11 @@ def unread_request(url, path, body, *, length=None):
 
 
 @contextlib.contextmanager
-def gateway(*arguments, env=None, port=None):
+def gateway(*arguments, env=None, port=None, command=UPWELL):
     """Runs `upwell gateway ARGUMENTS` on a free loopback port."""
     port = port or free_ports(1)[0]
     with tempfile.NamedTemporaryFile() as file:
-        command = [*UPWELL, "gateway", f"--port={port}", *map(str, arguments)]
+        command = [*command, "gateway", f"--port={port}", *map(str, arguments)]
         process = subprocess.Popen(command, env=os.environ | (env or {}), stdout=file, stderr=file)
         log = Path(file.name).read_text
         try:
@@ -92,3 +102,13 @@ def gateway(*arguments, env=None, port=None):
             process.kill()
             process.wait()
             print(log())
+
+
+@contextlib.asynccontextmanager
+async def gateway_in_process(url, **settings):
+    app = create_app(FleetConfig.of_urls([url]), GatewaySettings(**settings), Keys(None))
+    async with (
+        app.router.lifespan_context(app),
+        httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway") as http,
+    ):
+        yield http

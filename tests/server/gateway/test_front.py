@@ -124,3 +124,9 @@ def test_the_gateway_has_not_loaded_torch(small_server):
 )
 def test_every_kind_of_full_is_a_429(message, status):
     assert as_refusal(error_from(message)).status == status
+
+
+@pytest.mark.parametrize("code", ["UNAVAILABLE", "INTERNAL", "NOT_FOUND", "CANCELLED"])
+@pytest.mark.parametrize("place", ["10.0.0.7:6379", "redis.internal:6379", "[::1]:8001", "ipc:///tmp/engine"])
+def test_no_failure_tells_a_caller_an_address(code, place):
+    assert as_refusal(error_from(f"{code}: {place} is away")).message.endswith("[address] is away")

@@ -9,7 +9,16 @@ import openai
 import pytest
 from prometheus_client import REGISTRY
 
-from tests.server.gateway.support import SMALL, events, gateway, gateway_metric, openai_client
+from tests.server.gateway.support import (
+    ALICE,
+    BOB,
+    SMALL,
+    bearer,
+    events,
+    gateway,
+    gateway_metric,
+    openai_client,
+)
 from tests.support.checkpoints import SMOLLM
 from tests.support.redis_server import redis_server
 from tests.support.serving import UPWELL, free_ports, serve, wait_for
@@ -19,12 +28,6 @@ from upwell_server.gateway.cache import MemoryStore, cache_key
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.request import GenerationRequest
 from upwell_server.gateway.server import exposure_warning
-
-ALICE, BOB = "sk-alice-7f3a", "sk-bob-91c2"
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
 
 
 def nowhere():
@@ -109,6 +112,8 @@ def test_the_cache_key_holds_the_variant_the_model_its_revision_and_the_order_of
     keys += [cache_key(request, "a", info | change) for change in ({}, {"model": "n"}, {"revision": "2"})]
     keys += [cache_key(request, "b", info)]
     assert len(set(keys)) == len(keys)
+    request.sampling |= {"tenant": "other", "global_priority": True}
+    assert cache_key(request, "b", info) == keys[-1]
 
 
 def test_the_memory_cache_is_bounded_and_expires():
@@ -143,7 +148,7 @@ def test_a_cache_in_redis_expires_and_its_failure_costs_only_misses(small_server
     with redis_server(password="hunter/2") as redis:
         with caching(small_server, patient(redis), http) as (ask, count):
             text = ask()
-            (key,) = redis.client.keys()
+            (key,) = redis.client.keys("upwell:cache:*")
             assert 500 < redis.client.ttl(key) <= 600 and ask() == text and count("hits") == 1
             redis.client.set(key, b"damaged")
             assert ask() == text and count("misses") == 2 and count("errors") == 0
@@ -157,12 +162,11 @@ def test_a_redis_that_has_failed_the_cache_is_left_alone_for_a_while(monkeypatch
     async def get_and_set(store):
         assert await store.get("key") is None
         await store.set("key", b"x")
-        await store.close()
 
     monkeypatch.setattr(cache, "REDIS_PAUSE_SECONDS", 3600)
     errors = REGISTRY.get_sample_value("gateway_cache_errors_total")
     with redis_server() as redis, redis.frozen():
-        asyncio.run(get_and_set(cache.RedisStore(600, redis.url)))
+        asyncio.run(get_and_set(cache.RedisStore(600, 2**20, redis.url)))
     assert REGISTRY.get_sample_value("gateway_cache_errors_total") == errors + 1
 
 

@@ -10,9 +10,9 @@ import msgspec
 
 from upwell_engine.errors import Unavailable
 from upwell_server.gateway.canary.state import VERSION, State
+from upwell_server.gateway.redis_client import RedisClient
 
 REDIS_KEY = "upwell:canary"
-REDIS_TIMEOUT_SECONDS = 2.0
 
 Edit = Callable[[bytes | None], bytes | None]
 """From what is stored to what should be, or to None to leave it. It may be called more than once."""
@@ -68,23 +68,7 @@ class RedisStore:
     place = f"Redis, under {REDIS_KEY}"
 
     def __init__(self, url: str) -> None:
-        # Slow to import, and seldom needed.
-        import redis
-        from redis.backoff import NoBackoff
-        from redis.retry import Retry
-
-        self._failures = (redis.RedisError, OSError)
-        try:
-            self._redis: Any = redis.Redis.from_url(
-                url,
-                socket_timeout=REDIS_TIMEOUT_SECONDS,
-                socket_connect_timeout=REDIS_TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 0),
-                protocol=2,
-            )
-            self._redis.connection_pool.make_connection()
-        except (TypeError, ValueError, redis.RedisError):
-            raise Unavailable("the Redis URL has an option, after its ?, that is not known") from None
+        self._client = RedisClient(url, "the canary state's")
 
     def update(self, edit: Edit) -> None:
         def attempt(pipeline: Any) -> None:
@@ -92,9 +76,6 @@ class RedisStore:
                 pipeline.multi()
                 pipeline.set(REDIS_KEY, edited)
 
-        try:
-            if edit(self._redis.get(REDIS_KEY)) is not None:
-                self._redis.transaction(attempt, REDIS_KEY)
-        except self._failures as error:
-            # Redis's own words may quote the password.
-            raise Unavailable(f"the canary state's Redis is not usable ({type(error).__name__})") from None
+        with self._client.reach() as redis:
+            if edit(redis.get(REDIS_KEY)) is not None:
+                redis.transaction(attempt, REDIS_KEY)

@@ -83,7 +83,7 @@ async def chat_completion(body: ChatCompletionBody, gateway: CurrentGateway, cal
         return Stream(OPENAI, chunks, _frames(chunks, writers, envelope))
     answer = await whole(chunks)
     envelope.prompt_tokens, envelope.completion_tokens = answer.num_input_tokens, answer.num_output_tokens
-    return Json(envelope.whole([writers[choice.index].whole(choice) for choice in answer.choices]))
+    return Json(envelope.whole([await writers[choice.index].whole(choice) for choice in answer.choices]))
 
 
 def _offer_tools(body: ChatCompletionBody, request: GenerationRequest) -> Callable[[], tools.ReplyReader]:
@@ -118,7 +118,7 @@ class ChoiceWriter:
         self._reader, self._top_logprobs = reader, top_logprobs
         self._begun = False
 
-    def whole(self, choice: Choice) -> JsonObject:
+    async def whole(self, choice: Choice) -> JsonObject:
         content, calls = self._reader.feed(choice.text, choice.finish_reason)
         message: JsonObject = {
             "role": "assistant",
@@ -127,26 +127,25 @@ class ChoiceWriter:
         }
         if calls:
             message["tool_calls"] = [_call(piece) for piece in calls]
-        return self._choice(choice, "message", message)
+        return await self._choice(choice, "message", message)
 
-    def delta(self, choice: Choice) -> JsonObject | None:
+    async def delta(self, choice: Choice) -> JsonObject | None:
         content, calls = self._reader.feed(choice.text, choice.finish_reason)
         delta: JsonObject = {"content": content} if content else {}
         if calls:
             delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in calls]
         if not self._begun:
             self._begun, delta = True, {"role": "assistant", "content": ""} | delta
-        return (
-            self._choice(choice, "delta", delta) if delta or choice.logprobs or choice.finish_reason else None
-        )
+        is_news = delta or choice.logprobs or choice.finish_reason
+        return await self._choice(choice, "delta", delta) if is_news else None
 
-    def _choice(self, choice: Choice, key: str, said: JsonObject) -> JsonObject:
+    async def _choice(self, choice: Choice, key: str, said: JsonObject) -> JsonObject:
         reason = (
             "tool_calls" if choice.finish_reason == "stop" and self._reader.calls else choice.finish_reason
         )
         logprobs = None
         if choice.logprobs is not None:
-            logprobs = {"content": token_entries(choice.logprobs, self._top_logprobs), "refusal": None}
+            logprobs = {"content": await token_entries(choice.logprobs, self._top_logprobs), "refusal": None}
         return {"index": choice.index, key: said, "logprobs": logprobs, "finish_reason": reason}
 
 
@@ -161,6 +160,6 @@ async def _frames(chunks: Chunks, writers: list[ChoiceWriter], envelope: Envelop
     async for chunk in chunks:
         envelope.prompt_tokens = chunk.num_input_tokens
         envelope.completion_tokens += chunk.num_output_tokens
-        deltas = (writers[choice.index].delta(choice) for choice in chunk.choices)
+        deltas = [await writers[choice.index].delta(choice) for choice in chunk.choices]
         yield b"".join([envelope.event(delta) for delta in deltas if delta])
     yield envelope.last_events()

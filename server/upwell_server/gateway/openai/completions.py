@@ -5,22 +5,27 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any, NamedTuple
 
+import msgspec
 from pydantic import Field
 from starlette.responses import Response
 
 from upwell_client import Choice, Completion, Logprob
+from upwell_client.pacing import paced
 from upwell_client.results import Position
+from upwell_engine.settings import EngineSettings
 from upwell_server.gateway import fields
-from upwell_server.gateway.dialects import OPENAI, Json
-from upwell_server.gateway.errors import invalid
+from upwell_server.gateway.dialects import OPENAI, Json, encode
+from upwell_server.gateway.errors import Refusal, invalid
 from upwell_server.gateway.fields import JsonObject, Only
 from upwell_server.gateway.logprobs import likeliest
 from upwell_server.gateway.openai.shared import Envelope, GenerationBody
 from upwell_server.gateway.request import GenerationRequest
+from upwell_server.gateway.routing.splits import CHARACTERS_PER_TOKEN
 from upwell_server.gateway.service import Caller, CurrentGateway, Gateway
 from upwell_server.gateway.streaming import Frames, Stream, merge
 
 MAX_SEQUENCES = 256
+MAX_COPIED_MB = 16
 DEFAULT_MAX_TOKENS = 16
 
 TokenIds = Annotated[list[fields.Count], Field(min_length=1, fail_fast=True)]
@@ -48,6 +53,8 @@ class Echo(NamedTuple):
     text: str
     first_token: str
     """The engine scores, and so spells, every token but the first."""
+    length: int
+    """In tokens. Roughly, for a text that is not scored."""
 
 
 @router.post("/v1/completions", responses=OPENAI.may_stream)
@@ -62,6 +69,9 @@ async def completion(body: CompletionBody, gateway: CurrentGateway, caller: Call
     sampling = {"max_tokens": DEFAULT_MAX_TOKENS} | body.sampling() | body.given("max_tokens", "logprobs")
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         sampling["prompt_logprobs"] = body.logprobs or 0
+    if len(prompts) > 1 and len(prompts) * len(encode(sampling)) > MAX_COPIED_MB * 2**20:
+        limit = f"the size of the other parameters may be at most {MAX_COPIED_MB} MiB"
+        raise invalid("prompt", f"has too many items: their number times {limit}")
     requests = [
         GenerationRequest(
             model=body.model,
@@ -76,15 +86,32 @@ async def completion(body: CompletionBody, gateway: CurrentGateway, caller: Call
     echoes = [
         await _echo(gateway, each, body.logprobs is not None) if body.echo else None for each in requests
     ]
-    model = (await gateway.fleet.describe(body.model))["model"]
-    envelope = Envelope(body, model, "cmpl-", "text_completion")
+    info = await gateway.fleet.describe(body.model)
+    limit = info.get("max_answer_tokens", EngineSettings.max_answer_tokens)
+    most = _tokens_per_choice(body, sum(echo.length for echo in echoes if echo), limit)
+    for request in requests:
+        request.sampling["max_tokens"] = min(sampling["max_tokens"], most)
+    envelope = Envelope(body, info["model"], "cmpl-", "text_completion")
     writers = [PromptWriter(envelope, index * n, body.logprobs, echo) for index, echo in enumerate(echoes)]
     chunks = merge([gateway.generate(request) for request in requests])
     if body.stream:
         return Stream(OPENAI, chunks, _frames(chunks, writers, envelope))
     async with aclosing(chunks):
-        choices = [choice async for index, chunk in chunks for choice in writers[index].write(chunk)]
+        choices = [choice async for index, chunk in chunks for choice in await writers[index].write(chunk)]
     return Json(envelope.whole(sorted(choices, key=lambda choice: choice["index"])))
+
+
+def _tokens_per_choice(body: CompletionBody, echoed: int, limit: int) -> int:
+    """The engine bounds each prompt's answer. Here they add up, and each choice repeats its prompt."""
+    prompts, copies = len(body.prompts()), (body.n or 1) * (1 + (body.logprobs or 0))
+    fewest = 0 if body.max_tokens == 0 else body.min_tokens or 1
+    if (size := (echoed + prompts * fewest) * copies) > limit:
+        raise Refusal(
+            400,
+            f"the answer would hold at least {size} tokens, counting every prompt, choice, echo and logprob, "
+            f"but the limit is {limit} (max_answer_tokens); lower n or logprobs, or send less at once",
+        )
+    return (limit // copies - echoed) // prompts
 
 
 async def _echo(gateway: Gateway, request: GenerationRequest, with_tokens: bool) -> Echo:
@@ -92,9 +119,9 @@ async def _echo(gateway: Gateway, request: GenerationRequest, with_tokens: bool)
     prompt = request.prompt or ""
     text = prompt if isinstance(prompt, str) else await backend.detokenize(prompt)
     if not with_tokens:
-        return Echo(text, "")
+        return Echo(text, "", len(text) // CHARACTERS_PER_TOKEN if isinstance(prompt, str) else len(prompt))
     ids = await backend.tokenize(prompt) if isinstance(prompt, str) else prompt
-    return Echo(text, await backend.detokenize(ids[:1]))
+    return Echo(text, await backend.detokenize(ids[:1]), len(ids))
 
 
 class Offsets:
@@ -117,7 +144,7 @@ class PromptWriter:
         self._envelope, self._first_index, self._top, self._echo = envelope, first_index, top, echo
         self._offsets: list[Offsets] = []
 
-    def write(self, chunk: Completion) -> list[JsonObject]:
+    async def write(self, chunk: Completion) -> list[JsonObject]:
         echo = None
         if not self._offsets:
             echo = self._echo
@@ -128,27 +155,27 @@ class PromptWriter:
             {
                 "index": self._first_index + choice.index,
                 "text": echo.text + choice.text if echo else choice.text,
-                "logprobs": None if self._top is None else self._logprobs(chunk, choice, echo),
+                "logprobs": None if self._top is None else await self._logprobs(chunk, choice, echo),
                 "finish_reason": choice.finish_reason,
             }
             for choice in chunk.choices
             if echo or choice.token_ids or choice.text or choice.finish_reason
         ]
 
-    def _logprobs(self, chunk: Completion, choice: Choice, echo: Echo | None) -> JsonObject:
+    async def _logprobs(self, chunk: Completion, choice: Choice, echo: Echo | None) -> msgspec.Raw:
         rows: list[tuple[Any, ...]] = []
         if echo:
             offsets = Offsets(len(echo.first_token.rstrip("\ufffd")))
             rows = [(echo.first_token, None, None, 0)]
-            rows += [self._row(position, offsets) for position in chunk.prompt_logprobs or () if position]
-        rows += [self._row(position, self._offsets[choice.index]) for position in choice.logprobs or ()]
+            rows += [self._row(each, offsets) async for each in paced(chunk.prompt_logprobs or ()) if each]
+        rows += [self._row(each, self._offsets[choice.index]) async for each in paced(choice.logprobs or ())]
         columns = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
-        return {name: [row[index] for row in rows] for index, name in enumerate(columns)}
+        return msgspec.Raw(encode({name: [row[index] for row in rows] for index, name in enumerate(columns)}))
 
     def _row(self, position: Position, offsets: Offsets) -> tuple[Any, ...]:
         token = position[0]
         top = {_spelling(each): each.logprob for each in [*likeliest(position, self._top or 0), token]}
-        return _spelling(token), token.logprob, top, offsets.take(token)
+        return _spelling(token), token.logprob, msgspec.Raw(encode(top)), offsets.take(token)
 
 
 def _spelling(token: Logprob) -> str:
@@ -161,5 +188,5 @@ async def _frames(
     chunks: AsyncGenerator[tuple[int, Completion], None], writers: list[PromptWriter], envelope: Envelope
 ) -> Frames:
     async for index, chunk in chunks:
-        yield b"".join(map(envelope.event, writers[index].write(chunk)))
+        yield b"".join(map(envelope.event, await writers[index].write(chunk)))
     yield envelope.last_events()

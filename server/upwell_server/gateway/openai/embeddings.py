@@ -1,12 +1,11 @@
 """/v1/embeddings, on exported embedding models."""
 
-import base64
 from typing import Literal
 
 from starlette.responses import Response
 
 from upwell_server.gateway import fields
-from upwell_server.gateway.dialects import OPENAI, Json
+from upwell_server.gateway.dialects import OPENAI, Json, encode_each
 from upwell_server.gateway.errors import invalid
 from upwell_server.gateway.service import CurrentGateway
 
@@ -30,7 +29,8 @@ async def embeddings(body: EmbeddingBody, gateway: CurrentGateway) -> Response:
     if body.dimensions not in (None, vectors.shape[1]):
         raise invalid("dimensions", f"is not supported, and may only be the model's own {vectors.shape[1]}")
     is_packed = body.encoding_format == "base64"
-    spelled = [base64.b64encode(row.tobytes()).decode() if is_packed else row.tolist() for row in vectors]
+    # Bytes are encoded as base64.
+    spelled = await encode_each(row.tobytes() if is_packed else row.tolist() for row in vectors)
     return Json(
         {
             "object": "list",
