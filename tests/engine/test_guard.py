@@ -128,9 +128,45 @@ def test_files_as_editors_save_them(rules_of, content):
     assert masked(rules_of(content), "cat 12 dog") == "### ## dog"
 
 
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("row", ["{bare}{s}", "{s}{bare}{s}{s}", '"{quoted}"', '""{s}"{quoted}"{s}""'])
+def test_files_as_spreadsheets_save_them(rules_of, row, separator):
+    cells = ["# places", "Paris", "", '9" nails', r're:id="\d+"', "Rome # Italy's"]
+    rows = [row.format(bare=cell, quoted=cell.replace('"', '""'), s=separator) for cell in cells]
+    text = 'Paris places 9" nails id="12" Rome'
+    assert masked(rules_of("\r\n".join(rows)), text) == "##### places ######## ####### ####"
+
+
+@pytest.mark.parametrize(
+    ("lines", "text", "expected"),
+    [
+        ('"Acme, Inc."  # a rival', "Acme, Inc. Acme", "########## Acme"),
+        ('"# one, two",\n"kill*"\ncat # a, b', "one kill* kills cat", "one ##### kills ###"),
+        ('"re:a,b{2,};",', "a,bb; a,bb", "##### a,bb"),
+        (r"re:\d{2,}[,;](a,|(b);)c\,", "12,a,c, 12,a,c", "####### 12,a,c"),
+        (r"re:a \# b|c [#] d", "a # b, c # d", "#####, #####"),
+        ("\u200bre:\\d+\u2060\n\u202acat\u202c", "12 cat", "## ###"),
+        ("cat\u2028dog\vrat", "dog rat cat", "### ### ###"),
+        ("f***\n'tis\n-ish", "f*** 'tis -ish", "#### #### ####"),
+    ],
+)
+def test_punctuation_that_is_meant(rules_of, lines, text, expected):
+    assert masked(rules_of(lines), text) == expected
+
+
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
+        *((f"cat\nParis{mark}city", "line 2 .*several terms or columns") for mark in [*",;|\t", ", "]),
+        ('"Paris","city"', "several terms or columns"),
+        *((rf"re:\d{{2,}}{mark}phone", "another column") for mark in ",;\t"),
+        (r're:\d+,"a, b"', "another column"),
+        (r"re:\d+  # phones", "cannot have a comment"),
+        *((line, "quoted") for line in ['"New\nYork"', "'Paris'", "“Paris”", '["Paris"]', r"\bParis\b"]),
+        *((line, "item of a list") for line in ["- Paris", "• Paris", "1. Paris"]),
+        *((line, "markup") for line in ["**Paris**", "`Paris`", "<b>Paris</b>", "\x1b[32mParis\x1b[0m"]),
+        ("kill*", "wildcard"),
+        (",,\r\n,,\r\n", "no term and no pattern"),
         ("ok\nre:(", "line 2 .*missing"),
         ("re:a*", "line 1 .*empty text"),
         ("re:", "line 1 .*empty text"),

@@ -1,4 +1,8 @@
-"""Reads a guard file: one blocked term on a line, or `re:` and a pattern."""
+"""Reads a guard file: one blocked term on a line, or `re:` and a pattern.
+
+A line that may mean something else, such as a row of a table, is refused: taken as it stands, it would
+never match, and nobody would notice.
+"""
 
 import unicodedata
 from dataclasses import dataclass
@@ -17,7 +21,18 @@ _UNSPACED = "".join(
 )
 _LETTER = rf"[^\W_{_UNSPACED}]"
 _WORD_EDGE = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
-_COMMENT = regex.compile(r"(?:^|\s)#+(?:\s.*|$)")
+_COMMENT = regex.compile(r"(?:^|\s)#+(?:\s.*|[,;|]*$)")
+# Pasted lists bring these along unseen. The joiners, which some scripts are spelled with, are not among them.
+_UNSEEN = r"[^\P{Cf}\u200c\u200d]"
+_QUOTED = regex.compile(r'"((?:[^"]|"")*)"(?:[\s,;|]|"")*(?:#\s.*)?')
+_BRACKETED = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^]])*+\]|\{\d*,\d*\}|\((?:(?R)|[^()])*+\)")
+_DOUBTFUL_TERMS = {
+    r"[,;|\t]": "several terms or columns",
+    r"""^[\[{]*["\\]|^['‘“„«].*['’”“»]$""": "quoted, or code of some kind",
+    r"^(?:[-*•–]|\d+[.)])\s": "an item of a list",
+    r"^([*_`]).*\1$|.</\w+>$|\x1b": "wrapped in markup",
+    r"^\*\w|\w\*$": "a wildcard, which only a pattern can have",
+}
 _SPELLINGS = {" ": r"\s+", "'": "['’]", "’": "['’]"}
 
 Trie = dict[str, "Trie"]
@@ -40,7 +55,7 @@ class Rule:
 
 def read_rules(path: Path) -> list[Rule]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = path.read_text(encoding="utf-8-sig").splitlines()
     except OSError as error:
         raise LoadError(f"cannot read the guard file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -48,13 +63,18 @@ def read_rules(path: Path) -> list[Rule]:
             f"the guard file {path} is not UTF-8 at byte {error.start}; save it as UTF-8"
         ) from None
     rules, terms = [], []
-    for number, line in enumerate(map(str.strip, lines), start=1):
+    for number, line in enumerate(lines, start=1):
         try:
             if "\0" in line:
                 raise ValueError("it holds a zero byte; save the file as UTF-8")
+            # A spreadsheet pads a row with empty cells, and quotes a cell that holds a separator.
+            line = regex.sub(rf'^(?:(?:"")?[\s,;|]|{_UNSEEN})+|(?:\s|{_UNSEEN})+$', "", line)
+            if quoted := _QUOTED.fullmatch(line):
+                line = quoted[1].replace('""', '"').strip()
             if line.lower().startswith(PATTERN_PREFIX):
-                rules.append(_pattern_rule(f"pattern on line {number}", line[len(PATTERN_PREFIX) :].lstrip()))
-            elif term := _term(_COMMENT.sub("", line)):
+                source = line[len(PATTERN_PREFIX) :].lstrip()
+                rules.append(_pattern_rule(f"pattern on line {number}", source, bool(quoted)))
+            elif term := _term(_COMMENT.sub("", line), bool(quoted)):
                 terms.append(term)
         except (ValueError, regex.error, RecursionError, OverflowError) as error:
             raise LoadError(f"cannot use line {number} of the guard file {path}: {error}") from None
@@ -65,16 +85,31 @@ def read_rules(path: Path) -> list[Rule]:
     return rules
 
 
-def _pattern_rule(name: str, source: str) -> Rule:
+def _pattern_rule(name: str, source: str, is_quoted: bool) -> Rule:
+    if not is_quoted:
+        source = regex.sub(r"(\\.)|[\s,;]+$", lambda found: found[1] or "", source)
+    outermost = _BRACKETED.sub("_", source)
+    if not is_quoted and regex.search(r"[,;\t]", outermost):
+        raise ValueError(r"the pattern may run into another column; remove that, or write \, or \; or \t")
+    if regex.search(r"\s#+\s", outermost):
+        raise ValueError(r"a pattern cannot have a comment; move it to a line of its own, or write \#")
     rule = Rule.compile(name, source)
     if rule.pattern.match(""):
         raise ValueError("the pattern matches the empty text")
     return rule
 
 
-def _term(line: str) -> str:
-    # Pasted lists bring these along unseen, and the term would then never match.
-    term = " ".join(regex.sub("[\u200b\u200e\u200f\u00ad\ufeff]", "", line).split())
+def _term(line: str, is_quoted: bool) -> str:
+    term = regex.sub(_UNSEEN, "", line)
+    if not is_quoted:
+        term = regex.sub(r"[\s,;|]+$", "", term)
+        for sign, doubt in _DOUBTFUL_TERMS.items():
+            if regex.search(sign, term):
+                raise ValueError(
+                    f"{term!r:.60} may be {doubt}. Give each term a line with nothing else on it, "
+                    "in double quotes if it is meant as it stands"
+                )
+    term = " ".join(term.split())
     if len(term) > MAX_TERM_LENGTH:
         raise ValueError(f"a term may have at most {MAX_TERM_LENGTH} characters, not {len(term)}")
     return term
