@@ -2,7 +2,9 @@
 
 import json
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +12,12 @@ from upwell_export.errors import ExportError
 from upwell_export.source import Arrays, Source
 
 MAX_SAMPLES = 256
+
+
+class Record(NamedTuple):
+    line: int
+    text: str
+    fields: dict[str, Any]
 
 
 def read_calibration(path: Path, source: Source) -> list[Arrays]:
@@ -28,6 +36,10 @@ def read_calibration(path: Path, source: Source) -> list[Arrays]:
 
 
 def read_texts(path: Path) -> list[str]:
+    return [record.text for record in read_records(path)]
+
+
+def read_records(path: Path) -> list[Record]:
     """One text a line: bare in a .txt file, and under "text" in a .jsonl file."""
     try:
         content = path.read_text("utf-8-sig")
@@ -37,20 +49,31 @@ def read_texts(path: Path) -> list[str]:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8")
     lines = [(number, line.strip()) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
     is_json = path.suffix.lower() == ".jsonl"
-    texts = [_text_field(number, line) if is_json else line for number, line in lines]
-    if not any(texts):
+    records = [_record(number, line) if is_json else Record(number, line, {}) for number, line in lines]
+    if not any(record.text for record in records):
         raise ValueError("it holds no text")
-    return texts
+    return records
 
 
-def _text_field(number: int, line: str) -> str:
+def field(fields: Mapping[str, Any], name: str) -> Any:
+    """The value under `name`, or else under the one key that differs in case or outer spaces."""
+    near = [key for key in fields if key.strip().casefold() == name.casefold()]
+    if name in near or not near:
+        return fields.get(name)
+    if len(near) > 1:
+        raise ValueError(f'both "{near[0]}" and "{near[1]}" could be "{name}"')
+    return fields[near[0]]
+
+
+def _record(number: int, line: str) -> Record:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
         raise ValueError(f"line {number} is not JSON: {error.msg}") from error
-    if not isinstance(record, dict) or not isinstance(record.get("text"), str):
+    if not isinstance(record, dict) or not isinstance(text := field(record, "text"), str):
         raise ValueError(f'line {number} is not an object with a string "text"')
-    return record["text"].encode(errors="replace").decode()  # JSON can spell half a surrogate pair.
+    # JSON can spell half a surrogate pair.
+    return Record(number, text.encode(errors="replace").decode(), record)
 
 
 def _read_arrays(path: Path, source: Source) -> list[Arrays]:
@@ -59,10 +82,10 @@ def _read_arrays(path: Path, source: Source) -> list[Arrays]:
             raise ValueError("it is not an .npz archive")
     with np.load(path) as archive:
         arrays = dict(archive)
-    if source.from_ids and set(arrays) == {"input_ids"} and arrays["input_ids"].ndim == 2:
-        arrays = source.from_ids(arrays["input_ids"].tolist())
+    if source.from_ids and len(arrays) == 1 and np.ndim(ids := field(arrays, "input_ids")) == 2:
+        arrays = source.from_ids(ids.tolist())
     for tensor in source.inputs:
-        array = arrays.get(tensor.name)
+        array = field(arrays, tensor.name)
         fits = array is not None and array.ndim == len(tensor.shape)
         if array is None or not fits or not np.can_cast(array.dtype, tensor.dtype, "same_kind"):
             raise ValueError(f"it needs an array {tensor.name} of {tensor.dtype} {tensor.shape}")
@@ -74,7 +97,7 @@ def _read_arrays(path: Path, source: Source) -> list[Arrays]:
             raise ValueError(f"{tensor.name} is {list(array.shape)}, and the model takes {tensor.shape}")
         if not np.isfinite(array).all():
             raise ValueError(f"{tensor.name} holds NaN or infinity")
-    arrays = {tensor.name: arrays[tensor.name].astype(tensor.dtype) for tensor in source.inputs}
+    arrays = {tensor.name: field(arrays, tensor.name).astype(tensor.dtype) for tensor in source.inputs}
     if any(tensor.shape[:1] != ["batch"] for tensor in source.inputs):
         return [arrays]
     counts = {len(array) for array in arrays.values()}

@@ -37,7 +37,7 @@ def test_smaller_types_shrink_the_file_and_report_their_error(
     exported, tmp_path, monkeypatch, options, stored, share
 ):
     monkeypatch.chdir(tmp_path)
-    np.savez("rows.npz", input=ROWS.double().numpy())
+    np.savez("rows.npz", Input=ROWS.double().numpy())
     model = seeded(perceptron)
     plain, _ = exported(model, example_inputs=ROWS)
     report, run = exported(model, example_inputs=ROWS, **options)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from upwell_export.calibration import read_texts
+from upwell_export.calibration import field, read_records
 from upwell_export.distill.recipe import UNLABELLED
 from upwell_export.errors import ExportError
 
@@ -13,12 +13,11 @@ def read_examples(path: Path, classes: list[str]) -> list[tuple[str, int]]:
     try:
         if path.suffix.lower() not in (".txt", ".jsonl"):
             raise ValueError("its name must end in .jsonl, or in .txt for one unlabelled text a line")
-        texts = read_texts(path)
-        if path.suffix.lower() == ".txt":
-            return [(text, UNLABELLED) for text in texts]
-        lines = enumerate(map(str.strip, path.read_text("utf-8-sig").split("\n")), 1)
-        labels = [_label(number, json.loads(line).get("label"), classes) for number, line in lines if line]
-        return [(text, label) for text, label in zip(texts, labels, strict=True) if text.strip()]
+        return [
+            (text, _label(line, field(fields, "label"), classes))
+            for line, text, fields in read_records(path)
+            if text.strip()
+        ]
     except (OSError, ValueError, RecursionError) as error:
         raise ExportError(f"Cannot train on {path}: {error}.") from error
 
@@ -26,8 +25,9 @@ def read_examples(path: Path, classes: list[str]) -> list[tuple[str, int]]:
 def _label(line: int, label: Any, classes: list[str]) -> int:
     if label is None or label == UNLABELLED:
         return UNLABELLED
-    if label in classes:
-        return classes.index(label)
+    numbers = {name: number for number, name in enumerate(classes)}
+    if isinstance(label, str) and (number := field(numbers, label.strip())) is not None:
+        return int(number)
     # pandas writes 1.0 for 1 in a column that has gaps.
     if type(label) in (int, float) and label in range(len(classes)):
         if (name := str(int(label))) in classes and classes.index(name) != label:

@@ -96,11 +96,23 @@ def test_a_number_that_is_also_the_name_of_another_class_is_refused(tmp_path):
         read_examples(path, ["1", "2", "3"])
 
 
+def test_keys_and_names_match_in_any_case(tmp_path):
+    records = [
+        {"Text": "a", "Label": "Late"},
+        {"TEXT": "b", " label ": 0},
+        {"text": "c", "label": 0, "Label": 1},
+    ]
+    path = write_lines(tmp_path / "data.jsonl", records)
+    assert read_examples(path, CLASSES) == [("a", 1), ("b", 0), ("c", 0)]
+    with pytest.raises(ExportError, match='both "Label" and "LABEL" could be "label"'):
+        read_examples(write_lines(path, [{"text": "a", "Label": 0, "LABEL": 1}]), CLASSES)
+
+
 def test_labels_are_names_numbers_or_absent(tmp_path):
     records = [{"text": "a", "label": label} for label in ("late", 0, 1.0, None, -1)] + [{"text": "a"}]
     path = write_lines(tmp_path / "data.jsonl", records)
     assert [label for _, label in read_examples(path, CLASSES)] == [1, 0, 1, -1, -1, -1]
-    for label in ("Late", 2, True, [0]):
+    for label in ("later", 2, True, [0]):
         with pytest.raises(ExportError, match=r"line 7 has the label .* early, late"):
             read_examples(write_lines(path, [*records, {"text": "a", "label": label}]), CLASSES)
 
