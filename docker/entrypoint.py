@@ -8,9 +8,9 @@ import shlex
 import shutil
 import sys
 
-EVERY_ADDRESS = "0.0.0.0"
-# Neither cloud's listener can call a model that streams.
+# A call that does not stream cannot reach a model that does.
 CLOUD_MODEL = "llm_unary"
+SAGEMAKER_CALL = "SAGEMAKER_TRITON_INFERENCE_TYPE"
 SAGEMAKER_MODEL_FOLDER = "/opt/ml/model"
 
 
@@ -23,11 +23,17 @@ def serve_arguments(given: list[str], environment: dict[str, str]) -> list[str]:
         sys.exit(f"upwell: cannot split $UPWELL_FLAGS into words: {error}")
     # Seeing this, Triton would open its Vertex AI port unasked, and close the two that Upwell needs.
     environment.pop("AIP_MODE", None)
+    # NVIDIA's image has one on the path, which is newer than the bundled one.
+    if tritonserver := shutil.which("tritonserver", path=environment.get("PATH")):
+        flags.insert(0, f"--tritonserver={tritonserver}")
     match environment.get("UPWELL_CLOUD", ""):
         case "":
-            ours = _network_flags(flags)
+            # Triton's HTTP and gRPC ports ask for no key, so they stay shut even if the gateway has none.
+            ours = [] if _has(flags, "--host") else ["--host=0.0.0.0", "--triton-host=127.0.0.1"]
         case "sagemaker":
-            environment.setdefault("SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", CLOUD_MODEL)
+            environment.setdefault(
+                "SAGEMAKER_TRITON_DEFAULT_MODEL_NAME", _sagemaker_model(flags, environment)
+            )
             if not model and not given:
                 model = SAGEMAKER_MODEL_FOLDER
             # SageMaker kills a container 30 seconds after it asks it to stop.
@@ -37,17 +43,21 @@ def serve_arguments(given: list[str], environment: dict[str, str]) -> list[str]:
             ours = _for_triton("--allow-vertex-ai=true", f"--vertex-ai-default-model={CLOUD_MODEL}")
         case other:
             sys.exit(f"upwell: $UPWELL_CLOUD must be sagemaker or vertex, not {other!r}")
-    # NVIDIA's image has one on the path, which is newer than the bundled one.
-    if tritonserver := shutil.which("tritonserver", path=environment.get("PATH")):
-        ours.append(f"--tritonserver={tritonserver}")
     return [*ours, *flags, *([model] if model else [])]
 
 
-def _network_flags(flags: list[str]) -> list[str]:
-    """Opens the gateway and the metrics. Triton's HTTP and gRPC ports ask for no key, so they stay shut."""
-    if any(flag.partition("=")[0] == "--host" for flag in flags):
-        return []
-    return [f"--host={EVERY_ADDRESS}", *_for_triton("--http-address=127.0.0.1", "--grpc-address=127.0.0.1")]
+def _has(flags: list[str], name: str) -> bool:
+    return any(flag.partition("=")[0] == name for flag in flags)
+
+
+def _sagemaker_model(flags: list[str], environment: dict[str, str]) -> str:
+    # Triton would start all the same, and then fail or misread every request.
+    kind = environment.get(SAGEMAKER_CALL, "infer")
+    if kind not in ("infer", "generate", "generate_stream"):
+        sys.exit(f"upwell: ${SAGEMAKER_CALL} must be infer, generate or generate_stream, not {kind!r}")
+    if kind != "infer" and not _has(flags, "--tritonserver"):
+        sys.exit(f"upwell: {SAGEMAKER_CALL}={kind} needs Triton 25.03 or later, which the GPU image has")
+    return "llm" if kind == "generate_stream" else CLOUD_MODEL
 
 
 def _for_triton(*flags: str) -> list[str]:

@@ -108,7 +108,7 @@ def build(folder):
                     value = Template(value).substitute(stage.variables)
                     stage.variables[name] = os.environ.get(name, value) if keyword == "ARG" else value
             case "USER":
-                stage.user = rest
+                stage.user = Template(rest).substitute(stage.variables)
             case "WORKDIR":
                 stage.workdir = rest
             case "COPY":

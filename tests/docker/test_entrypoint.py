@@ -22,6 +22,7 @@ serve_arguments = runpy.run_path(str(ENTRYPOINT))["serve_arguments"]
 FEW_MODELS = "--triton-arg=--model-control-mode=explicit " + " ".join(
     f"--triton-arg=--load-model={model}" for model in ("llm", "llm_info", "llm_unary")
 )
+SAGEMAKER = {"PATH": "", "UPWELL_CLOUD": "sagemaker"}
 VERTEX = {
     "UPWELL_CLOUD": "vertex",
     "AIP_MODE": "PREDICTION",
@@ -53,10 +54,11 @@ def continuation(tiny_server):
         yield lambda prompt: prompt + client.generate(prompt, max_tokens=8, temperature=0).text
 
 
-def test_the_deployments_pod_opens_the_gateway_and_the_metrics_alone(tiny_llama):
+@pytest.mark.parametrize(("key", "keyless_status"), [("key", 401), ("", 200)])
+def test_the_deployments_pod_opens_the_gateway_and_the_metrics_alone(tiny_llama, key, keyless_status):
     (spec,) = pod_of("cpu", "upwell")["containers"]
     # Vertex AI's variables alone must not open its port.
-    variables = VERTEX | {"UPWELL_CLOUD": "", "UPWELL_API_KEY": "key"}
+    variables = VERTEX | {"UPWELL_CLOUD": "", "UPWELL_API_KEY": key}
     with container(tiny_llama, spec["args"], **variables) as server:
         assert server.open_ports() == set(ports_of(spec).values()) == {9000, 8002}
         assert_probes_pass(server, spec)
@@ -65,7 +67,10 @@ def test_the_deployments_pod_opens_the_gateway_and_the_metrics_alone(tiny_llama)
             (target,) = job["static_configs"][0]["targets"]
             assert server.request(target.partition(":")[2], "/metrics")[0] == 200
         body = {"inputs": "Hello", "parameters": {"max_new_tokens": 4}}
-        assert [server.request(9000, "/generate", body, key)[0] for key in (None, "key")] == [401, 200]
+        assert [server.request(9000, "/generate", body, each)[0] for each in (None, key)] == [
+            keyless_status,
+            200,
+        ]
         assert server.stop() == 0
 
 
@@ -74,7 +79,7 @@ def test_kserves_client_calls_the_inference_service(tiny_llama, continuation):
     (spec,) = service["spec"]["predictor"]["containers"]
     service["spec"]["predictor"]["misspelt"] = 1
     ports = ports_of(spec)
-    with container(tiny_llama, spec["args"]) as server:
+    with container(tiny_llama, spec["args"], UPWELL_API_KEY="key") as server:
         assert server.open_ports() == set(ports.values())
         assert_probes_pass(server, spec)
         addresses = f"http://{OUTSIDE}:{ports['http']}", f"{OUTSIDE}:{ports['grpc']}"
@@ -120,16 +125,28 @@ def test_the_callers_flags_come_last_and_stay_whole():
     ]
 
 
-def test_composes_server_opens_grpc_for_the_worker_but_not_http():
-    _, *given = read_yaml("compose.yaml")["services"]["upwell"]["command"]
-    flags = dict(flag.rsplit("=", 1) for flag in serve_arguments(given, {"PATH": ""}))
-    assert [flags[f"--triton-arg=--{kind}-address"] for kind in ("http", "grpc")] == ["127.0.0.1", "0.0.0.0"]
+def test_composes_server_opens_grpc_for_the_worker_but_not_http(tiny_llama):
+    command = read_yaml("compose.yaml")["services"]["upwell"]["command"]
+    with container(tiny_llama, command, UPWELL_API_KEY="key") as server:
+        assert server.open_ports() == {8001, 8002, 9000}
+        assert server.run(*health_check("cpu")).returncode == 0
+
+
+def test_a_host_of_the_callers_own_is_left_to_upwells_rule():
+    assert serve_arguments(["--host", "::"], {"PATH": ""}) == ["--host", "::"]
+
+
+@pytest.mark.parametrize(("kind", "model"), [("generate", "llm_unary"), ("generate_stream", "llm")])
+def test_sagemaker_streams_from_the_model_that_can(tmp_path, kind, model):
+    (tmp_path / "tritonserver").touch(0o755)
+    variables = SAGEMAKER | {"PATH": str(tmp_path), "SAGEMAKER_TRITON_INFERENCE_TYPE": kind}
+    serve_arguments([], variables)
+    assert variables["SAGEMAKER_TRITON_DEFAULT_MODEL_NAME"] == model
 
 
 def test_sagemaker_serves_its_model_folder_unless_told_otherwise():
-    variables = {"PATH": "", "UPWELL_CLOUD": "sagemaker"}
-    assert serve_arguments([], dict(variables))[-1] == "/opt/ml/model"
-    assert "/opt/ml/model" not in serve_arguments([], variables | {"UPWELL_MODEL": "other"})
+    assert serve_arguments([], dict(SAGEMAKER))[-1] == "/opt/ml/model"
+    assert "/opt/ml/model" not in serve_arguments([], SAGEMAKER | {"UPWELL_MODEL": "other"})
 
 
 def test_the_triton_of_nvidias_image_is_preferred(tmp_path):
@@ -142,6 +159,8 @@ def test_the_triton_of_nvidias_image_is_preferred(tmp_path):
     [
         ({"UPWELL_CLOUD": "azure"}, "sagemaker or vertex, not 'azure'"),
         ({"UPWELL_FLAGS": "--chat-template 'open"}, "UPWELL_FLAGS.*quotation"),
+        (SAGEMAKER | {"SAGEMAKER_TRITON_INFERENCE_TYPE": "stream"}, "must be infer, generate or"),
+        (SAGEMAKER | {"SAGEMAKER_TRITON_INFERENCE_TYPE": "generate_stream"}, "needs Triton 25.03"),
         (VERTEX | {"AIP_PREDICT_ROUTE": ""}, "AIP_PREDICT_ROUTE"),
         (VERTEX | {"AIP_STORAGE_URI": "gs://bucket/model"}, "Cloud Storage.*UPWELL_MODEL"),
     ],

@@ -35,7 +35,7 @@ def test_hadolint_finds_nothing(image):
 def test_an_image_is_pinned_unprivileged_and_asks_the_engine(image):
     assert instructions(image)[0][1].split()[0].partition(":")[2][0].isdigit()
     # Kubernetes can tell that a user is not root only from a number.
-    assert last(image, "USER") == "1000:1000"
+    assert (last(image, "ARG"), last(image, "USER")) == ("RUN_AS=1000:1000", "$RUN_AS")
     assert health_check(image)[-1] == "http://127.0.0.1:9000/health/ready"
     # Docker takes a list that is not JSON for a shell command, which would get no signals.
     assert json.loads(last(image, "ENTRYPOINT"))[-1] == "/opt/upwell/entrypoint.py"

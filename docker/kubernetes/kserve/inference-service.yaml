@@ -8,6 +8,7 @@ metadata:
     networking.kserve.io/visibility: cluster-local
   annotations:
     # Knative allows a container one port, and the probes need the gateway's.
+    # This name needs KServe 0.16. Earlier ones pass over it in silence, and know the mode as RawDeployment.
     serving.kserve.io/deploymentMode: Standard
 spec:
   predictor:
@@ -25,7 +26,8 @@ spec:
     containers:
       - name: kserve-container
         image: upwell:cpu
-        args: [serve, --host=0.0.0.0]
+        # An API key guards only the gateway's port, and must not close the ones that KServe calls.
+        args: [serve, --triton-host=0.0.0.0]
         env:
           - {name: PROTOCOL, value: v2}
           - {name: UPWELL_MODEL, value: HuggingFaceTB/SmolLM2-360M-Instruct}
