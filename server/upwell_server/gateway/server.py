@@ -55,6 +55,8 @@ def run(fleet: FleetConfig, host: str, port: int, settings: GatewaySettings) -> 
     with _listen(address, port, settings.client_timeout) as listener:
         # What is imported stays for good, and scanning it would pause every stream.
         gc.freeze()
+        # So would scanning a large body or answer again and again as it grows.
+        gc.set_threshold(20_000, 10, 100)
         url = f"http://{network.authority(address, port)}"
         _Server(config, url, admission, settings.drain_timeout).run([listener])
 
