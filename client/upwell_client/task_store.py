@@ -1,19 +1,23 @@
 """Tasks in Redis, as submitters, workers and the gateway share them.
 
 A task is a hash that expires. It holds `version`, `ttl`, and the `request` until the `outcome` takes its
-place. A stream entry holds only the task's id, so no text outlives the hash.
+place. A stream entry holds only the task's id, so no text outlives the hash. The stream decides
+which workers may answer.
 """
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from upwell_client.errors import InternalError, InvalidArgument, Unavailable
 
 VERSION = 1
 TASKS, ROWS = "upwell:queue:tasks", "upwell:queue:rows"
+"""Any worker answers these. Each model has a pair of its own too."""
+WORKERS = "upwell:workers"
+"""Each worker's name, model and revision as a JSON list, scored by when it will count as dead."""
 DEFAULT_TTL = 86400
 MAX_QUEUED = 100_000
 TIMEOUT_SECONDS = 5.0
@@ -34,6 +38,13 @@ local records = {}
 for i, key in ipairs(KEYS) do records[i] = redis.call('hmget', key, 'version', 'outcome') end
 return records
 """
+_LIVE_WORKERS = "return redis.call('zrangebyscore', KEYS[1], redis.call('time')[1], '+inf')"
+
+
+class Model(NamedTuple):
+    name: str
+    revision: str
+    """Changes with the weights, and with any setting that alters answers."""
 
 
 @dataclass(slots=True)
@@ -43,6 +54,14 @@ class Task:
     """A task that a worker is answering still counts as queued."""
     result: dict[str, Any] | None = None
     error: dict[str, Any] | None = None
+
+
+def task_stream(model: str | None) -> str:
+    return TASKS if model is None else f"{TASKS}:{model}"
+
+
+def row_stream(model: Model) -> str:
+    return f"{ROWS}:{model.name}@{model.revision}"
 
 
 def record_key(task_id: str) -> str:
@@ -98,6 +117,11 @@ class TaskStore:
             records = self.redis.eval(_READ, len(ids), *map(record_key, ids))
         return [_task(id, *record) for id, record in zip(ids, records, strict=True)]
 
+    def models(self) -> list[Model]:
+        """One for each live worker."""
+        with self.reaching():
+            return [Model(*json.loads(each)[1:]) for each in self.redis.eval(_LIVE_WORKERS, 1, WORKERS)]
+
     def forget(self, ids: Sequence[str]) -> None:
         if ids:
             with self.reaching():
@@ -118,6 +142,8 @@ class TaskStore:
         except (redis.RedisError, OSError) as error:
             # Redis quotes the arguments of a command that it does not know, even those of AUTH.
             cause = str(error).rpartition("caused error: ")[2].partition(", with args")[0]
+            if "maxmemory" in cause:
+                raise Unavailable("the queue is full, as Redis is at its maxmemory; try again") from None
             cause = cause.replace(self._password, "***") if self._password else cause
             raise Unavailable(f"the Redis at {self._place} is not usable now: {cause}") from None
 

@@ -8,17 +8,20 @@ from typing import Any, Self
 from upwell_client import generation
 from upwell_client.errors import DeadlineExceeded, InvalidArgument
 from upwell_client.generation import Messages, Prompt
-from upwell_client.task_store import DEFAULT_TTL, TASKS, Task, TaskStore
+from upwell_client.task_store import DEFAULT_TTL, Task, TaskStore, task_stream
 
 POLL_SECONDS = 0.05
 
 
 class Tasks:
-    def __init__(self, redis_url: str, *, ttl: int = DEFAULT_TTL) -> None:
-        """A task may wait `ttl` seconds for a worker, and its result is then kept for as long."""
+    def __init__(self, redis_url: str, *, model: str | None = None, ttl: int = DEFAULT_TTL) -> None:
+        """With `model`, only workers that have the model of that name answer. Without it, any worker does.
+
+        A task may wait `ttl` seconds for a worker, and its result is then kept for as long.
+        """
         if type(ttl) is not int or not 0 < ttl < 2**31:
             raise InvalidArgument(f"ttl must be a whole number of seconds above 0, not {ttl!r}")
-        self._store, self._ttl = TaskStore(redis_url), ttl
+        self._store, self._stream, self._ttl = TaskStore(redis_url), task_stream(model), ttl
 
     def submit(
         self, prompt: Prompt | None = None, *, messages: Messages | None = None, **sampling: Any
@@ -36,7 +39,7 @@ class Tasks:
         spelled = generation.sampling_inputs(sampling, None, False)["sampling_parameters"]
         request["sampling"] = json.loads(str(spelled))
         task_id = secrets.token_hex(16)
-        self._store.submit(TASKS, {task_id: json.dumps(request)}, self._ttl)
+        self._store.submit(self._stream, {task_id: json.dumps(request)}, self._ttl)
         return task_id
 
     def get(self, task_id: str) -> Task | None:

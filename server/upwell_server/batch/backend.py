@@ -6,19 +6,20 @@ from collections.abc import Coroutine
 from typing import Any
 
 from upwell_client import Completion, UpwellError
-from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_client.task_store import Model
+from upwell_engine.errors import EngineError
 from upwell_engine.sampling_params import SamplingParams
 from upwell_server.batch.errors import Outcome, failure
-from upwell_server.batch.recipe import Request
+from upwell_server.batch.recipe import Request, checked_sampling
 
 
 class Backend(ABC):
-    model: str
+    model: Model
     capacity: int
     """The most requests that it sends on at once. More may be asked of it, and wait their turn."""
 
     @abstractmethod
-    async def start(self) -> None: ...
+    async def start(self) -> Model: ...
 
     @abstractmethod
     async def watch(self) -> None:
@@ -40,16 +41,9 @@ class Backend(ABC):
         result = choices[0] | {
             "prompt_tokens": completion.num_input_tokens,
             "completion_tokens": completion.num_output_tokens,
-            "model": self.model,
+            "model": self.model.name,
         }
         return {"result": result | {"choices": choices} if len(choices) > 1 else result}
-
-
-def checked_sampling(sampling: dict[str, Any]) -> SamplingParams:
-    params = SamplingParams.from_dict(sampling)
-    if params.logprobs is not None or params.prompt_logprobs is not None:
-        raise InvalidArgument("logprobs and prompt_logprobs are not supported in a batch or a task")
-    return params
 
 
 async def race(*coroutines: Coroutine[Any, Any, Any]) -> None:

@@ -8,22 +8,41 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from upwell_client import InternalError
-from upwell_client.task_store import ROWS, TASKS, TaskStore, check_version, record_key
+from upwell_client.task_store import (
+    ROWS,
+    TASKS,
+    WORKERS,
+    Model,
+    TaskStore,
+    check_version,
+    record_key,
+    row_stream,
+    task_stream,
+)
 from upwell_server.batch.errors import Outcome
 
 GROUP = "workers"
-STREAMS = (TASKS, ROWS)
 BLOCK_MILLISECONDS = 200
 
+# A full Redis refuses a script whose first write may take memory, and lets any other script run to its end.
+# So both of these start with a write that frees some, or a full Redis would never drain.
+_JOIN = """
+local now = redis.call('time')[1]
+redis.call('zremrangebyscore', KEYS[1], '-inf', now - 1)
+redis.call('zadd', KEYS[1], now + ARGV[3], ARGV[2])
+for i = 2, #KEYS do
+  local reply = redis.pcall('xgroup', 'create', KEYS[i], ARGV[1], '0', 'mkstream')
+  if reply.err and not reply.err:find('BUSYGROUP') then return reply end
+end
+"""
 # The first outcome stands: a worker that only stalled may finish a task after another has.
 _FINISH = """
-if ARGV[3] ~= '' and redis.call('hexists', KEYS[2], 'request') == 1 then
-  redis.call('hset', KEYS[2], 'outcome', ARGV[3])
-  redis.call('hdel', KEYS[2], 'request')
-  redis.call('expire', KEYS[2], redis.call('hget', KEYS[2], 'ttl'))
-end
 redis.call('xack', KEYS[1], ARGV[1], ARGV[2])
 redis.call('xdel', KEYS[1], ARGV[2])
+if ARGV[3] ~= '' and redis.call('hdel', KEYS[2], 'request') == 1 then
+  redis.call('hset', KEYS[2], 'outcome', ARGV[3])
+  redis.call('expire', KEYS[2], redis.call('hget', KEYS[2], 'ttl'))
+end
 """
 
 
@@ -42,24 +61,27 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    def __init__(self, store: TaskStore, claim_seconds: float) -> None:
+    def __init__(self, store: TaskStore, model: Model, claim_seconds: float) -> None:
         self._store, self._redis = store, store.redis
         self._claim_milliseconds = round(claim_seconds * 1000)
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+        self._streams = (TASKS, task_stream(model.name), ROWS, row_stream(model))
+        self._member = json.dumps([self.name, *model])
 
     def join(self) -> None:
-        """Needed again whenever Redis may have lost its data."""
+        """Shows this worker as alive for as long as a claim lasts. Redis may have lost all else, too."""
+        keys, seconds = (WORKERS, *self._streams), self._claim_milliseconds / 1000
         with self._store.reaching():
-            for stream in STREAMS:
-                replies = self._redis.pipeline(transaction=False).xgroup_create(stream, GROUP, "0", True)
-                (reply,) = replies.execute(raise_on_error=False)
-                if isinstance(reply, Exception) and "BUSYGROUP" not in str(reply):
-                    raise reply
+            self._redis.eval(_JOIN, len(keys), *keys, GROUP, self._member, seconds)
+
+    def leave(self) -> None:
+        with self._store.reaching():
+            self._redis.zrem(WORKERS, self._member)
 
     def take_new(self, count: int) -> list[Claim]:
         """Up to `count` from each stream, so single tasks never queue behind a job's rows."""
         with self._store.reaching():
-            streams = dict.fromkeys(STREAMS, ">")
+            streams = dict.fromkeys(self._streams, ">")
             read = self._redis.xreadgroup(GROUP, self.name, streams, count, BLOCK_MILLISECONDS)
             return self._load({Entry(stream, id, 0): body for stream, items in read for id, body in items})
 
@@ -67,7 +89,7 @@ class Claims:
         with self._store.reaching():
             return [
                 Entry(stream, pending["message_id"], pending["times_delivered"])
-                for stream in STREAMS
+                for stream in self._streams
                 for pending in self._redis.xpending_range(
                     stream, GROUP, "-", "+", count, idle=self._claim_milliseconds
                 )
@@ -83,6 +105,7 @@ class Claims:
             return self._load({entry: body for entry, won in replies for _, body in won if body})
 
     def keep(self, entries: Iterable[Entry]) -> None:
+        self.join()
         self._mark_idle(entries, 0, 1)
 
     def give_back(self, entries: Iterable[Entry]) -> None:

@@ -3,28 +3,30 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch.backend import Backend, cancel_all, race
 from upwell_server.batch.errors import BatchError, Outcome, failure
-from upwell_server.batch.output import Output
+from upwell_server.batch.output import Output, begun_with
 from upwell_server.batch.progress import Progress
-from upwell_server.batch.recipe import Recipe, Request
+from upwell_server.batch.recipe import SETTINGS, Recipe, Request
+from upwell_server.batch.records import folded
 from upwell_server.batch.rows import Row, Rows
 from upwell_server.batch.source import Format, Source
 from upwell_server.batch.submitter import Submitter
+from upwell_server.batch.tables import Quotes
 
 # How far the job runs ahead of its oldest unanswered row. This bounds its memory, and Redis's.
 WINDOW_ROWS = 8192
 WINDOW_CHARACTERS = 2**25
 ROWS_BETWEEN_PAUSES = 64
 
-Answer = Callable[[int, Request], Awaitable[Outcome]]
-"""Takes a row's line number and its request."""
+Answer = Callable[[str, Request], Awaitable[Outcome]]
+"""Takes a row's id and its request."""
 
 log = logging.getLogger(__name__)
 
@@ -36,36 +38,61 @@ class Job:
     recipe: Recipe
     format: Format | None = None
     encoding: str | None = None
+    quotes: Quotes | None = None
 
     async def run(self, answerer: Backend | Submitter) -> str:
         """Closes `answerer`, and returns the summary."""
         async with aclosing(answerer):
-            with closing(Source(self.input, self.recipe.columns, self.format, self.encoding)) as source:
-                rows = Rows(source, self.recipe)
+            recipe = replace(self.recipe, begun_with=begun_with(self.output))
+            source = Source(self.input, recipe.columns, self.format, self.encoding, self.quotes)
+            with closing(source):
+                rows = Rows(source, recipe)
                 with closing(Output(self.output)) as output:
-                    remaining = output.resume(rows, source.digest, self._options())
-                    return await self._finish(answerer, rows, remaining, output)
+                    remaining = output.resume(rows, source.digest, self._options(), recipe.settings)
+                    for note in [*source.notes, *_columns_told(list(rows.names), recipe)]:
+                        log.info("%s", note)
+                    await self._start(answerer, output, output.written == rows.count)
+                    return await self._finish(answerer, rows.count, remaining, output)
 
     def _options(self) -> dict[str, object]:
         """All that decides what the output holds, but for the input and the model."""
-        wording = {name: value for name, value in vars(self.recipe).items() if name != "sampling"}
-        return wording | self.recipe.sampling | {"format": self.format, "encoding": self.encoding}
+        recipe = self.recipe
+        wording = {name: getattr(recipe, name) for name in ("column", "template", "system", "chat")}
+        reading = {"format": self.format, "encoding": self.encoding}
+        return wording | recipe.sampling | reading | {"data": sorted(map(folded, recipe.data)) or None}
+
+    async def _start(self, answerer: Backend | Submitter, output: Output, is_finished: bool) -> None:
+        """Even a finished job needs this, or it would pass one model's answers off as another's."""
+        if isinstance(answerer, Submitter):
+            model = await answerer.start(output.model if output.written else None, is_finished)
+            try_out = answerer.try_out
+        else:
+            model, try_out = await answerer.start(), answerer.answer
+        output.check_model(model)
+        if model == output.model or is_finished:
+            return
+        # A schema that does not compile, or a missing chat template, would otherwise fail every row.
+        trial = self.recipe.ask("Hi", self.recipe.sampling | {"max_tokens": 1, "min_tokens": 0})
+        if error := (await try_out(trial)).get("error"):
+            raise BatchError(f"{model.name} cannot answer with these options: {error['message']}")
+        output.record_model(model)
 
     async def _finish(
-        self, answerer: Backend | Submitter, rows: Rows, remaining: Iterator[Row], output: Output
+        self, answerer: Backend | Submitter, total: int, remaining: Iterator[Row], output: Output
     ) -> str:
-        if output.written == rows.count:
-            return Progress(output, rows.count).summary()
-        if rows.prefix:
-            log.info("The input has a field named result or error, so ours start with %s.", rows.prefix)
+        if output.written == total:
+            return Progress(output, total).summary()
         if output.written:
-            log.info("Resuming after row %s of %s.", f"{output.written:,}", f"{rows.count:,}")
-        answer = await self._start(answerer, output)
-        with Progress(output, rows.count) as progress:
+            log.info("Resuming after row %s of %s.", f"{output.written:,}", f"{total:,}")
+
+        def answer(id: str, request: Request) -> Awaitable[Outcome]:
+            if isinstance(answerer, Submitter):
+                return answerer.answer(f"{output.job_id}-{id}", request)
+            return answerer.answer(request)
+
+        with Progress(output, total) as progress:
 
             def write(row: Row, outcome: Outcome) -> None:
-                if isinstance(answerer, Submitter) and "result" in outcome:
-                    _check_workers_model(outcome["result"]["model"], answerer, output)
                 output.write(row, outcome)
                 progress.count(row, outcome)
 
@@ -73,31 +100,18 @@ class Job:
                 await race(answer_in_order(remaining, answer, write), answerer.watch())
             except (BatchError, OSError) as error:
                 raise BatchError(
-                    f"{error}\n{output.written:,} of {rows.count:,} rows are written. "
+                    f"{error}\n{output.written:,} of {total:,} rows are written. "
                     "Once that is put right, the same command resumes the job."
                 ) from None
         output.finish()
         return progress.summary()
 
-    async def _start(self, answerer: Backend | Submitter, output: Output) -> Answer:
-        if isinstance(answerer, Submitter):
-            return lambda line, request: answerer.answer(f"{output.job_id}-{line}", request)
-        await answerer.start()
-        output.answer_with(answerer.model)
-        # A schema that does not compile, or a missing chat template, would otherwise fail every row.
-        trial = self.recipe.ask("Hi", self.recipe.sampling | {"max_tokens": 1, "min_tokens": 0})
-        if error := (await answerer.answer(trial)).get("error"):
-            raise BatchError(f"{answerer.model} cannot answer with these options: {error['message']}")
-        return lambda line, request: answerer.answer(request)
 
-
-def _check_workers_model(model: str, submitter: Submitter, output: Output) -> None:
-    """Workers come and go, so only a result can tell which model they have."""
-    try:
-        output.answer_with(model)
-    except BatchError as error:
-        submitter.discard_outcomes()
-        raise BatchError(f"a worker has another model: {error}") from None
+def _columns_told(names: Sequence[str], recipe: Recipe) -> Iterator[str]:
+    applied = [name for name in names if folded(name) in recipe.settings]
+    yield f"Columns applied as each row's own settings: {', '.join(applied) or 'none'}."
+    if data := [name for name in names if folded(name) in SETTINGS - recipe.settings]:
+        yield f"Columns that stay data in this job: {', '.join(data)}."
 
 
 async def answer_in_order(rows: Iterator[Row], answer: Answer, write: Callable[[Row, Outcome], None]) -> None:
@@ -107,7 +121,7 @@ async def answer_in_order(rows: Iterator[Row], answer: Answer, write: Callable[[
     async def settle(row: Row) -> Outcome:
         if isinstance(row.request, InvalidArgument):
             return failure(row.request.code, row.request)
-        return await answer(row.line, row.request)
+        return await answer(row.id, row.request)
 
     async def write_oldest() -> int:
         row, task = window[0]

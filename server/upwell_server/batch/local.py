@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from upwell_client import Choice, Completion
+from upwell_client.task_store import Model
 from upwell_engine import errors, messages
 from upwell_engine.sampling_params import SamplingParams
 from upwell_engine.settings import EngineSettings
@@ -34,12 +35,12 @@ class Local(Backend):
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
 
-    async def start(self) -> None:
+    async def start(self) -> Model:
         self._thread.start()
         self._engine = engine = await asyncio.wrap_future(self._loaded)
         for warning in engine.info.warnings:
             log.warning("Warning: %s", warning)
-        self.model = engine.info.model
+        self.model = Model(engine.info.model, engine.info.revision)
         # A second batch waits in the engine's queue, so a place is filled in the step after it frees.
         self.capacity = min(2 * engine.info.max_num_seqs, engine.capacity)
         self._room = asyncio.Semaphore(self.capacity)
@@ -47,6 +48,7 @@ class Local(Backend):
             lambda said, tools: engine.tokenizer.encode_chat(json.loads(said), json.loads(tools)),
             engine.info.max_model_len,
         )
+        return self.model
 
     async def watch(self) -> None:
         await asyncio.wrap_future(self._ended)

@@ -7,7 +7,7 @@ from typing import Any
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import refusal
 from upwell_server.batch.errors import Outcome
-from upwell_server.batch.recipe import Recipe, Request, checked_messages
+from upwell_server.batch.recipe import Recipe, Request, checked_messages, engine_names
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}
@@ -46,24 +46,8 @@ def read_request(fields: dict[str, Any], recipe: Recipe) -> Request:
         content = given.pop("prompt", None)
         if isinstance(content, list) and not all(isinstance(token, int) for token in content):
             raise refusal("prompt", "one text or one list of token ids", content)
-    if "max_completion_tokens" in given:
-        given["max_tokens"] = given.pop("max_completion_tokens")
-    if grammar := _grammar(given.pop("response_format", {"type": "text"})):
-        given["structured_outputs"] = grammar
-    return recipe.ask(content, {"max_tokens": None if url == CHAT else 16} | recipe.sampling | given)
-
-
-def _grammar(response_format: Any) -> dict[str, Any] | None:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object"}:
-            return {"json_object": True}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return {"json": schema}
-    raise refusal(
-        "response_format", "of type text, json_object, or json_schema with a schema", response_format
-    )
+    defaults = {"max_tokens": None if url == CHAT else 16}
+    return recipe.ask(content, defaults | recipe.sampling | engine_names(given))
 
 
 def write_outcome(url: str, outcome: Outcome) -> dict[str, Any]:

@@ -48,7 +48,7 @@ class Progress:
             self._tokens += outcome["result"]["completion_tokens"]
         elif not self._has_warned:
             self._has_warned = True
-            log.warning("Line %d failed, and the job goes on: %s", row.line, outcome["error"]["message"])
+            log.warning("Line %d failed, and the job goes on: %s", row.kept.line, outcome["error"]["message"])
         now = time.monotonic()
         if now - self._shown >= (LINE_SECONDS if self._bar.disable else BAR_SECONDS):
             self._shown = now
@@ -61,6 +61,8 @@ class Progress:
         output, seconds = self._output, time.monotonic() - self._began
         text = f"{output.path} has {output.written:,} rows: {output.written - output.failed:,} answered"
         text += f", {output.failed:,} failed."
+        if output.model:
+            text += f" The model is {output.model.name}."
         if rows := output.written - self._earlier:
             text += f" This run did {rows:,} in {_clock(seconds)}, at {rows / seconds:,.1f} rows/s"
             text += f" and {self._tokens / seconds:,.0f} tokens/s."

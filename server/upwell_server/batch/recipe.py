@@ -1,25 +1,37 @@
 """How a job's options and a row's fields make a request."""
 
+import dataclasses
+import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from upwell_engine.errors import InvalidArgument
-from upwell_engine.options import refusal
+from upwell_engine.options import refusal, text
+from upwell_engine.sampling_params import SamplingParams
 from upwell_server.batch.errors import BatchError
-from upwell_server.batch.records import find_name, to_json
+from upwell_server.batch.records import find_name, folded, to_json
 
 Request = dict[str, Any]
 """`sampling`, and one of `prompt` and `messages`. Redis holds it in this form."""
 
 DEFAULT_SAMPLING = {"max_tokens": 256, "temperature": 0}
+SETTINGS = (
+    {each.name for each in dataclasses.fields(SamplingParams)}
+    | {"sampling_parameters", "system", "max_completion_tokens", "response_format", "best_of", "tools"}
+) - {"priority", "timeout", "tenant", "global_priority"}
+"""The fields of a row that are applied or refused. The last four alter no answer, and are common in data."""
+_JSON_CELL = re.compile(r"""\s*(\[\s*["'{]|\[[\d\s,]*\]\s*$|\{\s*["'}])""")
+_DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d\d?\s*")
 # Braces around anything but a name, as in an example of JSON, are text.
 _NAME = r"""\w[^{}"':\n]*"""
 _PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
 
 
-class NoPrompt(InvalidArgument):
-    """The options do not lead to one field of the row."""
+class Misfit(InvalidArgument):
+    """The options do not suit the row's fields. If that holds for every row, the job is refused."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,10 @@ class Recipe:
     system: str | None = None
     chat: bool = False
     sampling: dict[str, Any] = field(default_factory=dict)
+    data: Sequence[str] = ()
+    """Fields that are named like settings, but are not."""
+    begun_with: Sequence[str] | None = None
+    """The `settings` of the job that this resumes."""
 
     def __post_init__(self) -> None:
         if self.column is not None and self.template is not None:
@@ -36,36 +52,51 @@ class Recipe:
         if not self.columns:
             raise BatchError("--template must name a field in single braces, as in 'Summarise: {prompt}'")
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         if self.template is None:
             return [self.column or "prompt"]
         return list(dict.fromkeys(name for _, name in _PLACEHOLDER.findall(self.template) if name))
 
-    def request(self, fields: dict[str, Any]) -> Request:
-        own = _optional(fields, "sampling_parameters") or {}
-        if not isinstance(own, dict):
-            raise refusal("sampling_parameters", "a JSON object", own)
-        sampling = DEFAULT_SAMPLING | self.sampling | own
-        if (limit := _optional(fields, "max_tokens")) not in (None, ""):
-            sampling["max_tokens"] = limit
-        return self.ask(self._content(fields), sampling)
+    @cached_property
+    def settings(self) -> set[str]:
+        if self.begun_with is not None:
+            return set(self.begun_with)
+        return SETTINGS - set(map(folded, [*self.columns, *self.data]))
 
-    def ask(self, content: Any, sampling: dict[str, Any]) -> Request:
+    def request(self, fields: dict[str, Any]) -> Request:
+        content, sampling = self._content(fields), DEFAULT_SAMPLING | self.sampling
+        names = [name for name in fields if folded(name) in self.settings]
+        try:
+            cells = {name: _setting(name, _optional(fields, name)) for name in map(folded, names)}
+            own = {name: value for name, value in cells.items() if value is not None}
+            system = text("system", own.pop("system")) if "system" in own else None
+            if not isinstance(nested := own.pop("sampling_parameters", {}), dict):
+                raise refusal("sampling_parameters", "a JSON object", nested)
+            if "tools" in own:
+                raise InvalidArgument("tools are not supported in a batch")
+            if nested or own:
+                checked_sampling(sampling := sampling | nested | engine_names(own))
+        except InvalidArgument as error:
+            raise Misfit(f"{error}. If a field is not a setting, name it with --data") from None
+        return self.ask(content, sampling, system)
+
+    def ask(self, content: Any, sampling: dict[str, Any], system: str | None = None) -> Request:
         """`content` is text, token ids or messages."""
+        system = self.system if system is None else system
         if not isinstance(content, str | list):
             raise refusal("the prompt", "text, or a list of messages or of token ids", content)
         if not (content.strip() if isinstance(content, str) else content):
             raise InvalidArgument("the prompt is empty")
-        is_turn = self.chat or self.system is not None
+        is_turn = self.chat or system is not None
         if is_turn and isinstance(content, str):
             content = [{"role": "user", "content": content}]
         if not isinstance(content[0], dict):
             if is_turn:
-                raise InvalidArgument("token ids cannot go with --system or --chat")
+                raise InvalidArgument("token ids cannot go with a system message or --chat")
             return {"prompt": content, "sampling": sampling}
-        if self.system is not None and content[0].get("role") not in ("system", "developer"):
-            content = [{"role": "system", "content": self.system}, *content]
+        if system is not None and content[0].get("role") not in ("system", "developer"):
+            content = [{"role": "system", "content": system}, *content]
         return {"messages": content, "sampling": sampling}
 
     def _content(self, fields: dict[str, Any]) -> Any:
@@ -76,8 +107,31 @@ class Recipe:
         if not isinstance(messages := _optional(fields, "messages"), list):
             return _value(fields, "prompt")
         if _optional(fields, "prompt") is not None:
-            raise NoPrompt("the row has both a prompt and messages")
+            raise Misfit("the row has both a prompt and messages. See --column")
         return checked_messages(messages)
+
+
+def checked_sampling(sampling: dict[str, Any]) -> SamplingParams:
+    params = SamplingParams.from_dict(sampling)
+    if params.logprobs is not None or params.prompt_logprobs is not None:
+        raise InvalidArgument("logprobs and prompt_logprobs are not supported in a batch or a task")
+    return params
+
+
+def engine_names(given: dict[str, Any]) -> dict[str, Any]:
+    """Sampling parameters, of which two may have OpenAI's names."""
+    sampling = dict(given)
+    if "max_completion_tokens" in sampling:
+        sampling["max_tokens"] = sampling.pop("max_completion_tokens")
+    match sampling.pop("response_format", None):
+        case None | {"type": "text"}:
+            return sampling
+        case {"type": "json_object"}:
+            return sampling | {"structured_outputs": {"json_object": True}}
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return sampling | {"structured_outputs": {"json": schema}}
+    kinds = "of type text, json_object, or json_schema with a schema"
+    raise refusal("response_format", kinds, given["response_format"])
 
 
 def checked_messages(messages: Any) -> list[Any]:
@@ -87,6 +141,19 @@ def checked_messages(messages: Any) -> list[Any]:
     return messages
 
 
+def _setting(name: str, value: Any) -> Any:
+    """None if it is empty. A table's cells are all text, so they hold lists and objects as JSON."""
+    if isinstance(value, str) and name != "system" and _JSON_CELL.match(value):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise refusal(name, "valid JSON", value) from None
+    elif isinstance(value, str) and name not in ("stop", "bad_words"):
+        value = value.replace(",", ".") if _DECIMAL_COMMA.fullmatch(value) else value
+        value = value if value.strip() else None
+    return None if value in ("", []) else value
+
+
 def _optional(fields: dict[str, Any], wanted: str) -> Any:
     name = find_name(fields, wanted)
     return None if name is None else fields[name]
@@ -94,7 +161,9 @@ def _optional(fields: dict[str, Any], wanted: str) -> Any:
 
 def _value(fields: dict[str, Any], wanted: str) -> Any:
     if (name := find_name(fields, wanted)) is None:
-        raise NoPrompt(f"the row has no field {wanted!r}, only {list(fields)!r:.200}")
+        raise Misfit(
+            f"the row has no field {wanted!r}, only {list(fields)!r:.200}. See --column and --template"
+        )
     if fields[name] is None:
         raise InvalidArgument(f"the field {name!r} is null")
     return fields[name]

@@ -29,9 +29,13 @@ def unreadable(line: int, text: str, problem: str) -> Record:
     return record_of(line, {"input": text.rstrip("\r\n")}, problem)
 
 
+def folded(name: str) -> str:
+    return name.strip().casefold()
+
+
 def find_name(names: Iterable[str], wanted: str) -> str | None:
     """The exact name, or else the only one that differs in case or outer spaces."""
-    near = [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
+    near = [name for name in names if folded(name) == folded(wanted)]
     if wanted in near:
         return wanted
     if len(near) > 1:

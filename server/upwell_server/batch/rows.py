@@ -1,27 +1,24 @@
-"""A job's rows: what each one asks, and how its line of output is spelled."""
+"""A job's rows, and what each one asks."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch import openai_rows
-from upwell_server.batch.errors import BatchError, Outcome
-from upwell_server.batch.recipe import NoPrompt, Recipe, Request
-from upwell_server.batch.records import Record, to_json
+from upwell_server.batch.errors import BatchError
+from upwell_server.batch.recipe import Misfit, Recipe, Request
+from upwell_server.batch.records import Record, record_of
 from upwell_server.batch.source import Source
-
-OUR_FIELDS = ("result", "error")
-PREFIX = "upwell_"
 
 
 class Row(NamedTuple):
-    line: int
+    kept: Record
+    """What the output repeats."""
+    id: str
+    """Its line, and its place on that line if it is not the first there."""
     size: int
     request: Request | InvalidArgument
-    head: bytes
-    """The start of its output line, which the input alone decides. A resumed job checks lines by it."""
     openai_url: str | None
 
 
@@ -32,50 +29,32 @@ class Rows:
         self._may_be_openai = recipe.column is None and recipe.template is None
         self._has_openai = False
         self.count = 0
-        taken: set[str] = set()
+        self.names: dict[str, None] = {}
+        """Of the fields that the output repeats, in the order in which they first appear."""
         lost, fits = None, False
         for record in source.records():
             self.count += 1
             if self._is_openai(record):
                 self._has_openai = fits = True
+                self.names["custom_id"] = None
                 continue
-            taken.update(name for name in record.fields if name.rpartition(PREFIX)[2] in OUR_FIELDS)
+            self.names.update(dict.fromkeys(record.fields))
             if not (fits or record.problem):
-                request = self._row(record).request
-                fits = not isinstance(request, NoPrompt)
+                request = self._row(record, "").request
+                fits = not isinstance(request, Misfit)
                 lost = lost or f"on line {record.line}, {request}"
         if lost and not fits:
-            raise BatchError(f"no row of {source.path} gives a prompt: {lost}. See --column and --template")
-        prefixes = (PREFIX * count for count in itertools.count())
-        # One choice for the whole file, or a reader could not tell whose field it sees.
-        self.prefix = next(each for each in prefixes if taken.isdisjoint(each + name for name in OUR_FIELDS))
+            raise BatchError(f"no row of {source.path} gives a request: {lost}")
 
     def __iter__(self) -> Iterator[Row]:
-        return map(self._row, self._source.records())
-
-    def spell(self, row: Row, outcome: Outcome) -> bytes:
-        if "error" in outcome:
-            outcome = {"error": outcome["error"] | {"line": row.line}}
-        if row.openai_url is None:
-            ours = {self.prefix + name: value for name, value in outcome.items()}
-        else:
-            ours = openai_rows.write_outcome(row.openai_url, outcome)
-        return row.head + _encode(to_json(ours)[1:]) + b"\n"
-
-    def has_failed(self, row: Row, line: bytes) -> bool:
-        """Whether `row`'s line of output holds an error. Raises ValueError if it is not that row's."""
-        if not line.startswith(row.head):
-            raise ValueError
-        ours = json.loads(b"{" + line[len(row.head) :])
-        prefix = self.prefix if row.openai_url is None else ""
-        if not any(prefix + name in ours for name in OUR_FIELDS):
-            raise ValueError
-        return bool(ours.get(prefix + "error"))
+        for line, records in itertools.groupby(self._source.records(), lambda record: record.line):
+            for place, record in enumerate(records):
+                yield self._row(record, f"{line}.{place}" if place else str(line))
 
     def _is_openai(self, record: Record) -> bool:
         return self._may_be_openai and openai_rows.is_openai(record.fields)
 
-    def _row(self, record: Record) -> Row:
+    def _row(self, record: Record, id: str) -> Row:
         fields = record.fields
         is_openai = self._is_openai(record) or (self._has_openai and record.problem is not None)
         request: Request | InvalidArgument
@@ -87,15 +66,7 @@ class Rows:
             )
         except InvalidArgument as error:
             request = error.with_traceback(None)
-        kept = to_json({"custom_id": fields.get("custom_id")}) if is_openai else record.spelled
-        head = _encode(kept[:-1] + ", " if fields else "{")
-        return Row(
-            record.line, len(record.spelled), request, head, str(fields.get("url")) if is_openai else None
-        )
-
-
-def _encode(spelled: str) -> bytes:
-    # JSON leaves these as they are, but Python's splitlines and some editors end a line at each.
-    for character in "\x85\u2028\u2029":
-        spelled = spelled.replace(character, f"\\u{ord(character):04x}")
-    return spelled.encode(errors="backslashreplace")
+        if not is_openai:
+            return Row(record, id, len(record.spelled), request, None)
+        kept = record_of(record.line, {"custom_id": fields.get("custom_id")})
+        return Row(kept, id, len(record.spelled), request, str(fields.get("url")))

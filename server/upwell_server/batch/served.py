@@ -10,15 +10,18 @@ from typing import Any
 
 from upwell_client import Completion, DeadlineExceeded, InvalidArgument, UpwellError
 from upwell_client.errors import is_full
+from upwell_client.task_store import Model
 from upwell_client.watched import WatchedClient
 from upwell_engine.sampling_params import SamplingParams
 from upwell_server.batch.backend import Backend
-from upwell_server.batch.errors import BatchError
+from upwell_server.batch.errors import BatchError, difference
 from upwell_server.batch.recipe import Request
 from upwell_server.batch.throttle import Throttle
 
 RETRY_SECONDS = 0.25
 WATCH_SECONDS = 10.0
+FRESH_SECONDS = 1.0
+"""No server comes back with another model this soon after it was last asked which it has."""
 LEAST_TIMEOUT_SECONDS = 10.0
 TRIES_IN_COMPANY = 2
 TRIES = 4
@@ -40,19 +43,19 @@ class Served(Backend):
         self._last_worked: defaultdict[bool, float] = defaultdict(float)
         self._batch_size = 0
         self._gave_up: str | None = None
-        self.model = ""
+        self._checked: float | None = None
 
-    async def start(self) -> None:
+    async def start(self) -> Model:
         await self._wait_for_server(None)
         self._throttle = Throttle(self._batch_size)
         self.capacity = self._throttle.ceiling
+        return self.model
 
     async def watch(self) -> None:
         """Notices a server that is away, or has another model, even while no request fails."""
         while True:
             await asyncio.sleep(WATCH_SECONDS)
-            async with self._probing:
-                await self._wait_for_server(None)
+            await self._confirm_model()
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -62,6 +65,7 @@ class Served(Backend):
         turn, failures = next(self._turns), 0
         while True:
             async with self._throttle.place(turn, alone=failures >= TRIES_IN_COMPANY):
+                await self._confirm_model()
                 try:
                     completion = await self._send(request, params)
                 except (InvalidArgument, DeadlineExceeded):
@@ -85,6 +89,11 @@ class Served(Backend):
         if "messages" in request:
             return await self._client.chat(request["messages"], **sampling)
         return await self._client.generate(request["prompt"], **sampling)
+
+    async def _confirm_model(self) -> None:
+        async with self._probing:
+            if self._gave_up or time.monotonic() - (self._checked or 0) > FRESH_SECONDS:
+                await self._wait_for_server(None)
 
     async def _confirm_working(self, is_chat: bool) -> None:
         """One probe serves all the requests that failed before it."""
@@ -114,9 +123,11 @@ class Served(Backend):
 
     async def _check_server(self, probe: Request | None) -> None:
         info = await self._client.info(timeout=self._timeout)
-        if self.model not in ("", info["model"]):
-            raise BatchError(f"the server now has the model {info['model']}, not {self.model}")
-        self.model, self._batch_size = info["model"], info["max_num_seqs"]
+        model = Model(info["model"], info["revision"])
+        if self._checked is not None and model != self.model:
+            self._gave_up = f"the server has changed: it began with {difference(self.model, model)}"
+            raise BatchError(self._gave_up)
+        self.model, self._batch_size, self._checked = model, info["max_num_seqs"], time.monotonic()
         if probe:
             with suppress(InvalidArgument):
                 await self._send(probe, SamplingParams(max_tokens=1, priority=-1000, timeout=self._timeout))

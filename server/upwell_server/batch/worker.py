@@ -26,7 +26,7 @@ class Worker:
     def __init__(self, store: TaskStore, backend: Backend, claim_seconds: float) -> None:
         """A task goes to another worker once this one has been silent for `claim_seconds`."""
         self._store, self._backend, self._claim_seconds = store, backend, claim_seconds
-        self._claims = Claims(store, claim_seconds)
+        self._claims: Claims
         self._held: dict[Entry, asyncio.Task[None]] = {}
         self._finished: asyncio.Queue[tuple[Claim, Outcome | None] | Exception] = asyncio.Queue()
         self._freed = asyncio.Event()
@@ -37,9 +37,12 @@ class Worker:
         """Runs until it is cancelled, or its backend fails. Unless it crashed, it gives its tasks back."""
         with closing(self._store):
             async with aclosing(self._backend):
+                with suppress(Unavailable):  # A wrong password shows before the model is loaded.
+                    await asyncio.to_thread(self._store.models)
+                model = await self._backend.start()
+                self._claims = Claims(self._store, model, self._claim_seconds)
                 await self._redis(self._claims.join)
-                await self._backend.start()
-                log.info("Worker %s is ready, with %s.", self._claims.name, self._backend.model)
+                log.info("Worker %s is ready, with %s (revision %s).", self._claims.name, *model)
                 try:
                     await race(self._take(), self._report(), self._keep(), self._backend.watch())
                 except EngineFailed:
@@ -51,6 +54,8 @@ class Worker:
                     raise
                 finally:
                     await cancel_all(list(self._held.values()))
+                    with suppress(UpwellError):
+                        self._claims.leave()
 
     async def _take(self) -> None:
         while True:

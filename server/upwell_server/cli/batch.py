@@ -8,12 +8,13 @@ from typing import Annotated, Any
 import typer
 
 from upwell_client.task_store import DEFAULT_TTL
-from upwell_server.batch.backend import Backend, checked_sampling
+from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import BatchError
 from upwell_server.batch.job import Job
-from upwell_server.batch.recipe import DEFAULT_SAMPLING, Recipe
+from upwell_server.batch.recipe import DEFAULT_SAMPLING, Recipe, checked_sampling
 from upwell_server.batch.source import Format
 from upwell_server.batch.submitter import Submitter
+from upwell_server.batch.tables import Quotes
 from upwell_server.chat.settings import REDIS_VARIABLE
 from upwell_server.cli import answering
 from upwell_server.cli.engine_flags import with_engine_flags
@@ -30,11 +31,15 @@ def _request(help: str, *names: str) -> Any:
 @with_engine_flags
 def command(
     engine: dict[str, Any],
-    input: Annotated[Path, typer.Argument(help="JSONL, CSV, TSV, or text with a prompt on each line.")],
+    input: Annotated[Path, typer.Argument(help="JSONL, JSON, CSV, TSV, or text with a prompt on each line.")],
     *,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The JSONL file to write, or to resume.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The JSONL, .csv or .tsv file to write, or to resume.")
+    ],
     url: answering.Url = None,
-    model: answering.Model = None,
+    model: Annotated[
+        str | None, typer.Option(help="Load this model here. With --redis, the name of the workers' model.")
+    ] = None,
     redis: Annotated[
         str | None,
         typer.Option(help=f"Leave the rows to workers on the Redis at this URL; `env` is ${REDIS_VARIABLE}."),
@@ -48,6 +53,10 @@ def command(
     column: Annotated[str | None, _input("The field that holds the prompt. Default: prompt.")] = None,
     format: Annotated[Format | None, _input("csv covers TSV too. Default: by the file's suffix.")] = None,
     encoding: Annotated[str | None, _input("Such as cp1252. Default: UTF-8, UTF-16 or UTF-32.")] = None,
+    quotes: Annotated[Quotes | None, _input("Whether quotes enclose a table's cells, or are text.")] = None,
+    data: Annotated[
+        list[str] | None, _input("A field that is only named like a setting. Repeatable.")
+    ] = None,
     template: Annotated[str | None, _request("The prompt, with {name} for each field to fill in.")] = None,
     system: Annotated[str | None, _request("A system message. Implies --chat.")] = None,
     chat: Annotated[bool, _request("Send each prompt as a user's message.", "--chat")] = False,
@@ -64,14 +73,15 @@ def command(
         if json_schema:
             sampling["structured_outputs"] = {"json": _json_object(json_schema, json_schema.read_bytes())}
         checked_sampling(DEFAULT_SAMPLING | sampling)
-        job = Job(input, output, Recipe(column, template, system, chat, sampling), format, encoding)
+        recipe = Recipe(column, template, system, chat, sampling, data or ())
+        job = Job(input, output, recipe, format, encoding, quotes)
         answerer: Backend | Submitter
         if redis is None:
             answerer = answering.open_backend(url, engine, wait)
-        elif url is not None or engine:
-            raise BatchError("with --redis the workers choose the model, so give them --url or --model")
+        elif url is not None or engine.keys() - {"model"}:
+            raise BatchError("with --redis the workers run the model, so give --url and engine flags to them")
         else:
-            answerer = Submitter(answering.open_store(redis), ttl, wait)
+            answerer = Submitter(answering.open_store(redis), ttl, wait, engine.get("model"))
         try:
             typer.echo(asyncio.run(job.run(answerer)), err=True)
         except KeyboardInterrupt:

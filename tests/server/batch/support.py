@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import csv
 import json
 import os
 import subprocess
@@ -24,6 +25,9 @@ def numbered(path, count, **more):
 
 
 def read_rows(path):
+    if path.suffix == ".csv":
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file, strict=True))
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 

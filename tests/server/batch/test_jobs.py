@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 
 import pytest
 from openai.types import Completion
@@ -26,7 +27,7 @@ from tests.support.serving import serve, wait_for
 from upwell_client import Client, InternalError
 from upwell_engine.engine import Engine
 from upwell_engine.settings import EngineSettings
-from upwell_server.batch import job
+from upwell_server.batch import job, served
 from upwell_server.batch.errors import BatchError
 from upwell_server.batch.local import Local
 from upwell_server.batch.rows import Row
@@ -91,17 +92,55 @@ def test_openai_rows_get_openai_results(tiny_server, tmp_path):
 
 def test_the_command_applies_a_template_a_system_message_and_a_schema(tiny_server, tmp_path):
     source, schema, output = tmp_path / "in.csv", tmp_path / "schema.json", tmp_path / "out.jsonl"
-    source.write_text("Id;Review\n007;fine\n")
+    source.write_text("Id;Review;Temperature;N\n007;fine;31;2\n")
     schema.write_text('{"enum": ["good", "bad"]}')
-    flags = ["--template", "Rate: {review}", "--system", "Be brief.", "--json-schema", schema]
+    flags = ["--template", "Rate: {review}, {temperature}", "--system", "Be brief.", "--json-schema", schema]
     with upwell("batch", source, "-o", output, "--url", tiny_server.http_url, *flags) as process:
         assert process.wait(120) == 0
         assert "1 answered, 0 failed" in process.log()
+        assert "own settings: N." in process.log() and "stay data in this job: Temperature." in process.log()
     (row,) = read_rows(output)
+    assert len(row["result"]["choices"]) == 2
     assert row["Id"] == "007" and json.loads(row["result"]["text"]) in ("good", "bad")
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rate: fine"}]
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Rate: fine, 31"}]
     with Client(tiny_server.http_url) as client:
         assert row["result"]["prompt_tokens"] == client.chat(messages, max_tokens=1).num_input_tokens
+
+
+def test_a_rows_own_temperature_and_n_are_applied(tiny_server, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "Hi", "temperature": 1, "n": 2, "seed": 3}])
+    (row,) = run_job(source, tiny_server.grpc_url)
+    with Client(tiny_server.grpc_url) as client:
+        expected = [each.text for each in client.generate("Hi", temperature=1, n=2, seed=3, **SHORT).choices]
+    assert [each["text"] for each in row["result"]["choices"]] == expected and len(set(expected)) == 2
+
+
+def test_a_csv_output_is_a_table_whose_cells_stay_text(tiny_server, tmp_path):
+    formula = {"structured_outputs": {"choice": ["=1+1"]}, "max_tokens": 9, "ignore_eos": False}
+    given = [
+        {"prompt": 'é, "b"\nc', "=x": "@SUM(A1)", "result.text": "mine", "list": [1], "cost": "-5"},
+        {"prompt": "", "=x": " -2+3", "cost": 1.5},
+    ]
+    source, output = tmp_path / "in.json", tmp_path / "out.csv"
+    source.write_text(json.dumps(given))
+    good, bad = run_job(source, tiny_server.grpc_url, output, sampling=formula)
+    kept = {"prompt": 'é, "b"\nc', "'=x": "'@SUM(A1)", "result.text": "mine", "list": "[1]", "cost": "-5"}
+    assert list(good.items())[:6] == [*kept.items(), ("upwell_result.text", "'=1+1")]
+    assert (good["upwell_result.finish_reason"], good["upwell_error.code"]) == ("stop", "")
+    assert (bad["'=x"], bad["cost"], bad["upwell_error.message"]) == ("' -2+3", "1.5", "the prompt is empty")
+    with pytest.raises(BatchError, match=r"cannot write \.xlsx"):
+        run_job(source, tiny_server.grpc_url, tmp_path / "out.xlsx")
+
+
+def test_a_server_that_comes_back_with_other_weights_gets_no_request(tiny_server, monkeypatch):
+    async def run():
+        async with aclosing(Served(tiny_server.grpc_url, 120)) as backend:
+            backend.model = (await backend.start())._replace(revision="earlier")
+            await backend.answer({"prompt": "Hi", "sampling": SHORT})
+
+    monkeypatch.setattr(served, "FRESH_SECONDS", 0)
+    with pytest.raises(BatchError, match=r"server has changed.*revision earlier"):
+        asyncio.run(run())
 
 
 def test_the_commands_import_nothing_that_a_bare_install_lacks():
@@ -200,6 +239,6 @@ def test_a_slow_row_holds_back_only_a_bounded_window(monkeypatch, size, most):
             await asyncio.sleep(0)
         return line
 
-    rows = (Row(line, size, {}, b"", None) for line in range(1000))
+    rows = (Row(None, line, size, {}, None) for line in range(1000))
     asyncio.run(job.answer_in_order(rows, answer, lambda row, outcome: written.append(outcome)))
     assert written == list(range(1000)) and max(ahead) == most

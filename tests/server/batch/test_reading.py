@@ -5,9 +5,11 @@ import pytest
 
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch.errors import BatchError
-from upwell_server.batch.recipe import Recipe
+from upwell_server.batch.layouts import JsonLines
+from upwell_server.batch.recipe import Recipe, checked_sampling
 from upwell_server.batch.rows import Rows
 from upwell_server.batch.source import Format, Source
+from upwell_server.batch.tables import Quotes
 
 TABLE = 'id,prompt\n007,"Café, ""hot"""\n1.50,"two\nlines "\n'
 CELLS = [{"id": "007", "prompt": 'Café, "hot"'}, {"id": "1.50", "prompt": "two\nlines "}]
@@ -17,14 +19,15 @@ CELLS = [{"id": "007", "prompt": 'Café, "hot"'}, {"id": "1.50", "prompt": "two\
 def read(tmp_path):
     """Gives each row's request, and its line of output if it were answered."""
 
-    def read(name, content, format=None, encoding=None, **options):
+    def read(name, content, format=None, encoding=None, quotes=None, **options):
         path, recipe = tmp_path / name, Recipe(**options)
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        with closing(Source(path, recipe.columns, format, encoding)) as source:
+        with closing(Source(path, recipe.columns, format, encoding, quotes)) as source:
             rows = Rows(source, recipe)
             listed = list(rows)
             assert rows.count == len(listed)
-            return [row.request for row in listed], [rows.spell(row, {"result": 1}) for row in listed]
+            read.notes, layout = " ".join(source.notes), JsonLines(rows.names)
+            return [row.request for row in listed], [layout.spell(row, {"result": 1}) for row in listed]
 
     return read
 
@@ -101,7 +104,14 @@ def test_jsonl_keeps_its_own_spelling_and_isolates_bad_lines(read):
         ("in.csv", b"PK\x03\x04\x14\x00\x06\x00", "not text"),
         ("in.txt", "id\tprompt\n1\ta\n", "--format csv or --format text"),
         ("in.txt", '{"prompt": "a"}\n', "--format jsonl or --format text"),
-        ("in.json", '[\n{"prompt": "a"}\n]', "JSON array"),
+        ("in.txt", '[\n{"prompt": "a"}\n]', "--format jsonl or --format text"),
+        ("in.json", '[\n{"prompt": "a"},\n', "does not end"),
+        ("in.json", '[{"prompt": "a"}, [1]', "does not end"),
+        ("in.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3 is not valid JSON"),
+        ("in.json", '["a"]\n["b"]\n', "line 1 is not valid JSON"),
+        ("in.csv", "prompt,temperature\na,hot\nb,cold\n", "temperature must be a number.*--data"),
+        ("in.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}', "tools are not supported.*--data"),
+        ("in.csv", "prompt,stop\na,['x']\n", "stop must be valid JSON"),
         ("in.jsonl", '{"text": "a"}\n', r"no field 'prompt', only \['text'\].*--column"),
         ("in.jsonl", '{"prompt": "a", "messages": []}\n', "both a prompt and messages"),
     ],
@@ -150,3 +160,106 @@ def test_a_file_that_changes_during_the_job_stops_it(tmp_path):
 def test_a_rows_own_options_match_in_any_case():
     request = Recipe().request({"Prompt": "a", "Max_Tokens": 3, "SAMPLING_PARAMETERS": {"seed": 1}})
     assert request["sampling"] == {"max_tokens": 3, "temperature": 0, "seed": 1}
+
+
+STRAY = ['"Good pan', "Too small", 'The lid is 9"']
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "row"),
+    [
+        ("in.tsv", "prompt", "{}"),
+        ("in.tsv", "id\tprompt", "1\t{}"),
+        ("in.tsv", "prompt\tid", "{}\t1"),
+        ("in.csv", "id\tprompt\tnote", "1\t{}"),
+        ("in.csv", "id,prompt", "1,{}"),
+        ("in.csv", "id;prompt;note", "1;{};x"),
+    ],
+)
+def test_stray_quotes_swallow_no_row(read, name, header, row):
+    content = "\r\n".join([header, *map(row.format, STRAY), ""])
+    with pytest.raises(BatchError, match=r"quote on line 2 may be text.*--quotes text"):
+        read(name, content)
+    assert prompts(read(name, content, quotes=Quotes.TEXT)[0]) == STRAY
+    assert len(read(name, content, quotes=Quotes.CSV)[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "first"),
+    [
+        ("in.csv", 'prompt\n"a\nb"\nc\n', "a\nb"),
+        ("in.csv", 'id,prompt\n1,"Hi\nWell, fine"\n2,"a, b"\n', "Hi\nWell, fine"),
+        ("in.tsv", 'id\tprompt\n1\t"if a:\n\tb(""c"")"\n2\td\n', 'if a:\n\tb("c")'),
+    ],
+)
+def test_a_cell_of_several_lines_is_read_and_told(read, name, content, first):
+    requests, _ = read(name, content)
+    assert len(requests) == 2 and requests[0]["prompt"] == first
+    assert "several lines in 1 of the rows, first on line 2" in read.notes
+
+
+def test_lines_above_the_header_are_told(read):
+    assert prompts(read("in.csv", "a\n\nb\nprompt\nc\n")[0]) == ["c"]
+    assert "on line 4" in read.notes and "2 are skipped" in read.notes
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        json.dumps(CELLS),
+        json.dumps(CELLS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-8-sig"),
+        json.dumps(CELLS, indent="\t").encode("utf-16"),
+        "\n" + "\n".join(json.dumps(row, indent=1) for row in CELLS),
+    ],
+)
+def test_a_json_array_or_indented_objects_are_rows(read, content):
+    requests, lines = read("in.json", content)
+    assert [json.loads(line) for line in b"".join(lines).splitlines()] == [r | {"result": 1} for r in CELLS]
+    assert prompts(requests) == [row["prompt"] for row in CELLS]
+
+
+def test_an_array_keeps_its_spelling_and_isolates_bad_items(read):
+    requests, lines = read("in.json", '[{"prompt": "a", "price": 1.10}, 5, {\n}, "b"]')
+    assert prompts(requests) == ["a", None, None, "b"] and b"1.10" in lines[0]
+    assert all(json.loads(line)["result"] == 1 for line in lines)
+    assert read("in.json", " [ ]\n") == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (
+            "in.jsonl",
+            '{"prompt": "Hi", "temperature": 0.5, "n": 2, "system": "Be kind.", "stop": ["x", "\\n"],'
+            ' "sampling_parameters": {"seed": 7, "n": 3}, "priority": "high"}\n{"prompt": "Ho", "n": null}',
+        ),
+        (
+            "in.csv",
+            "Prompt;Temperature;N;System;stop;sampling_parameters;priority\n"
+            'Hi;0,5;2;Be kind.;["x", "\\n"];{"seed": 7, "n": 3};high\nHo; ;;;;;low\n',
+        ),
+    ],
+)
+def test_a_rows_own_settings_apply_and_empty_ones_leave_the_flags(read, name, content):
+    (own, plain), _ = read(name, content, system="Be brief.", sampling={"temperature": 2, "top_k": 4})
+    expected = {"max_tokens": 256, "top_k": 4, "temperature": 0.5, "n": 2, "seed": 7, "stop": ("x", "\n")}
+    assert checked_sampling(own["sampling"]).to_dict() == expected
+    assert plain["sampling"] == {"max_tokens": 256, "temperature": 2, "top_k": 4}
+    assert [each["messages"][0]["content"] for each in (own, plain)] == ["Be kind.", "Be brief."]
+
+
+def test_a_row_may_use_openais_names_and_a_bad_setting_fails_only_its_row(read):
+    rows = [
+        {"n": 0},
+        {"max_completion_tokens": 3, "response_format": {"type": "json_object"}, "stop": "[INST]"},
+    ]
+    (bad, good), _ = read("in.json", json.dumps([row | {"prompt": "a"} for row in rows]))
+    assert "n must be an integer" in str(bad)
+    grammar = {"structured_outputs": {"json_object": True}}
+    assert good["sampling"] == {"max_tokens": 3, "temperature": 0, "stop": "[INST]"} | grammar
+
+
+def test_a_column_that_the_template_or_data_names_is_no_setting(read):
+    content = "Temperature,max_tokens,system,top_k\n31,5,solar,2\n"
+    (request,), _ = read("in.csv", content, template="{temperature} {max_tokens}", data=["System"])
+    assert request == {"prompt": "31 5", "sampling": {"max_tokens": 256, "temperature": 0, "top_k": "2"}}
