@@ -31,9 +31,9 @@ from upwell_engine.engine import Engine  # noqa: E402
 from upwell_engine.kernels.gpu.hardware import Gpu  # noqa: E402
 from upwell_engine.loading import load_engine  # noqa: E402
 from upwell_engine.messages import Request  # noqa: E402
-from upwell_engine.models.architecture import read_architecture  # noqa: E402
+from upwell_engine.models.config import read_architecture  # noqa: E402
+from upwell_engine.models.decoder import Decoder  # noqa: E402
 from upwell_engine.runtime.devices import find_gpu, using  # noqa: E402
-from upwell_engine.runtime.memory import weight_bytes  # noqa: E402
 from upwell_engine.settings import EngineSettings  # noqa: E402
 from upwell_engine.text.chat import ChatTokenizer  # noqa: E402
 
@@ -153,8 +153,8 @@ def measure(gpu: Gpu, settings: EngineSettings, shape: dict[str, int], sizes: Si
 
     # A step reads every weight but the embedding's. Attention's own work is not counted in our favour.
     table = model.vocab_size * model.hidden_size
-    bytes_per_step = sum(weight_bytes(model, settings.quantization)) - 2 * table
-    layer_weights = weight_bytes(model, None)[0] // 2
+    bytes_per_step = sum(Decoder(model).weight_bytes(settings.quantization)) - 2 * table
+    layer_weights = Decoder(model).weight_bytes(None)[0] // 2
     operations = 2 * sizes.batch * (layer_weights * (sizes.prompt + sizes.reply - 1) + table * sizes.reply)
     decode_rate, batched_rate = (sizes.reply - 1) / (last - first), sizes.batch * sizes.reply / batched
     return {

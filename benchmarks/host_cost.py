@@ -60,7 +60,7 @@ def prompts() -> list[list[int]]:
 def step_milliseconds() -> list[float]:
     tokenizer, context = Tokenizer(byte_tokenizer().backend_tokenizer), PROMPT + REPLY
     logits, pages = torch.empty(STREAMS, 259), STREAMS * context // PAGE
-    runner = Runner(NoDraw(), lambda batch: logits[: len(batch.logit_rows)], torch.empty(1, pages, 1), PAGE)
+    runner = Runner(NoDraw(), lambda batch: logits[: len(batch.logit_rows)], [torch.empty(1, pages, 1)], PAGE)
     intake = Intake(tokenizer, logits.shape[1], frozenset(), context, "max_model_len")
     engine = Engine(
         None, intake, Scheduler(pages, PAGE, STREAMS, 8192), runner, max_queue_size=0, plan_ahead=True

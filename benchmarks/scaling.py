@@ -23,7 +23,9 @@ from upwell_engine.engine import Engine
 from upwell_engine.kernels.cpu.buffers import huge_zeros
 from upwell_engine.loading import load_engine
 from upwell_engine.messages import Request
-from upwell_engine.models.architecture import Architecture, read_architecture
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.config import read_architecture
+from upwell_engine.models.decoder import Decoder
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.settings import EngineSettings
@@ -42,8 +44,7 @@ def prompt_of(length: int) -> list[int]:
 
 def int8_weight_bytes(model: Architecture) -> int:
     """One byte for each weight that a step reads. Scales are left out, so shares are understated."""
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    return model.hidden_size * (model.layers * (attention + 3 * model.mlp_size) + model.vocab_size)
+    return Decoder(model).weight_bytes(None)[0] // 2 + model.hidden_size * model.vocab_size
 
 
 def decode_step_seconds(engine: Engine, prompt: list[int], steps: int = 40) -> float:

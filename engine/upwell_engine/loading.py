@@ -2,25 +2,42 @@
 
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from upwell_engine.checkpoints.source import Source
-from upwell_engine.engine import Engine
+from upwell_engine.engine import Engine, Outputs
 from upwell_engine.errors import LoadError
 from upwell_engine.generation.job import Intake
 from upwell_engine.guard.screen import load_guard
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.messages import EngineInfo
-from upwell_engine.models.shards import split_model
-from upwell_engine.parallel.followers import Followers, LeadingEngine
+from upwell_engine.parallel.followers import Followers
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import device_of, find_gpu, using
-from upwell_engine.runtime.loader import Stage
+from upwell_engine.runtime.loader import ModelLoader
 from upwell_engine.settings import EngineSettings
 from upwell_engine.speculation.draft_model import DraftModel
 from upwell_engine.speculation.ngram import NgramDrafter
 from upwell_engine.speculation.speculator import Speculator
+
+
+class LeadingEngine(Engine):
+    """An engine that fails once a rank has died, be it busy or idle."""
+
+    def __init__(self, followers: Followers, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options, on_close=weakref.finalize(self, followers.close))
+        self._followers = followers
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._followers.raise_if_dead()
+        return super().wait(timeout)
+
+    def step(self) -> Outputs:
+        with self._followers.needed():
+            return super().step()
 
 
 def load_engine(settings: EngineSettings, source: Source | None = None) -> Engine:
@@ -38,12 +55,12 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     make_engine: Callable[..., Engine] = Engine
     with using(device_of(gpu)):
         if settings.tensor_parallel_size == 1:
-            stage = Stage(settings, [source, draft] if draft else [source], gpu, ALONE)
+            loaded = ModelLoader(settings, [source, draft] if draft else [source], gpu, ALONE)
         else:
-            stage, followers = _lead_ranks(settings, source, gpu)
+            loaded, followers = _lead_ranks(settings, source, gpu)
             make_engine = functools.partial(LeadingEngine, followers)
 
-    placement, (main, *drafting) = stage.placement, stage.models
+    placement, (main, *drafting) = loaded.placement, loaded.models
     limited_by, warnings = "max_model_len", list(placement.warnings)
     for part, reason in placement.fallbacks.items():
         warnings.append(f"the GPU's {part} failed the self-check and fell back to plain PyTorch: {reason}")
@@ -102,14 +119,14 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     )
 
 
-def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tuple[Stage, Followers]:
+def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tuple[ModelLoader, Followers]:
     # An impossible split is refused before any process starts.
-    split_model(source.model, settings.tensor_parallel_size)
+    source.build(settings.tensor_parallel_size)
     followers = Followers(replace(settings, model=str(source.checkpoint.path)))
     with followers.needed(LoadError):
-        stage = Stage(settings, [source], gpu, followers.join(device_of(gpu)))
-    stage.models[0].runner.tell_other_ranks = followers.send
-    return stage, followers
+        loaded = ModelLoader(settings, [source], gpu, followers.join(device_of(gpu)))
+    loaded.models[0].runner.tell_other_ranks = followers.send
+    return loaded, followers
 
 
 def _open_draft(settings: EngineSettings, target: Source) -> Source | None:

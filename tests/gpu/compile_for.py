@@ -18,24 +18,16 @@ from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import CASES, _products
+from upwell_engine.kernels.interface import HeadShape, Shapes
 from upwell_engine.kernels.reference import ACTIVATIONS
-from upwell_engine.models.families import FAMILIES
 
 CPU = torch.device("cpu")
 
 
 def shape(family, head_dim, hidden_size, activation, vocab_size):
-    return SimpleNamespace(
-        family=FAMILIES[family],
-        rope_frequencies=None if family == "gpt2" else True,
-        heads=8,
-        kv_heads=2,
-        head_dim=head_dim,
-        hidden_size=hidden_size,
-        mlp_size=2048,
-        activation=activation,
-        vocab_size=vocab_size,
-    )
+    gpt2 = family == "gpt2"
+    heads = HeadShape(8, 2, head_dim, has_rope=not gpt2, has_norms=family == "qwen3")
+    return Shapes(hidden_size, vocab_size, gpt2, {(2048 if gpt2 else 4096, activation, not gpt2)}, {heads})
 
 
 LLAMA = shape("llama", 128, 4096, "silu", 128256)

@@ -9,15 +9,13 @@ import torch
 
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from tests.support.engines import Driver, random_request, run_in_a_crowd
+from tests.support.models import loaded
 from tests.support.serving import serve, wait_for
 from upwell_client import Client, UpwellError
 from upwell_engine import EngineError, SamplingParams
 from upwell_engine.errors import LoadError
-from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.loading import Source, load_engine
 from upwell_engine.messages import Request
-from upwell_engine.models.weights import WeightLoader
-from upwell_engine.parallel.group import Group
 from upwell_engine.settings import EngineSettings
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -97,15 +95,17 @@ def test_three_ranks_share_a_kv_head_and_keep_tokens_the_same_in_any_batch(tmp_p
 
 def test_a_rank_holds_only_its_part_of_projections_that_are_stored_joined(tmp_path):
     source = Source.open(write_tiny_checkpoint(tmp_path, "gpt2"))
-    whole, first, second = (
-        WeightLoader(source.checkpoint, source.model, ReferenceKernels(), torch.float32, group).load()
-        for group in (Group(), Group(0, 2), Group(1, 2))
+    whole, first, second = loaded(source), loaded(source, 0, 2), loaded(source, 1, 2)
+    qkv = [part.layers[0].attention.qkv.packed.weight.view(3, 32, 64) for part in (first, second)]
+    assert torch.equal(torch.cat(qkv, dim=1).flatten(0, 1), whole.layers[0].attention.qkv.packed.weight)
+    assert torch.equal(
+        second.layers[1].mlp.down.packed.weight, whole.layers[1].mlp.down.packed.weight[:, 128:]
     )
-    qkv = [part.layers[0].qkv.weight.view(3, 32, 64) for part in (first, second)]
-    assert torch.equal(torch.cat(qkv, dim=1).flatten(0, 1), whole.layers[0].qkv.weight)
-    assert torch.equal(second.layers[1].mlp_out.weight, whole.layers[1].mlp_out.weight[:, 128:])
-    assert second.layers[1].mlp_out.bias is None
-    assert torch.equal(torch.cat([first.head.weight, second.head.weight])[:259], whole.head.weight)
+    assert second.layers[1].mlp.down.packed.bias is None
+    assert torch.equal(
+        torch.cat([first.embeddings.head.weight, second.embeddings.head.weight])[:259],
+        whole.embeddings.head.weight,
+    )
 
 
 def test_what_cannot_be_split_is_refused(tiny_llama):

@@ -45,7 +45,7 @@ class FakeModel:
 def fake_parts(pages=256, page_size=4, max_sequences=8, budget=64):
     model = FakeModel(pages, page_size)
     scheduler = Scheduler(pages, page_size, max_sequences, budget)
-    return scheduler, Runner(ReferenceKernels(), model, model.cache, page_size), model
+    return scheduler, Runner(ReferenceKernels(), model, [model.cache], page_size), model
 
 
 def fake_engine(pages=256, page_size=4, max_sequences=8, budget=64, max_queue_size=1000, **options):

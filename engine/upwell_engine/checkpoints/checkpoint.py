@@ -9,7 +9,7 @@ from torch import Tensor
 
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.quantization import Matrix
-from upwell_engine.models.architecture import read_json_object
+from upwell_engine.models.config import read_json_object
 
 # Buffers that older versions of transformers saved, and that follow from the config.
 DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
@@ -44,7 +44,7 @@ class Checkpoint:
         return FLOAT_TYPES[self._require(name, FLOAT_TYPES)]
 
     def read(self, name: str, *shape: int) -> Tensor:
-        """In floats, and in the shape that an unquantised folder has it in."""
+        """In floats. A layer's matrices may be stored turned, so read those with `matrix`."""
         self._require(name, FLOAT_TYPES)
         return self._checked(name, shape)
 

@@ -10,7 +10,10 @@ from upwell_engine.checkpoints.packed.awq import AwqCheckpoint
 from upwell_engine.checkpoints.packed.checkpoint import PackedCheckpoint, choice, refusal
 from upwell_engine.checkpoints.packed.compressed_tensors import CompressedTensorsCheckpoint
 from upwell_engine.checkpoints.packed.gptq import GptqCheckpoint
-from upwell_engine.models.architecture import Architecture, read_architecture, read_json_object
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.config import read_architecture, read_json_object
+from upwell_engine.models.decoder import Decoder
+from upwell_engine.models.protocol import Model
 from upwell_engine.text.chat import ChatTokenizer
 
 QUANT_METHODS: dict[str, type[PackedCheckpoint]] = {
@@ -33,6 +36,10 @@ class Source:
             return _open_gguf(path, chat_template)
         model = read_architecture(path)
         return cls(model, _open_folder(path, model), ChatTokenizer(path, chat_template))
+
+    def build(self, ranks: int = 1) -> Model:
+        """One rank's share, without its weights."""
+        return Decoder(self.model, ranks)
 
     @property
     def stored_dtype(self) -> str:

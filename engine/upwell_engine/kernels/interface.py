@@ -6,7 +6,7 @@ inputs in a fixed order, whatever else is in the batch and however the row's con
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -72,6 +72,25 @@ class Attention:
 
     Slots past a sequence's context hold stale values of other sequences, which need not be finite.
     """
+
+
+class HeadShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    has_rope: bool
+    has_norms: bool
+
+
+class Shapes(NamedTuple):
+    """What one rank of a model asks of the kernels, so that they can check themselves on it."""
+
+    hidden_size: int
+    vocab_size: int
+    norms_have_bias: bool
+    activations: set[tuple[int, Activation, bool]]
+    """Each one's width of input, its kind, and whether it is gated."""
+    attentions: set[HeadShape]
 
 
 @dataclass(frozen=True)

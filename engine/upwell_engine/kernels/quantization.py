@@ -159,6 +159,10 @@ def row_slices(outputs: int, inputs: int) -> Iterator[slice]:
     return (slice(start, min(start + step, outputs)) for start in range(0, outputs, step))
 
 
+def dense(matrix: Matrix) -> Tensor:
+    return matrix.dense() if isinstance(matrix, Quantized) else matrix
+
+
 def stack(parts: Iterable[Quantized], outputs: int) -> Quantized:
     """The parts' rows, then rows of zeros up to `outputs`. It holds one part at a time."""
     whole, filled = None, 0

@@ -1,75 +1,115 @@
-"""The forward pass of every family, on any kernels."""
+"""The `Model` of every family: embeddings, a stack of layers and an output head, on any kernels."""
 
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from upwell_engine.kernels.interface import Attention, Batch, Kernels, Packed
+from upwell_engine.errors import LoadError
+from upwell_engine.kernels.interface import Batch, Shapes
+from upwell_engine.kernels.quantization import Matrix, Quantized, stack
 from upwell_engine.models.architecture import Architecture
-from upwell_engine.models.shards import split_model
-from upwell_engine.models.weights import Joined, Weights
-from upwell_engine.parallel.group import ALONE, Group
+from upwell_engine.models.layers import DecoderLayer, Norm, SelfAttention
+from upwell_engine.models.linear import ColumnParallelLinear, Linear
+from upwell_engine.models.part import Part, WeightLoader
+
+HEAD = "lm_head.weight"
+BYTES_PER_WEIGHT = {None: 2, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 64}
+# Tensor cores are much slower on a width that is not a multiple of this.
+VOCABULARY_MULTIPLE = 16
 
 
-class Decoder:
-    def __init__(
-        self,
-        model: Architecture,
-        weights: Weights,
-        kernels: Kernels,
-        context: int,
-        pages: int,
-        page_size: int,
-        group: Group = ALONE,
-    ) -> None:
-        self._weights, self._kernels, self._group = weights, kernels, group
-        self._vocab_size = model.vocab_size
-        model = split_model(model, group.size)
-        self._own_vocab_size = model.vocab_size
-        self.cache = kernels.new_cache((model.layers, pages, 2, model.kv_heads, page_size, model.head_dim))
-        rope = model.rope_table(context)
-        if rope is not None:
-            rope = rope.to(kernels.device)
-        self._attention = [
-            Attention(
-                heads=model.heads,
-                kv_heads=model.kv_heads,
-                head_dim=model.head_dim,
-                scale=model.attention_scales[index],
-                window=model.windows[index],
-                rope=rope,
-                query_norm=layer.query_norm,
-                key_norm=layer.key_norm,
-                cache=self.cache[index],
-            )
-            for index, layer in enumerate(weights.layers)
+class Embeddings(Part):
+    """The tables of tokens and positions, and the output head. A rank keeps a run of the vocabulary."""
+
+    def __init__(self, model: Architecture, ranks: int) -> None:
+        self._model, self._tokens = model, f"{model.family.tokens}.weight"
+        padded = -(-model.vocab_size // (ranks * VOCABULARY_MULTIPLE)) * VOCABULARY_MULTIPLE
+        self.rows = padded if ranks > 1 else model.vocab_size
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The tables, but not the head."""
+        model = self._model
+        rows = {model.family.tokens: model.vocab_size, model.family.positions: model.context}
+        return {f"{name}.weight": (count, model.hidden_size) for name, count in rows.items() if name}
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        kernels, tied, shapes = self.kernels, self._model.tied_head, self.shapes()
+        shape = shapes.pop(self._tokens)
+        if tied and HEAD in loader.checkpoint:
+            # As in transformers, a head that was saved with other values outranks the config.
+            tied = torch.equal(*(loader.read(name, *shape).to(loader.dtype) for name in (HEAD, self._tokens)))
+        table = self._own_rows(loader, self._tokens if tied else HEAD)
+        self.head = kernels.pack_head(table, self._model.family.head_bears_int8)
+        if not tied:
+            del table
+            table = self._own_rows(loader, self._tokens)
+        self.tokens, self.positions = kernels.pack_embedding(table, self.head if tied else None), None
+        for name, shape in shapes.items():
+            self.positions = kernels.pack_embedding(loader.cast(loader.read(name, *shape)))
+
+    def _own_rows(self, loader: WeightLoader, name: str) -> Matrix:
+        rows, whole = self.rows, self._model.vocab_size
+        start = min(self.group.rank * rows, whole)
+        table = loader.checkpoint.matrix(name, whole, self._model.hidden_size)
+        own = loader.cast(table.narrow(0, start, min(rows, whole - start)))
+        if own.shape[0] == rows:
+            return own
+        return stack([own], rows) if isinstance(own, Quantized) else F.pad(own, (0, 0, 0, rows - len(own)))
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        if self.group.size == 1:
+            x = self.kernels.embed(batch.ids, self.tokens)
+        else:
+            x = self.kernels.embed(batch.ids % self.rows, self.tokens)
+            x = self.group.sum(x.masked_fill_((batch.ids // self.rows != self.group.rank)[:, None], 0))
+        return x, None if self.positions is None else self.kernels.embed(batch.positions, self.positions)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.group.join_columns(self.kernels.linear(x, self.head), self._model.vocab_size)
+
+
+class Decoder(Part):
+    def __init__(self, model: Architecture, ranks: int = 1) -> None:
+        self._model, self._ranks, self.context = model, ranks, model.context
+        # The largest matrices load first, while there is the most room for their file and packed forms.
+        self.embeddings = Embeddings(model, ranks)
+        self.layers = [DecoderLayer(model, index) for index in range(model.layers)]
+        self.final_norm = Norm(model, model.family.final_norm)
+        self._require_split()
+        self.cache_specs = [layer.attention.cache_spec(ranks) for layer in self.layers]
+        columns = self.find(ColumnParallelLinear)
+        self.kernel_shapes = Shapes(
+            model.hidden_size,
+            model.vocab_size,
+            model.family.norms_have_bias,
+            {(each.width(ranks), each.activation, each.gated) for each in columns if each.activation},
+            {each.head_shape(ranks) for each in self.find(SelfAttention)},
+        )
+
+    def _require_split(self) -> None:
+        widths = dict.fromkeys(width for linear in self.find(Linear) for width in linear.widths)
+        valid = [
+            size for size in range(1, self._model.heads + 1) if all(each.splits(size) for each in widths)
         ]
+        if self._ranks not in valid:
+            listed = ", ".join(f"{each.count} {each.units}" for each in widths)
+            raise LoadError(
+                f"tensor_parallel_size {self._ranks} cannot split {listed}; "
+                f"the valid sizes are {', '.join(map(str, valid))}"
+            )
 
-    def forward(self, batch: Batch) -> Tensor:
-        kernels, weights, group = self._kernels, self._weights, self._group
-        x = self._embed(batch.ids)
-        residual = None if weights.positions is None else kernels.embed(batch.positions, weights.positions)
-        for layer, attention in zip(weights.layers, self._attention, strict=True):
-            x, residual = kernels.add_norm(x, residual, layer.attention_norm)
-            query = kernels.rope_and_store(self._spread(x, layer.qkv), attention, batch)
-            x = kernels.attend(query, attention, batch)
-            if layer is weights.layers[-1]:
-                # Every K and V is written by now, so only the rows that give logits still matter.
-                x = kernels.take_rows(x, batch.logit_rows)
-                residual = kernels.take_rows(residual, batch.logit_rows)
-            x = group.sum(kernels.linear(x, layer.attention_out))
-            x, residual = kernels.add_norm(x, residual, layer.mlp_norm)
-            x = group.sum(kernels.linear(self._spread(x, layer.mlp_in), layer.mlp_out))
-        x, _ = kernels.add_norm(x, residual, weights.final_norm)
-        return group.join_columns(kernels.linear(x, weights.head), self._vocab_size)
+    def weight_bytes(self, quantization: str | None) -> tuple[int, int]:
+        model = self._model
+        weights = sum(each.width(self._ranks) * each.hidden_size for each in self.find(Linear))
+        head = "int8" if quantization and model.family.head_bears_int8 else None
+        per_row = (BYTES_PER_WEIGHT[head] + (0 if model.tied_head else 2)) * model.hidden_size
+        return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row)
 
-    def _spread(self, x: Tensor, weights: Packed) -> Tensor:
-        if isinstance(weights, Joined):
-            left, right = self._spread(x, weights.left), self._spread(x, weights.right)
-            return self._kernels.join(left, right, weights.multiply)
-        return self._kernels.linear(x, weights)
-
-    def _embed(self, ids: Tensor) -> Tensor:
-        if self._group.size == 1:
-            return self._kernels.embed(ids, self._weights.tokens)
-        x = self._kernels.embed(ids % self._own_vocab_size, self._weights.tokens)
-        elsewhere = ids // self._own_vocab_size != self._group.rank
-        return self._group.sum(x.masked_fill_(elsewhere[:, None], 0))
+    def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        x, residual = self.embeddings(batch)
+        for layer, pages in zip(self.layers, cache, strict=True):
+            x, residual = layer(x, residual, batch, pages)
+        return self.embeddings.logits(self.final_norm(x, residual)[0])

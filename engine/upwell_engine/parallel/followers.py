@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from upwell_engine.engine import Engine, Outputs
 from upwell_engine.errors import EngineError, LoadError
 from upwell_engine.parallel import group
 from upwell_engine.settings import EngineSettings
@@ -120,19 +118,3 @@ class Followers:
             print(f"upwell: {self._death}, and rank 0 is stuck waiting for it", file=sys.stderr, flush=True)
             os._exit(1)
         self._in_use.release()
-
-
-class LeadingEngine(Engine):
-    """An engine that fails once a rank has died, be it busy or idle."""
-
-    def __init__(self, followers: Followers, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options, on_close=weakref.finalize(self, followers.close))
-        self._followers = followers
-
-    def wait(self, timeout: float | None = None) -> bool:
-        self._followers.raise_if_dead()
-        return super().wait(timeout)
-
-    def step(self) -> Outputs:
-        with self._followers.needed():
-            return super().step()

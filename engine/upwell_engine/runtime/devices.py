@@ -14,7 +14,7 @@ from upwell_engine.kernels.gpu import hardware
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import Kernels
 from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.protocol import Model
 from upwell_engine.parallel.group import Group
 from upwell_engine.runtime import host
 from upwell_engine.settings import EngineSettings
@@ -106,7 +106,7 @@ def place_on_cpu(settings: EngineSettings, stored_dtype: str, group: Group) -> P
 
 
 def place_on_gpu(
-    settings: EngineSettings, stored_dtype: str, group: Group, gpu: Gpu, models: list[Architecture]
+    settings: EngineSettings, stored_dtype: str, group: Group, gpu: Gpu, models: list[Model]
 ) -> Placement:
     # Imported late: a CPU build of PyTorch comes without the Triton language.
     from upwell_engine.kernels.gpu.kernels import GpuKernels
@@ -125,7 +125,7 @@ def place_on_gpu(
         fallbacks=fallbacks,
     )
     for model in models:
-        check_kernels(kernels, model)
+        check_kernels(kernels, model.kernel_shapes)
     warnings = []
     if dtype == "float16" and stored_dtype == "bfloat16":
         warnings.append("this bfloat16 model runs in float16, which clips activations at 65504")

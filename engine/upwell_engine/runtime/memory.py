@@ -2,30 +2,18 @@
 
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu.hardware import Gpu
-from upwell_engine.models.architecture import Architecture
 from upwell_engine.settings import EngineSettings
 
 GIB = 2**30
 # Never spent, even at a utilisation of 1: the driver takes memory when a kernel is first launched.
 SPARE_BYTES = 256 * 2**20
-BYTES_PER_WEIGHT = {None: 2, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 64}
-
-
-def weight_bytes(model: Architecture, quantization: str | None) -> tuple[int, int]:
-    """Of the layers' matrices, which can be offloaded, and of the embedding and the output layer."""
-    attention = 2 * (model.heads + model.kv_heads) * model.head_dim
-    mlp = (len(model.family.mlp_in) + 1) * model.mlp_size
-    layers = model.layers * model.hidden_size * (attention + mlp) * BYTES_PER_WEIGHT[quantization]
-    head = "int8" if quantization and model.family.head_bears_int8 else None
-    per_entry = BYTES_PER_WEIGHT[head] + (0 if model.tied_head else 2)
-    return int(layers), int(model.vocab_size * model.hidden_size * per_entry)
 
 
 class MemoryBudget:
     """Make it before loading anything. Memory that other processes hold does not count against our share."""
 
     def __init__(self, gpu: Gpu, settings: EngineSettings, sizes: list[tuple[int, int]]) -> None:
-        """`sizes` has each model's, as `weight_bytes` gives them."""
+        """`sizes` has each model's, as `Model.weight_bytes` gives them."""
         self._gpu, self._settings = gpu, settings
         gpu.release_unused_memory()
         self._free, self._total = gpu.memory()

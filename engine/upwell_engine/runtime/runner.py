@@ -27,12 +27,12 @@ HEADER_LENGTH = 9
 
 class Runner:
     def __init__(
-        self, kernels: Kernels, forward: Forward, cache: Tensor, page_size: int, group: Group = ALONE
+        self, kernels: Kernels, forward: Forward, pools: list[Tensor], page_size: int, group: Group = ALONE
     ) -> None:
-        """`cache` is [layers, pages, ...]."""
+        """Each pool is [layers, pages, ...]."""
         self._kernels, self._forward, self._page_size, self._group = kernels, forward, page_size, group
         # As bytes, because PyTorch cannot index fp8 on every device.
-        self._pages = cache.view(torch.uint8)
+        self._pools = [pool.view(torch.uint8) for pool in pools]
         self._previous_tokens = torch.empty(0)
         self.tell_other_ranks: Callable[[Packet], None] = lambda packet: None
 
@@ -88,7 +88,8 @@ class Runner:
         parts = to_device(packet[HEADER_LENGTH:], self._kernels.device).split_with_sizes(lengths)
         ids, positions, slots, offsets, ends, table, logit_rows, copies = parts
         if lengths[-1]:
-            self._pages[:, copies[1::2]] = self._pages[:, copies[::2]]
+            for pool in self._pools:
+                pool[:, copies[1::2]] = pool[:, copies[::2]]
         if has_pending_ids:
             if self._group.rank == 0:
                 ids = torch.where(ids < 0, self._previous_tokens[(-1 - ids).clamp_(min=0)], ids)

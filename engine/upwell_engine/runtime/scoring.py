@@ -9,7 +9,7 @@ from torch import Tensor
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import device_of, find_gpu, using
-from upwell_engine.runtime.loader import Stage
+from upwell_engine.runtime.loader import ModelLoader
 from upwell_engine.scheduler.step import Step
 from upwell_engine.settings import EngineSettings
 
@@ -30,7 +30,7 @@ class Scorer:
         )
         gpu = find_gpu(settings)
         with using(device_of(gpu)):
-            self._runner = Stage(settings, [source], gpu, ALONE).models[0].runner
+            self._runner = ModelLoader(settings, [source], gpu, ALONE).models[0].runner
         self._page_table = np.arange(pages, dtype=np.int32).tobytes()
 
     def logits(self, ids: list[int], first: int) -> Iterator[Tensor]:

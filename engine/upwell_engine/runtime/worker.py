@@ -15,7 +15,7 @@ from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import EngineError
 from upwell_engine.parallel import group
 from upwell_engine.runtime.devices import device_of, find_gpu, using
-from upwell_engine.runtime.loader import Stage
+from upwell_engine.runtime.loader import ModelLoader
 from upwell_engine.settings import EngineSettings
 
 
@@ -30,7 +30,7 @@ def follow(rank: int, port: int, leader: Connection) -> None:
         store = group.reach_rendezvous(port, size)
         leader.send_bytes(b"ready")
         ranks = group.join(store, rank, size, device, settings.deterministic)
-        runner = Stage(settings, [source], gpu, ranks).models[0].runner
+        runner = ModelLoader(settings, [source], gpu, ranks).models[0].runner
         while True:
             runner.follow(np.frombuffer(messages.get(), np.int32))
 

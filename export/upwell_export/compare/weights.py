@@ -6,13 +6,15 @@ import torch
 from torch import Tensor
 
 from upwell_engine.checkpoints.source import Source
+from upwell_engine.kernels.quantization import dense
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.layers import DecoderLayer
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import find_gpu, place_on_cpu
 from upwell_engine.settings import EngineSettings
 from upwell_export.compare.results import Weights
-from upwell_export.compression.layers import linear_shapes
+from upwell_export.compression.layers import dense_parts, linear_shapes
 from upwell_export.compression.progress import progress
 
 Layer = dict[str, Tensor]
@@ -30,7 +32,7 @@ def examine_weights(variants: Sequence[tuple[EngineSettings, Source]]) -> list[W
     """The first variant is the reference."""
     readers = [Reader(*variant) for variant in variants]
     model = readers[0].model
-    middle = readers[0].layer(model.layers // 2)[model.family.mlp_out]
+    middle = readers[0].layer(model.layers // 2)[readers[0].mlp.down.name]
     bound = DEVIATIONS_SHOWN * middle.nan_to_num(0, 0, 0).std().item() or 1.0
     return [_examine(reader, readers[0], bound) for reader in readers]
 
@@ -40,22 +42,23 @@ class Reader:
 
     def __init__(self, settings: EngineSettings, source: Source) -> None:
         self.name, self.model, self._checkpoint = settings.model, source.model, source.checkpoint
+        self.attention, self.mlp = dense_parts(DecoderLayer(self.model, 0))
         self._round = _rounding(settings, source)
 
     def norms(self, index: int) -> Layer:
-        family = self.model.family
+        family, size = self.model.family, self.model.hidden_size
         names = (family.attention_norm, family.mlp_norm)
-        return {name: self._read(index, name, self.model.hidden_size).float() for name in names}
+        return {name: self._checkpoint.read(self._weight(index, name), size).float() for name in names}
 
     def layer(self, index: int) -> Layer:
         layer, turned = self.norms(index), self.model.family.inputs_first
         for name, shape in linear_shapes(self.model).items():
-            stored = self._read(index, name, *shape[::-1]).T if turned else self._read(index, name, *shape)
+            stored = dense(self._checkpoint.matrix(self._weight(index, name), *shape, turned))
             layer[name] = torch.empty(shape).copy_(self._round(stored))
         return layer
 
-    def _read(self, index: int, name: str, *shape: int) -> Tensor:
-        return self._checkpoint.read(f"{self.model.family.layer.format(index)}{name}.weight", *shape)
+    def _weight(self, index: int, name: str) -> str:
+        return f"{self.model.family.layer.format(index)}{name}.weight"
 
 
 def _rounding(settings: EngineSettings, source: Source) -> Rounding:
@@ -79,8 +82,8 @@ def _rounding(settings: EngineSettings, source: Source) -> Rounding:
 
 
 def _examine(reader: Reader, reference: Reader, bound: float) -> Weights:
-    model, family = reader.model, reader.model.family
-    parts = ((*family.qkv, family.attention_out), (*family.mlp_in, family.mlp_out))
+    model, attention, mlp = reader.model, reader.attention, reader.mlp
+    parts = (attention.qkv.names + attention.output.names, mlp.up.names + mlp.down.names)
     errors: list[list[float] | None] = [
         [] if _alike(model, reference.model, part) else None for part in parts
     ]
@@ -99,7 +102,7 @@ def _examine(reader: Reader, reference: Reader, bound: float) -> Weights:
             continue
         expected = layer if reader is reference else reference.layer(index)
         if rescaled:
-            _scale_back(layer, expected, model)
+            _scale_back(layer, expected, reader)
         for part, found in zip(parts, errors, strict=True):
             if found is not None:
                 distance = torch.stack([layer[name].dist(expected[name]) for name in part]).norm()
@@ -122,14 +125,14 @@ def _norms_differ(reader: Reader, reference: Reader) -> bool:
     )
 
 
-def _scale_back(layer: Layer, reference: Layer, model: Architecture) -> None:
+def _scale_back(layer: Layer, reference: Layer, reader: Reader) -> None:
     """Methods such as AWQ scale a channel up in one tensor and down in the one before, which is no error.
 
     This moves such factors back. The layer that results computes the same function.
     """
-    family = model.family
-    for norm, readers in ((family.attention_norm, family.qkv), (family.mlp_norm, family.mlp_in)):
-        for name in readers:
+    model, attention, mlp = reader.model, reader.attention, reader.mlp
+    for norm, linear in ((model.family.attention_norm, attention.qkv), (model.family.mlp_norm, mlp.up)):
+        for name in linear.names:
             layer[name] *= (layer[norm] / reference[norm]).nan_to_num(1, 1, 1)
 
     def take_row_factors(name: str, rows: int) -> Tensor:
@@ -139,10 +142,10 @@ def _scale_back(layer: Layer, reference: Layer, model: Architecture) -> None:
         ours /= factors[:, None]
         return factors
 
-    values, up = family.qkv[-1], family.mlp_in[-1]
+    values, up = attention.qkv.names[-1], mlp.up.names[-1]
     if layer[values].shape == reference[values].shape:
         by_head = take_row_factors(values, model.kv_heads * model.head_dim).view(model.kv_heads, -1)
-        layer[family.attention_out] *= by_head.repeat_interleave(model.heads // model.kv_heads, 0).flatten()
+        layer[attention.output.name] *= by_head.repeat_interleave(model.heads // model.kv_heads, 0).flatten()
     # Without a gate, the activation stands between the two matrices.
-    if len(family.mlp_in) == 2 and layer[up].shape == reference[up].shape:
-        layer[family.mlp_out] *= take_row_factors(up, model.mlp_size)
+    if mlp.up.gated and layer[up].shape == reference[up].shape:
+        layer[mlp.down.name] *= take_row_factors(up, model.mlp_size)

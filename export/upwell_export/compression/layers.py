@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,12 +12,13 @@ from upwell_engine.checkpoints.checkpoint import Checkpoint
 from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.source import quantization_settings
 from upwell_engine.errors import LoadError
-from upwell_engine.models.architecture import Architecture, read_architecture, read_json_object
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.config import read_architecture, read_json_object
+from upwell_engine.models.decoder import HEAD, Decoder
+from upwell_engine.models.layers import DecoderLayer, DenseMlp, SelfAttention
 from upwell_engine.text.chat import ChatTokenizer
 from upwell_export.compression.progress import progress
 from upwell_export.errors import ExportError
-
-HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -27,18 +29,24 @@ class Layer:
     """Float32 copies, by names such as `mlp.up_proj.weight`. Every matrix is [outputs, inputs]."""
 
     @property
+    def parts(self) -> DecoderLayer:
+        return DecoderLayer(self.architecture, self.index)
+
+    @property
     def prefix(self) -> str:
-        family = self.architecture.family
-        return family.root + family.layer.format(self.index)
+        return self.architecture.family.root + self.parts.prefix
+
+    def matrices(self) -> dict[str, Tensor]:
+        return {name: self.tensors[f"{name}.weight"] for name in self.parts.matrices()}
 
     def copy(self) -> "Layer":
         return replace(self, tensors={name: tensor.clone() for name, tensor in self.tensors.items()})
 
     def stored(self, dtype: torch.dtype) -> dict[str, Tensor]:
         """The tensors as a checkpoint names them and lays them out."""
-        turned = self.architecture.family.inputs_first
+        turned, prefix = self.architecture.family.inputs_first, self.prefix
         return {
-            self.prefix + name: (tensor.t() if turned else tensor).to(dtype)
+            prefix + name: (tensor.t() if turned else tensor).to(dtype)
             for name, tensor in self.tensors.items()
         }
 
@@ -50,11 +58,13 @@ class LayeredModel:
             self.folder = _float_checkpoint(name)
             self.config = read_json_object(self.folder / "config.json")
             self.architecture = read_architecture(self.folder)
+            self.parts = Decoder(self.architecture)
             self.tokenizer = ChatTokenizer(self.folder, None)
             self._checkpoint = Checkpoint(self.folder, self.architecture.family.root)
             self.dtype = next(iter(self.outside_layers().values())).dtype
-            for index in range(self.architecture.layers):
-                self._views(index)
+            for layer in self.parts.layers:
+                dense_parts(layer)
+                self._views(layer)
             self._checkpoint.refuse_unread()
         except LoadError as error:
             raise ExportError(str(error)) from error
@@ -62,21 +72,17 @@ class LayeredModel:
     def outside_layers(self) -> dict[str, Tensor]:
         """Views of the embeddings, the final norm and any untied head, as a checkpoint names them."""
         model, family, read = self.architecture, self.architecture.family, self._checkpoint.read
-        table = (model.vocab_size, model.hidden_size)
-        shapes = {f"{family.tokens}.weight": table} | _norm_shapes(
-            model, family.final_norm, model.hidden_size
-        )
-        if family.positions:
-            shapes[f"{family.positions}.weight"] = (model.context, model.hidden_size)
+        shapes = self.parts.embeddings.shapes() | self.parts.final_norm.shapes()
         tensors = {family.root + name: read(name, *shape) for name, shape in shapes.items()}
         if not model.tied_head or HEAD in self._checkpoint:
-            head = read(HEAD, *table)
+            head = read(HEAD, model.vocab_size, model.hidden_size)
             if not model.tied_head or not torch.equal(head, tensors[f"{family.root}{family.tokens}.weight"]):
                 tensors[HEAD] = head
         return tensors
 
     def layer(self, index: int) -> Layer:
-        tensors = {name: torch.empty(view.shape).copy_(view) for name, view in self._views(index).items()}
+        views = self._views(self.parts.layers[index])
+        tensors = {name: torch.empty(view.shape).copy_(view) for name, view in views.items()}
         layer = Layer(self.architecture, index, tensors)
         for name, tensor in tensors.items():
             if not tensor.sum().isfinite():
@@ -88,47 +94,24 @@ class LayeredModel:
         for index in progress(range(self.architecture.layers), description, unit="layer"):
             yield self.layer(index)
 
-    def _views(self, index: int) -> dict[str, Tensor]:
-        family, read = self.architecture.family, self._checkpoint.read
-        prefix = family.layer.format(index)
+    def _views(self, layer: DecoderLayer) -> dict[str, Tensor]:
+        turned, read = self.architecture.family.inputs_first, self._checkpoint.read
         return {
-            name: read(prefix + name, *shape[::-1]).t()
-            if family.inputs_first
-            else read(prefix + name, *shape)
-            for name, shape in _layer_shapes(self.architecture).items()
+            name: read(layer.prefix + name, *shape[::-1]).t() if turned else read(layer.prefix + name, *shape)
+            for name, shape in layer.shapes().items()
         }
 
 
+def dense_parts(layer: DecoderLayer) -> tuple[SelfAttention, DenseMlp]:
+    """The methods assume that every token passes through every matrix."""
+    for part, kind in (layer.attention, SelfAttention), (layer.mlp, DenseMlp):
+        if not isinstance(part, kind):
+            raise ExportError(f"Upwell cannot compress or compare layers with {type(part).__name__}.")
+    return layer.attention, cast(DenseMlp, layer.mlp)
+
+
 def linear_shapes(model: Architecture) -> dict[str, tuple[int, int]]:
-    """(outputs, inputs) of each linear layer in a layer, by names such as `mlp.up_proj`."""
-    family, hidden = model.family, model.hidden_size
-    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
-    widths = [queries, keys, keys] if len(family.qkv) == 3 else [queries + 2 * keys]
-    return {
-        **{name: (width, hidden) for name, width in zip(family.qkv, widths, strict=True)},
-        family.attention_out: (hidden, queries),
-        **dict.fromkeys(family.mlp_in, (model.mlp_size, hidden)),
-        family.mlp_out: (hidden, model.mlp_size),
-    }
-
-
-def _layer_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    family = model.family
-    shapes = _norm_shapes(model, family.attention_norm, model.hidden_size)
-    shapes |= _norm_shapes(model, family.mlp_norm, model.hidden_size)
-    for name in family.query_key_norms or ():
-        shapes |= _norm_shapes(model, name, model.head_dim)
-    biased = dict.fromkeys(family.qkv, model.qkv_bias) | {family.attention_out: model.attention_out_bias}
-    for name, shape in linear_shapes(model).items():
-        shapes[f"{name}.weight"] = shape
-        if biased.get(name, model.mlp_bias):
-            shapes[f"{name}.bias"] = shape[:1]
-    return shapes
-
-
-def _norm_shapes(model: Architecture, name: str, size: int) -> dict[str, tuple[int, ...]]:
-    kinds = ("weight", "bias") if model.family.norms_have_bias else ("weight",)
-    return {f"{name}.{kind}": (size,) for kind in kinds}
+    return DecoderLayer(model, 0).matrices()
 
 
 def _float_checkpoint(name: str) -> Path:

@@ -6,23 +6,21 @@ for layer in model.layers("Pruning"):
         ...  # Change stage.weights in place. What follows sees the change.
 """
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import AutoModel
 
-from upwell_export.compression.layers import Layer, LayeredModel
+from upwell_export.compression.layers import Layer, LayeredModel, dense_parts
 
 TOKENS_AT_ONCE = 1024
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
 
 
 def matmul_dtype() -> torch.dtype:
@@ -61,82 +59,98 @@ class Stage:
         return (torch.stack(squares).sum(0) / len(self.inputs)).sqrt()
 
 
+class _Reached(Exception):
+    """Ends a layer's forward pass once a hook has what it came for."""
+
+
 class Stream:
+    """The residual stream of transformers' own model, which is given one layer's weights at a time."""
+
+    @torch.no_grad()
     def __init__(self, model: LayeredModel, tokens: Tensor) -> None:
         """`tokens` is [samples, length]."""
-        self._model, self._length, self._dtype = model.architecture, tokens.shape[1], matmul_dtype()
-        family, tables = self._model.family, model.outside_layers()
-        hidden = tables[f"{family.root}{family.tokens}.weight"][tokens].float()
-        if family.positions:
-            hidden += tables[f"{family.root}{family.positions}.weight"][: self._length]
-        self.hidden = hidden.flatten(0, 1)
-        """The residual stream so far, in float32: [tokens, hidden size]. It changes in place."""
-        self._rope = self._model.rope_table(self._length)
+        family, self._dtype = model.architecture.family, matmul_dtype()
+        network = _without_weights(model.architecture.config)
+        tables = {name.removeprefix(family.root): each for name, each in model.outside_layers().items()}
+        network.load_state_dict(tables, strict=False, assign=True)
+        self.final_norm = network.get_submodule(family.final_norm).float()
+        layers = [network.get_submodule(each.prefix.rstrip(".")) for each in model.parts.layers]
+        self._layers = copy.deepcopy(layers)
+        self._states = states = torch.empty(*tokens.shape, model.architecture.hidden_size)
+        self.hidden = states.flatten(0, 1)
+        """So far, in float32: [tokens, hidden size]. It changes in place."""
+
+        # With its layers left out, the model gives the embeddings, and each layer's mask and positions.
+        arguments: dict[int, Any] = {}
+        self._arguments = arguments
+
+        def note(index: int, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            arguments[index] = args, kwargs
+            return x
+
+        for index, layer in enumerate(layers):
+            layer.forward = partial(note, index)
+        for module in network.modules():
+            if isinstance(module, nn.Embedding):
+                module.register_forward_hook(lambda _module, _ids, rows: rows.float())
+        network.set_submodule(family.final_norm, nn.Identity())
+        for state, sample in zip(states, tokens, strict=True):
+            state.copy_(network(sample[None], use_cache=False)[0][0])
+
+    def advance(self, layer: Layer) -> None:
+        """Makes `hidden` the layer's output."""
+        self._run(layer.index, self._module(layer), self._states)
 
     def through(self, layer: Layer) -> Iterator[Stage]:
         """Yields the layer's four stages. Once it is exhausted, `hidden` is the layer's output."""
-        family = self._model.family
-        halves = [
-            (family.attention_norm, family.qkv, self._attend, family.attention_out),
-            (family.mlp_norm, family.mlp_in, self._activate, family.mlp_out),
-        ]
-        rows = max(1, TOKENS_AT_ONCE // self._length) * self._length
-        for norm, spreading, mix, collecting in halves:
-            inputs = torch.cat([self._norm(layer, norm, piece) for piece in self.hidden.split(rows)])
-            yield Stage({name: layer.tensors[f"{name}.weight"] for name in spreading}, inputs)
-            joined = self._joined(layer, spreading)
-            inputs = torch.cat([mix(layer, F.linear(piece, *joined)) for piece in inputs.split(rows)])
-            del joined
-            yield Stage({collecting: layer.tensors[f"{collecting}.weight"]}, inputs)
-            joined = self._joined(layer, (collecting,))
-            for residual, piece in zip(self.hidden.split(rows), inputs.split(rows), strict=True):
-                residual += F.linear(piece, *joined)
+        module, (attention, mlp) = self._module(layer), dense_parts(layer.parts)
 
-    def _joined(self, layer: Layer, names: tuple[str, ...]) -> list[Tensor]:
-        kinds = [kind for kind in ("weight", "bias") if f"{names[0]}.{kind}" in layer.tensors]
-        return [
-            torch.cat([layer.tensors[f"{name}.{kind}"].to(self._dtype) for name in names]) for kind in kinds
-        ]
+        def stage(names: tuple[str, ...]) -> Stage:
+            weights = {name: layer.tensors[f"{name}.weight"] for name in names}
+            inputs = torch.empty(*self._states.shape[:2], weights[names[0]].shape[1], dtype=self._dtype)
+            self._run(layer.index, module, inputs, until=names[0])
+            return Stage(weights, inputs.flatten(0, 1))
 
-    def _norm(self, layer: Layer, name: str, x: Tensor) -> Tensor:
-        weight, bias, eps = (
-            layer.tensors[f"{name}.weight"],
-            layer.tensors.get(f"{name}.bias"),
-            self._model.norm_eps,
-        )
-        if bias is None:
-            return F.rms_norm(x.float(), weight.shape, weight, eps).to(self._dtype)
-        return F.layer_norm(x.float(), weight.shape, weight, bias, eps).to(self._dtype)
+        yield stage(attention.qkv.names)
+        yield stage(attention.output.names)
+        # `hidden` takes in what attention adds, so from here on attention adds nothing.
+        self._run(layer.index, module, self._states, until=layer.parts.mlp_norm.name)
+        nothing = torch.zeros(()), None
+        module.get_submodule(attention.output.name.rpartition(".")[0]).forward = lambda *_, **__: nothing
+        yield stage(mlp.up.names)
+        yield stage(mlp.down.names)
+        self._run(layer.index, module, self._states)
 
-    def _attend(self, layer: Layer, qkv: Tensor) -> Tensor:
-        model, length = self._model, self._length
-        heads = qkv.view(-1, length, model.heads + 2 * model.kv_heads, model.head_dim).transpose(1, 2)
-        queries, keys, values = heads.split_with_sizes([model.heads, model.kv_heads, model.kv_heads], dim=1)
-        if norms := model.family.query_key_norms:
-            queries, keys = self._norm(layer, norms[0], queries), self._norm(layer, norms[1], keys)
-        window, visible = model.windows[layer.index], None
-        if window and window < length:
-            visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - window)
-        mixed = F.scaled_dot_product_attention(
-            self._rotate(queries),
-            self._rotate(keys),
-            values,
-            attn_mask=visible,
-            is_causal=visible is None,
-            scale=model.attention_scales[layer.index],
-            enable_gqa=True,
-        )
-        return mixed.transpose(1, 2).reshape(len(qkv), -1)
+    def _module(self, layer: Layer) -> Any:
+        """It shares the layer's tensors, and so sees changes to them."""
+        module, skipped = copy.deepcopy(self._layers[layer.index]), len(layer.prefix)
+        tensors = {name[skipped:]: tensor for name, tensor in layer.stored(torch.float32).items()}
+        module.load_state_dict(tensors, assign=True)
+        return module
 
-    def _rotate(self, heads: Tensor) -> Tensor:
-        if self._rope is None:
-            return heads
-        (cos, sin), (first, second) = self._rope.chunk(2, dim=-1), heads.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
+    @torch.no_grad()
+    def _run(self, index: int, module: Any, results: Tensor, until: str | None = None) -> None:
+        """Fills `results` with the layer's output, or with the input of its submodule `until`."""
 
-    def _activate(self, layer: Layer, projected: Tensor) -> Tensor:
-        activation = ACTIVATIONS[self._model.activation]
-        if len(self._model.family.mlp_in) == 1:
-            return activation(projected)
-        gate, gated = projected.chunk(2, dim=1)
-        return activation(gate) * gated
+        def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            result.copy_(inputs[0])
+            raise _Reached
+
+        (args, kwargs), samples = self._arguments[index], max(1, TOKENS_AT_ONCE // results.shape[1])
+        with (
+            module.get_submodule(until).register_forward_pre_hook(stop) if until else nullcontext(),
+            torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16),
+        ):
+            for piece, result in zip(self._states.split(samples), results.split(samples), strict=True):
+                with suppress(_Reached):
+                    result.copy_(module(piece, *args, **kwargs))
+
+
+def _without_weights(config: Any) -> Any:
+    """Unlike a model that is made on the meta device, it keeps its buffers, such as rope's frequencies."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return nn.Parameter(parameter.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):
+        return AutoModel.from_config(copy.deepcopy(config), dtype=torch.float32).eval()

@@ -10,7 +10,7 @@ import transformers
 from upwell_engine.checkpoints.checkpoint import Checkpoint as Weights
 from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.errors import LoadError
-from upwell_engine.models.architecture import read_json_object
+from upwell_engine.models.config import read_json_object
 from upwell_engine.runtime.host import memory_limit
 from upwell_export.compression.output import require_new
 from upwell_export.distill.checkpoint import SECONDS_BETWEEN_SAVES, open_checkpoint

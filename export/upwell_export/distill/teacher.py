@@ -1,10 +1,10 @@
 """A causal LM as a teacher. It is read one layer at a time, so its size hardly adds to the memory needed."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from upwell_export.compression.layers import HEAD, LayeredModel
+from upwell_engine.models.decoder import HEAD
+from upwell_export.compression.layers import LayeredModel
 from upwell_export.compression.walk import Stream, matmul_dtype
 from upwell_export.distill.recipe import Recipe
 
@@ -21,10 +21,8 @@ def centred(head: Tensor) -> Tensor:
 class Teacher:
     def __init__(self, model: LayeredModel, tokens: Tensor, recipe: Recipe) -> None:
         self._model, self._tokens, self._recipe = model, tokens, recipe
-        family, tables = model.architecture.family, model.outside_layers()
-        embeddings = tables[f"{family.root}{family.tokens}.weight"]
-        self.head = centred(tables.get(HEAD, embeddings))
-        self._norm = [tables.get(f"{family.root}{family.final_norm}.{kind}") for kind in ("weight", "bias")]
+        tables = model.outside_layers()
+        self.head = centred(tables.get(HEAD, next(iter(tables.values()))))
         self._ready: dict[int, Tensor] = {}
 
     def states(self, step: int) -> Tensor:
@@ -40,12 +38,7 @@ class Teacher:
 
     @torch.no_grad()
     def _read(self, tokens: Tensor) -> Tensor:
-        model, stream = self._model.architecture, Stream(self._model, tokens)
-        for index in range(model.layers):
-            for _ in stream.through(self._model.layer(index)):
-                pass
-        weight, bias = (None if each is None else each.float() for each in self._norm)
-        shape, eps = [model.hidden_size], model.norm_eps
-        if bias is None:
-            return F.rms_norm(stream.hidden, shape, weight, eps).to(self.head.dtype)
-        return F.layer_norm(stream.hidden, shape, weight, bias, eps).to(self.head.dtype)
+        stream = Stream(self._model, tokens)
+        for index in range(self._model.architecture.layers):
+            stream.advance(self._model.layer(index))
+        return stream.final_norm(stream.hidden).to(self.head.dtype)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from upwell_export.compression.layers import Layer
+from upwell_export.compression.layers import Layer, dense_parts
 from upwell_export.compression.solver import inverse_factor
 from upwell_export.errors import ExportError
 from upwell_export.prune.zeros import lowest, unit_diagonal
@@ -30,9 +30,9 @@ def narrower_width(width: int, share: float) -> int:
 
 def by_magnitude(layer: Layer, width: int) -> Tensor:
     """Marks the channels to keep. A channel's effect grows with the product of its weights' norms."""
-    family = layer.architecture.family
-    scores = layer.tensors[f"{family.mlp_out}.weight"].norm(dim=0)
-    for name in family.mlp_in:
+    _, mlp = dense_parts(layer.parts)
+    scores = layer.tensors[f"{mlp.down.name}.weight"].norm(dim=0)
+    for name in mlp.up.names:
         scores *= layer.tensors[f"{name}.weight"].norm(dim=1)
     return lowest(-scores, width)
 
@@ -66,8 +66,8 @@ def by_refitting(weight: Tensor, width: int, hessian: Tensor) -> Tensor:
 
 
 def narrowed(layer: Layer, kept: Tensor) -> Layer:
-    family, tensors = layer.architecture.family, dict(layer.tensors)
-    for name in tensors.keys() & {f"{name}.{kind}" for name in family.mlp_in for kind in ("weight", "bias")}:
+    (_, mlp), tensors = dense_parts(layer.parts), dict(layer.tensors)
+    for name in mlp.up.shapes():
         tensors[name] = tensors[name][kept]
-    tensors[f"{family.mlp_out}.weight"] = tensors[f"{family.mlp_out}.weight"][:, kept]
+    tensors[f"{mlp.down.name}.weight"] = tensors[f"{mlp.down.name}.weight"][:, kept]
     return replace(layer, tensors=tensors)

@@ -26,8 +26,7 @@ def least_influential(model: LayeredModel, tokens: Tensor, count: int) -> list[i
     stream, similarities = Stream(model, tokens), []
     for layer in model.layers("Ranking layers"):
         before = stream.hidden.clone()
-        for _ in stream.through(layer):
-            pass
+        stream.advance(layer)
         similarities.append(F.cosine_similarity(before, stream.hidden).mean().item())
     if not stream.hidden.isfinite().all():
         raise ExportError("The model's activations on the calibration text are not finite.")

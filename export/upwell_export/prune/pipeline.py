@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from upwell_export.compression.layers import Layer, LayeredModel, linear_shapes
+from upwell_export.compression.layers import Layer, LayeredModel, dense_parts, linear_shapes
 from upwell_export.compression.output import CheckpointWriter, new_output, require_new
 from upwell_export.compression.progress import progress
 from upwell_export.compression.samples import SAMPLES, tokens_to_walk
@@ -99,7 +99,7 @@ def _sparsify(
     zeroed = total = 0
     for layer in layers:
         writer.add(layer.stored(model.dtype))
-        for weight in _matrices(layer):
+        for weight in layer.matrices().values():
             zeroed, total = zeroed + int((weight == 0).sum()), total + weight.numel()
     writer.add(model.outside_layers())
     writer.finish(model.config, model.folder)
@@ -110,17 +110,15 @@ def _sparsify(
     ]
 
 
-def _matrices(layer: Layer) -> list[Tensor]:
-    return [layer.tensors[f"{name}.weight"] for name in linear_shapes(layer.architecture)]
-
-
 def _zeroed_by_magnitude(model: LayeredModel, sparsity: Sparsity, globally: bool) -> Iterator[Layer]:
     def read() -> Iterator[Tensor]:
-        return (weight for layer in model.layers("Finding the threshold") for weight in _matrices(layer))
+        return (
+            weight for layer in model.layers("Finding the threshold") for weight in layer.matrices().values()
+        )
 
     shares = iter(zeros.global_shares(read, float(sparsity))) if globally else None
     for layer in model.layers("Pruning"):
-        for weight in _matrices(layer):
+        for weight in layer.matrices().values():
             zeros.magnitude(weight, next(shares) if shares else sparsity)
         yield layer
 
@@ -168,8 +166,9 @@ def _shrink(
 def _kept_channels(layer: Layer, method: str, width: int, stream: Stream | None) -> Tensor:
     if stream is None:
         return channels.by_magnitude(layer, width)
+    down = dense_parts(layer.parts)[1].down.name
     for stage in stream.through(layer):
-        if (weight := stage.weights.get(layer.architecture.family.mlp_out)) is None:
+        if (weight := stage.weights.get(down)) is None:
             continue
         if method == "wanda":
             kept = channels.by_activation(weight, width, stage.input_norms())

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from upwell_engine.models.architecture import Architecture
-from upwell_export.compression.layers import Layer, LayeredModel
+from upwell_export.compression.layers import Layer, LayeredModel, dense_parts
 from upwell_export.compression.walk import Stream, matmul_dtype
 from upwell_export.errors import ExportError
 from upwell_export.quantize.grid import Grid, Rounded, Scheme
@@ -42,10 +41,10 @@ def rescale(
 ) -> None:
     """Changes the layer, and `hessian` with it."""
     model, reader = layer.architecture, next(iter(weights))
-    if not (maker := _maker(model, reader)) or not activity.any():
+    if not (maker := _maker(layer, reader)) or not activity.any():
         return
     # Query heads that share a value head must share its gains.
-    sharing = model.heads // model.kv_heads if reader == model.family.attention_out else 1
+    sharing = model.heads // model.kv_heads if reader == layer.parts.attention.output.name else 1
     shape = (-1, sharing, model.head_dim if sharing > 1 else 1)
     activity = activity.view(shape).mean(1, keepdim=True).expand(shape).flatten()
     gains = _best_gains(torch.cat(list(weights.values())), hessian, activity, scheme)
@@ -59,14 +58,14 @@ def rescale(
             tensor[-len(made) :].view(len(made), -1).div_(made[:, None])
 
 
-def _maker(model: Architecture, reader: str) -> str | None:
+def _maker(layer: Layer, reader: str) -> str | None:
     """The norm or matrix whose outputs scale `reader`'s inputs. An ungated MLP's activation allows none."""
-    family = model.family
+    attention, mlp = dense_parts(layer.parts)
     return {
-        family.qkv[0]: family.attention_norm,
-        family.attention_out: family.qkv[-1],
-        family.mlp_in[0]: family.mlp_norm,
-        family.mlp_out: family.mlp_in[1] if len(family.mlp_in) == 2 else None,
+        attention.qkv.names[0]: layer.parts.attention_norm.name,
+        attention.output.name: attention.qkv.names[-1],
+        mlp.up.names[0]: layer.parts.mlp_norm.name,
+        mlp.down.name: mlp.up.names[1] if mlp.up.gated else None,
     }[reader]
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 import gguf
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from upwell_engine.models.architecture import Architecture
 from upwell_export.compression.layers import Layer, LayeredModel
@@ -63,7 +62,7 @@ class GgufWriter:
             if tensor.dim() == 2:
                 tensor = _blocks(rounded[module], self._bits)
                 stored += tensor.nbytes
-            if self._kind == gguf.MODEL_ARCH.LLAMA and module in layer.architecture.family.qkv[:2]:
+            if self._kind == gguf.MODEL_ARCH.LLAMA and module in layer.parts.attention.qkv.names[:2]:
                 # Hugging Face's rope pairs a head's two halves, and llama.cpp's pairs neighbours.
                 halves = tensor.unflatten(0, (-1, 2, layer.architecture.head_dim // 2))
                 tensor = halves.transpose(1, 2).flatten(0, 2)
@@ -114,7 +113,7 @@ class GgufWriter:
 
     def _add_rope(self, frequencies: Tensor) -> None:
         file, model = self._file, self._model.architecture
-        rope = AutoConfig.for_model(**self._model.config).rope_parameters
+        rope = model.config.rope_parameters
         kind, base = rope["rope_type"], float(rope["rope_theta"])
         file.add_rope_dimension_count(model.head_dim)
         file.add_rope_freq_base(base)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from upwell_engine.models.linear import RowParallelLinear
 from upwell_export.compression.layers import Layer, LayeredModel
 from upwell_export.compression.solver import inverse_factor, solve
 from upwell_export.compression.walk import TOKENS_AT_ONCE, Stage, Stream, mean_product
@@ -16,13 +17,13 @@ from upwell_export.quantize.grid import Grid, Rounded, Scheme
 
 
 def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[Layer, dict[str, Rounded]]]:
-    family = model.architecture.family
+    adding = {linear.name for linear in model.parts.find(RowParallelLinear)}
     stream, original = Stream(model, tokens), Stream(model, tokens)
 
     def round_stage(stage: Stage, ideal: Stage) -> dict[str, Rounded]:
         """A function of its own, so that one stage's large buffers are gone before the next one's."""
         weight = torch.cat(list(stage.weights.values()))
-        if stage.weights.keys() & {family.attention_out, family.mlp_out}:
+        if stage.weights.keys() & adding:
             hessian, pull = _toward_residual(weight, stage, ideal, stream.hidden, original.hidden)
         else:
             hessian, pull = _toward_outputs(weight, stage.inputs, ideal.inputs)

@@ -89,9 +89,8 @@ def quantize(
 
 
 def _rtn(model: LayeredModel, scheme: Scheme) -> Iterator[tuple[Layer, dict[str, Rounded]]]:
-    names = linear_shapes(model.architecture)
     for layer in model.layers("Rounding"):
-        yield layer, {name: round_to_nearest(layer.tensors[f"{name}.weight"], scheme) for name in names}
+        yield layer, {name: round_to_nearest(weight, scheme) for name, weight in layer.matrices().items()}
 
 
 def _group_size(model: Architecture, wanted: int | None, as_gguf: bool) -> int:

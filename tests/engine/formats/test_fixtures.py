@@ -4,13 +4,11 @@ import pytest
 import torch
 
 from tests.support.foreign import copy_fixture, error_against_maker
+from tests.support.models import loaded
 from tests.support.serving import serve
 from upwell_client import Client
 from upwell_engine import LLM, SamplingParams
 from upwell_engine.checkpoints.source import Source
-from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.models.weights import WeightLoader
-from upwell_engine.parallel.group import Group
 from upwell_engine.runtime import devices
 
 # What the engine calls each, and the bits that it holds down_proj's codes in.
@@ -27,16 +25,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 ON_CPU = {"device": "cpu", "kv_cache_dtype": "float32"}
 
 
-def load(source, rank=0, size=1):
-    group = Group(rank, size)
-    return WeightLoader(source.checkpoint, source.model, ReferenceKernels(), torch.float32, group).load()
-
-
 @pytest.mark.parametrize("name", FIXTURES)
 def test_it_stays_quantised_and_gives_its_makers_logits(name, tmp_path, monkeypatch):
     path = copy_fixture(name, tmp_path)
     source = Source.open(str(path))
-    held = load(source).layers[0].mlp_out.weight
+    held = loaded(source).layers[0].mlp.down.packed.weight
     assert (source.checkpoint.quantization, getattr(held, "bits", None)) == FIXTURES[name]
     # The native kernels round activations to 8 bits, and the reference ones do not.
     assert error_against_maker(name, path, **ON_CPU) < 0.04
@@ -70,11 +63,11 @@ def test_quantization_rounds_only_what_is_in_floats(tmp_path):
 @pytest.mark.parametrize("name", ["llama-quantize", "auto-round-awq"])
 def test_two_ranks_hold_the_same_weights_between_them(name, tmp_path):
     source = Source.open(str(copy_fixture(name, tmp_path)))
-    whole, ranks = load(source), [load(source, rank, 2) for rank in (0, 1)]
-    halves = [rank.layers[0].mlp_out.weight.dense() for rank in ranks]
-    assert torch.equal(torch.cat(halves, dim=1), whole.layers[0].mlp_out.weight.dense())
-    tokens = torch.cat([rank.tokens[:] for rank in ranks])
-    assert torch.equal(tokens[: source.model.vocab_size], whole.tokens[:])
+    whole, ranks = loaded(source), [loaded(source, rank, 2) for rank in (0, 1)]
+    halves = [rank.layers[0].mlp.down.packed.weight.dense() for rank in ranks]
+    assert torch.equal(torch.cat(halves, dim=1), whole.layers[0].mlp.down.packed.weight.dense())
+    tokens = torch.cat([rank.embeddings.tokens[:] for rank in ranks])
+    assert torch.equal(tokens[: source.model.vocab_size], whole.embeddings.tokens[:])
 
 
 def test_a_gguf_file_is_served_by_a_relative_path_with_the_tokens_of_any_batch(tmp_path):

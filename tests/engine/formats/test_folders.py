@@ -7,12 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.foreign import copy_fixture, error_against_maker
+from tests.support.models import loaded
 from upwell_engine import LLM
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import LoadError
-from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.models.weights import WeightLoader
-from upwell_engine.parallel.group import Group
 
 GPTQ, AWQ, COMPRESSED = "auto-round-gptq", "auto-round-awq", "llm-compressor-packed"
 DOWN = "model.layers.0.mlp.down_proj"
@@ -121,11 +119,10 @@ def test_act_order_gives_each_input_its_own_group_and_is_split_in_floats(tmp_pat
     change_tensors(folder, g_idx=groups.int())
     source = Source.open(str(folder))
 
-    def held(group):
-        loader = WeightLoader(source.checkpoint, source.model, ReferenceKernels(), torch.float32, group)
-        return loader.load().layers[0].mlp_out.weight
+    def held(rank, ranks):
+        return loaded(source, rank, ranks).layers[0].mlp.down.packed.weight
 
-    assert torch.equal(held(Group()).dense(), expected)
+    assert torch.equal(held(0, 1).dense(), expected)
     assert source.checkpoint.conversions() == []
-    assert torch.equal(held(Group(1, 2)), expected[:, 64:])
+    assert torch.equal(held(1, 2), expected[:, 64:])
     assert "1 matrix from codes to float32, since ranks" in source.checkpoint.conversions()[0]

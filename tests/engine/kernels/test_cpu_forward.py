@@ -1,6 +1,7 @@
 """Whole forward passes: recorded and replayed, and invariant to the bit."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -8,11 +9,10 @@ from torch.testing import assert_close
 
 from tests.engine.kernels.batches import Paging, random_steps, same_bits
 from tests.support.checkpoints import SHAPES, write_tiny_checkpoint
+from tests.support.models import loaded
 from upwell_engine.kernels.interface import BatchLimits
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.loading import Source
-from upwell_engine.models.decoder import Decoder
-from upwell_engine.models.weights import WeightLoader
 
 # Most steps below are larger, so they also make the forward pass record itself again.
 LIMITS = BatchLimits(tokens=16, sequences=4, pages_per_sequence=32)
@@ -24,10 +24,9 @@ def source(request, tmp_path_factory):
 
 
 def forward_on(kernels, source, paging, dtype=torch.float32):
-    weights = WeightLoader(source.checkpoint, source.model, kernels, dtype).load()
-    decoder = Decoder(source.model, weights, kernels, 512, paging.pages, paging.page_size)
-    decoder.cache.fill_(torch.nan)
-    return decoder.forward
+    model = loaded(source, kernels=kernels, dtype=dtype)
+    shapes = [(paging.pages, *spec.page_shape(paging.page_size)) for spec in model.cache_specs]
+    return partial(model.forward, cache=[kernels.new_cache(shape).fill_(torch.nan) for shape in shapes])
 
 
 def test_it_matches_the_reference(cpu, source):

@@ -9,7 +9,7 @@ from tests.export.prune.support import FAMILIES, prose, tiny
 from tests.export.quantize.support import divergences
 from tests.support.checkpoints import load_reference
 from upwell_engine import LLM, SamplingParams
-from upwell_engine.models.architecture import read_architecture
+from upwell_engine.models.config import read_architecture
 from upwell_export import ExportError
 from upwell_export.prune.pipeline import prune
 from upwell_server.cli.prune import command

@@ -15,8 +15,9 @@ from upwell_engine.checkpoints.gguf.config import read_config
 from upwell_engine.checkpoints.gguf.header import Entry, Header
 from upwell_engine.checkpoints.gguf.vocabulary import end_tokens
 from upwell_engine.errors import LoadError
-from upwell_engine.kernels.quantization import Matrix, Quantized, row_slices, stack
-from upwell_engine.models.architecture import Architecture, build_architecture
+from upwell_engine.kernels.quantization import Matrix, dense, row_slices, stack
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.config import build_architecture
 
 ROPE_DIVISORS = "rope_freqs.weight"
 FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType}
@@ -54,10 +55,7 @@ class GgufCheckpoint(Checkpoint):
         return self._dtype_name
 
     def read(self, name: str, *shape: int) -> Tensor:
-        turned = self.model.family.stores_inputs_first(name) and len(shape) == 2
-        stored = self._load(name, shape[::-1] if turned else shape)
-        dense = stored.dense() if isinstance(stored, Quantized) else stored
-        return dense.T if turned else dense
+        return dense(self._load(name, shape))
 
     def matrix(self, name: str, outputs: int, inputs: int, inputs_first: bool = False) -> Matrix:
         return self._load(name, (outputs, inputs))

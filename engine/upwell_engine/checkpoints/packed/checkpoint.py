@@ -9,7 +9,7 @@ from torch import Tensor
 
 from upwell_engine.checkpoints.checkpoint import FLOAT_TYPES, Checkpoint
 from upwell_engine.errors import LoadError
-from upwell_engine.kernels.quantization import Matrix, Quantized
+from upwell_engine.kernels.quantization import Matrix, dense
 from upwell_engine.models.architecture import Architecture
 
 
@@ -39,10 +39,7 @@ class PackedCheckpoint(Checkpoint, ABC):
     def read(self, name: str, *shape: int) -> Tensor:
         if not self._scales_of(name):
             return super().read(name, *shape)
-        turned = self._family.stores_inputs_first(name)
-        matrix = self._unpack(name.removesuffix(".weight"), *(shape[::-1] if turned else shape))
-        dense = matrix.dense() if isinstance(matrix, Quantized) else matrix
-        return dense.T if turned else dense
+        return dense(self._unpack(name.removesuffix(".weight"), *shape))
 
     def matrix(self, name: str, outputs: int, inputs: int, inputs_first: bool = False) -> Matrix:
         if not self._scales_of(name):

@@ -13,13 +13,12 @@ from upwell_engine.kernels.gpu.attention import TALL_FROM_ROWS
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.matmul import tiles
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.interface import Attention, Batch, Forward
+from upwell_engine.kernels.interface import Attention, Batch, Forward, HeadShape, Shapes
 from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
 from upwell_engine.kernels.reference import Linear
 
 if TYPE_CHECKING:
     from upwell_engine.kernels.gpu.kernels import GpuKernels
-    from upwell_engine.models.architecture import Architecture
 
 Result = TypeVar("Result")
 # Of a row's length. bfloat16 rounds by up to 0.4%, and a wrong index or mask is off by far more.
@@ -71,7 +70,7 @@ def row_error(got: Tensor, expected: Tensor) -> float:
     return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
 
 
-def check_kernels(kernels: "GpuKernels", model: "Architecture") -> None:
+def check_kernels(kernels: "GpuKernels", model: Shapes) -> None:
     for part, cases in CASES.items():
         _check(kernels, part, functools.partial(cases, kernels, model))
 
@@ -114,18 +113,18 @@ def check_replay(kernels: "GpuKernels", graphed: GraphedForward, forward: Forwar
         raise ArithmeticError(f"a replay's logits are {error:.0%} away from the reference's")
 
 
-def _norms(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
-    norm = samples.norm(model.hidden_size, model.family.norms_have_bias)
+def _norms(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+    norm = samples.norm(model.hidden_size, model.norms_have_bias)
     for residual in (None, samples.normal(3, model.hidden_size)):
         yield from kernels.add_norm(samples.normal(3, model.hidden_size), residual, norm)
 
 
-def _activations(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
-    halves = len(model.family.mlp_in)
-    yield kernels.activate(samples.normal(3, halves * model.mlp_size), model.activation, halves == 2)
+def _activations(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+    for width, activation, gated in model.activations:
+        yield kernels.activate(samples.normal(3, width), activation, gated)
 
 
-def _matmuls(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+def _matmuls(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
     weight = samples.normal(48, model.hidden_size) / 8
     # With any quantisation the output layer is int8.
     methods = sorted({kernels.quantization, "int8"}) if kernels.quantization else []
@@ -139,42 +138,39 @@ def _products(kernels: "GpuKernels", matrix: Matrix, samples: Samples) -> Iterat
         yield kernels.linear(samples.normal(fewer + 1, matrix.shape[1]), Linear(matrix))
 
 
-def _layer(kernels: "GpuKernels", model: "Architecture", samples: Samples, batch: Batch) -> Attention:
-    kv_heads = min(2, model.kv_heads)
+def _layer(kernels: "GpuKernels", shape: HeadShape, samples: Samples, batch: Batch) -> Attention:
+    heads, kv_heads, head_dim, has_rope, has_norms = shape
+    few, dtype = min(2, kv_heads), kernels.cache_dtype
     return samples.attention(
-        batch,
-        kv_heads * (model.heads // model.kv_heads),
-        kv_heads,
-        model.head_dim,
-        kernels.cache_dtype,
-        has_rope=model.rope_frequencies is not None,
-        has_norms=model.family.query_key_norms is not None,
+        batch, few * heads // kv_heads, few, head_dim, dtype, has_rope=has_rope, has_norms=has_norms
     )
 
 
-def _ropes(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
-    batch = samples.batch([(13, 16), (31, 32)])
-    layer = _layer(kernels, model, samples, batch)
-    qkv = samples.normal(len(batch.ids), (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
-    yield kernels.rope_and_store(qkv, layer, batch)
-    yield layer.cache[1:]
+def _ropes(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+    for shape in model.attentions:
+        batch = samples.batch([(13, 16), (31, 32)])
+        layer = _layer(kernels, shape, samples, batch)
+        qkv = samples.normal(len(batch.ids), (layer.heads + 2 * layer.kv_heads) * layer.head_dim)
+        yield kernels.rope_and_store(qkv, layer, batch)
+        yield layer.cache[1:]
 
 
-def _attentions(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
-    long_enough_for_tall_tiles = 2 + TALL_FROM_ROWS * model.kv_heads // model.heads
-    for spans, window in ([(149, 150)], None), ([(5, 5 + long_enough_for_tall_tiles), (70, 71)], 40):
-        batch = samples.batch(spans)
-        layer = replace(_layer(kernels, model, samples, batch), window=window)
-        yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
+def _attentions(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+    for shape in model.attentions:
+        long_enough_for_tall_tiles = 2 + TALL_FROM_ROWS * shape.kv_heads // shape.heads
+        for spans, window in ([(149, 150)], None), ([(5, 5 + long_enough_for_tall_tiles), (70, 71)], 40):
+            batch = samples.batch(spans)
+            layer = replace(_layer(kernels, shape, samples, batch), window=window)
+            yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
 
 
-def _draws(kernels: "GpuKernels", model: "Architecture", samples: Samples) -> Iterator[Tensor]:
+def _draws(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
     draws = samples.draws([(0, 0, 1, 0), (1, 0, 1, 0), (4, 5, 1, 0), (4, 9, 0.5, 0), (4, 0, 1, 0.7)])
     tokens = kernels.sample(samples.normal(5, model.vocab_size, dtype=torch.float32), draws)
     yield torch.nn.functional.one_hot(tokens.long().cpu(), model.vocab_size)
 
 
-Cases = Callable[["GpuKernels", "Architecture", Samples], Iterator[Tensor]]
+Cases = Callable[["GpuKernels", Shapes, Samples], Iterator[Tensor]]
 CASES: dict[str, Cases] = {
     "norm": _norms,
     "activation": _activations,

@@ -1,0 +1,120 @@
+"""A decoder layer, and the norms, attention and MLPs that families compose it of."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from upwell_engine.kernels import interface
+from upwell_engine.kernels.interface import Batch, HeadShape
+from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.linear import ColumnParallelLinear, Linear, RowParallelLinear, Width
+from upwell_engine.models.part import Part, WeightLoader
+from upwell_engine.models.protocol import CacheSpec
+
+
+class Norm(Part):
+    def __init__(self, model: Architecture, name: str, size: int | None = None) -> None:
+        self.name, self._size, self._eps = name, size or model.hidden_size, model.norm_eps
+        self._kinds = ("weight", "bias") if model.family.norms_have_bias else ("weight",)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {f"{self.name}.{kind}": (self._size,) for kind in self._kinds}
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        stored = (loader.read(name, self._size) for name in self.shapes())
+        weight, *bias = (each.to(self.kernels.device, torch.float32, copy=True) for each in stored)
+        self.packed = interface.Norm(weight, bias[0] if bias else None, self._eps)
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.kernels.add_norm(x, residual, self.packed)
+
+
+class SelfAttention(Part):
+    def __init__(
+        self, model: Architecture, index: int, qkv: tuple[str, ...], output: str, norms: tuple[str, ...] = ()
+    ) -> None:
+        """`norms` are those of each query and key head."""
+        self._model, self._index = model, index
+        queries = Width(model.heads, "heads", model.head_dim)
+        keys = Width(model.kv_heads, "KV heads", model.head_dim, replicable=True)
+        self.norms = [Norm(model, name, model.head_dim) for name in norms]
+        self.qkv = ColumnParallelLinear(qkv, [queries, keys, keys], model.hidden_size, model.qkv_bias)
+        self.output = RowParallelLinear(output, queries, model.hidden_size, model.attention_out_bias)
+
+    def head_shape(self, ranks: int) -> HeadShape:
+        size, has_rope = self._model.head_dim, self._model.rope_frequencies is not None
+        heads, kv_heads, _ = (width.per_rank(ranks) // size for width in self.qkv.widths)
+        return HeadShape(heads, kv_heads, size, has_rope, bool(self.norms))
+
+    def cache_spec(self, ranks: int) -> CacheSpec:
+        return CacheSpec(
+            self.head_shape(ranks).kv_heads, self._model.head_dim, self._model.windows[self._index]
+        )
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        model, index, (heads, kv_heads, size, *_) = self._model, self._index, self.head_shape(self.group.size)
+        scale, window, rope = model.attention_scales[index], model.windows[index], self._rope(loader)
+        query, key = (norm.packed for norm in self.norms) if self.norms else (None, None)
+        self._over = partial(interface.Attention, heads, kv_heads, size, scale, window, rope, query, key)
+
+    def _rope(self, loader: WeightLoader) -> Tensor | None:
+        frequencies, gain = key = self._model.rope_frequencies, self._model.rope_gain
+        if frequencies is not None and key not in loader.shared:
+            angles = torch.arange(loader.context, dtype=torch.float32)[:, None] * frequencies
+            table = torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
+            loader.shared[key] = table.to(self.kernels.device)
+        return loader.shared.get(key)
+
+    def mix(self, x: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        """All that joins a token to others. `output` takes the result, and needs no other row."""
+        attention = self._over(pages)
+        return self.kernels.attend(
+            self.kernels.rope_and_store(self.qkv(x), attention, batch), attention, batch
+        )
+
+
+class DenseMlp(Part):
+    def __init__(self, model: Architecture, index: int, up: tuple[str, ...], down: str) -> None:
+        """Two names for `up` mean a gate, then what it gates."""
+        width, hidden = Width(model.mlp_size, "MLP channels"), model.hidden_size
+        self.up = ColumnParallelLinear(up, [width] * len(up), hidden, model.mlp_bias, model.activation)
+        self.down = RowParallelLinear(down, width, hidden, model.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x))
+
+
+class DecoderLayer(Part):
+    def __init__(self, model: Architecture, index: int) -> None:
+        family = model.family
+        self.prefix, self._inputs_first = family.layer.format(index), family.inputs_first
+        self._is_last = index == model.layers - 1
+        self.attention_norm = Norm(model, family.attention_norm)
+        self.attention = family.attention(model, index)
+        self.mlp_norm = Norm(model, family.mlp_norm)
+        self.mlp = family.mlp(model, index)
+
+    def matrices(self) -> dict[str, tuple[int, int]]:
+        """(outputs, inputs) of each linear layer, by names such as `mlp.up_proj`."""
+        return {name: shape for linear in self.find(Linear) for name, shape in linear.matrices.items()}
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(replace(loader, prefix=self.prefix, inputs_first=self._inputs_first))
+
+    def __call__(
+        self, x: Tensor, residual: Tensor | None, batch: Batch, pages: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The hidden state is x + residual, which the next norm adds up."""
+        x, residual = self.attention_norm(x, residual)
+        x = self.attention.mix(x, batch, pages)
+        if self._is_last:
+            # Every K and V is written by now, so only the rows that give logits still matter.
+            x = self.kernels.take_rows(x, batch.logit_rows)
+            residual = self.kernels.take_rows(residual, batch.logit_rows)
+        x = self.attention.output(x)
+        x, residual = self.mlp_norm(x, residual)
+        return self.mlp(x), residual

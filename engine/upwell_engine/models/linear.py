@@ -1,0 +1,157 @@
+"""Linear layers, and how tensor parallel splits them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from upwell_engine.kernels.interface import Activation, Packed
+from upwell_engine.kernels.memory import zeros_on_demand
+from upwell_engine.kernels.quantization import Matrix, Quantized, stack
+from upwell_engine.models.part import Part, WeightLoader
+from upwell_engine.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class Width:
+    """The side of a matrix that ranks split: `count` units, such as heads, of `size` numbers each."""
+
+    count: int
+    units: str
+    size: int = 1
+    replicable: bool = False
+    """With fewer units than ranks, neighbours hold copies of the same."""
+
+    def splits(self, ranks: int) -> bool:
+        return self.count % ranks == 0 or (self.replicable and ranks % self.count == 0)
+
+    def per_rank(self, ranks: int = 1) -> int:
+        return max(1, self.count // ranks) * self.size
+
+    def shard(self, matrix: Matrix, dimension: int, group: Group) -> Matrix:
+        first = group.rank * self.count // group.size
+        return matrix.narrow(dimension, first * self.size, self.per_rank(group.size))
+
+
+class Linear(Part):
+    def __init__(
+        self, matrices: dict[str, tuple[int, int]], widths: list[Width], hidden_size: int, bias: bool
+    ) -> None:
+        """`matrices` has (outputs, inputs) for each name, which lacks `.weight`."""
+        self.matrices, self.widths, self.hidden_size, self.bias = matrices, widths, hidden_size, bias
+        self.names = tuple(matrices)
+
+    def width(self, ranks: int) -> int:
+        return sum(width.per_rank(ranks) for width in self.widths)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        dims = {"weight": 2, "bias": 1} if self.bias else {"weight": 2}
+        return {
+            f"{name}.{kind}": shape[: dims[kind]] for name, shape in self.matrices.items() for kind in dims
+        }
+
+
+class Joined(NamedTuple):
+    """Projections that cannot be one matrix, because they are quantised in different ways."""
+
+    left: Packed
+    right: Packed
+    multiply: bool
+
+
+class ColumnParallelLinear(Linear):
+    """Projections of the hidden state, run as one. A rank keeps some of each one's outputs."""
+
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        widths: list[Width],
+        hidden_size: int,
+        bias: bool,
+        activation: Activation | None = None,
+    ) -> None:
+        """One name for several widths is stored joined. With an activation, two widths are gate and up."""
+        sizes = [width.per_rank() for width in widths]
+        stored = zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True)
+        super().__init__({name: (rows, hidden_size) for name, rows in stored}, widths, hidden_size, bias)
+        self.activation, self.gated = activation, activation is not None and len(widths) == 2
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        stored = self.matrices.items()
+        weights = self._shards([loader.matrix(name, *shape) for name, shape in stored])
+        biases = self._shards([loader.read(f"{name}.bias", rows) for name, (rows, _) in stored if self.bias])
+        self.packed = _pack(loader, weights, biases, self.activation, self.gated)
+
+    def _shards(self, tensors: list[Any]) -> list[Any]:
+        if not tensors or len(tensors) == 1 == self.group.size:
+            return tensors
+        if len(tensors) == 1:
+            sizes = [width.per_rank() for width in self.widths]
+            tensors = [tensors[0].narrow(0, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+        return [width.shard(each, 0, self.group) for each, width in zip(tensors, self.widths, strict=True)]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._project(x, self.packed)
+
+    def _project(self, x: Tensor, packed: Packed) -> Tensor:
+        if isinstance(packed, Joined):
+            left, right = self._project(x, packed.left), self._project(x, packed.right)
+            return self.kernels.join(left, right, packed.multiply)
+        return self.kernels.linear(x, packed)
+
+
+class RowParallelLinear(Linear):
+    """A projection to the hidden state. A rank keeps some inputs, and the ranks' results are summed."""
+
+    def __init__(self, name: str, width: Width, hidden_size: int, bias: bool) -> None:
+        super().__init__({name: (hidden_size, width.per_rank())}, [width], hidden_size, bias)
+        self.name = name
+
+    def load(self, loader: WeightLoader) -> None:
+        super().load(loader)
+        weight = loader.matrix(self.name, *self.matrices[self.name])
+        if isinstance(weight, Quantized) and not weight.can_split_inputs(self.width(self.group.size)):
+            how = (
+                f"codes to {str(loader.dtype).removeprefix('torch.')}, since ranks cannot share their groups"
+            )
+            after = self.hidden_size * self.width(1) * loader.dtype.itemsize
+            loader.checkpoint.converted(loader.prefix + self.name, how, weight.nbytes, after)
+            weight = weight.dense()
+        bias = loader.read(f"{self.name}.bias", self.hidden_size) if self.bias else None
+        own = loader.cast(self.widths[0].shard(weight, 1, self.group))
+        self.packed = self.kernels.pack_linear(own, bias if self.group.rank == 0 else None)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.group.sum(self.kernels.linear(x, self.packed))
+
+
+def _pack(
+    loader: WeightLoader,
+    weights: list[Matrix],
+    biases: list[Tensor],
+    activation: Activation | None = None,
+    gated: bool = False,
+) -> Packed:
+    if all(_can_stack(weights[0], other) for other in weights[1:]):
+        weight, bias = loader.cast(_stacked(weights)), _stacked(biases) if biases else None
+        return loader.kernels.pack_linear(weight, bias, activation=activation, gated=gated)
+    left = _pack(loader, weights[:-1], biases[:-1], activation)
+    return Joined(left, _pack(loader, weights[-1:], biases[-1:]), multiply=gated)
+
+
+def _can_stack(top: Matrix, bottom: Matrix) -> bool:
+    if isinstance(top, Quantized) and isinstance(bottom, Quantized):
+        return top.can_stack_on(bottom)
+    return isinstance(top, Tensor) and isinstance(bottom, Tensor)
+
+
+def _stacked(parts: list[Any]) -> Any:
+    if len(parts) == 1:
+        return parts[0]
+    rows = sum(part.shape[0] for part in parts)
+    if isinstance(parts[0], Quantized):
+        return stack(parts, rows)
+    # Off the heap, where each layer's passing copy would leave a hole that stays resident.
+    return torch.cat(parts, out=zeros_on_demand((rows, *parts[0].shape[1:]), parts[0].dtype, parts[0].device))
