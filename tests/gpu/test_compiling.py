@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
 # 99 KiB is what the consumer GPUs of sm_80's and sm_90's time allow, and they take the same tiles.
 SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_attend", "_merge", "_matmul", "_sample"}

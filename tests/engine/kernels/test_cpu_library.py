@@ -68,6 +68,7 @@ def test_it_uses_torchs_threads_and_starts_none():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_another_compiler_than_pythons_own_is_found_and_uses_torchs_threads_too(tmp_path, monkeypatch):
     (tools := tmp_path / "bin").mkdir()
     for name in ("as", "ld"):
@@ -105,6 +106,7 @@ def test_an_input_of_the_wrong_width_is_refused():
         kernels.linear(torch.ones(2, 7), kernels.pack_linear(torch.ones(3, 8)))
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_build_succeeds_and_the_package_says_why(tmp_path):
     missing = str(tmp_path / "no-compiler")
     build_a_copy(tmp_path, CC=missing, CXX=missing)
@@ -112,6 +114,7 @@ def test_without_a_compiler_the_build_succeeds_and_the_package_says_why(tmp_path
     assert "install a C++17 compiler" in python(tmp_path, "-c", script)
 
 
+@pytest.mark.slow
 def test_a_compiler_without_openmp_or_avx_gives_one_portable_core(tmp_path):
     compiler = portable_compiler(tmp_path / "old-compiler", "c++", "-fopenmp", "-lgomp")
     build_a_copy(tmp_path, CC=compiler, CXX=compiler)
@@ -122,6 +125,7 @@ def test_a_compiler_without_openmp_or_avx_gives_one_portable_core(tmp_path):
 
 
 @pytest.mark.skipif("UPWELL_TEST_SANITIZER" not in os.environ, reason="slow; set UPWELL_TEST_SANITIZER=1")
+@pytest.mark.slow
 def test_under_address_sanitizer(tmp_path):
     build_a_copy(tmp_path, CXXFLAGS="-fsanitize=address", LDFLAGS="-fsanitize=address")
     built = list(tmp_path.glob("engine/**/*.so"))
