@@ -47,7 +47,7 @@ spec:
           ports:
             - {name: gateway, containerPort: 9000}
             - {name: metrics, containerPort: 8002}
-          # These ask the engine. Triton's own health routes stay 200 beside a dead one.
+          # These ask the engine. The bundled Triton's own health routes stay 200 beside a dead one.
           startupProbe:
             httpGet: {path: /health/ready, port: gateway}
             periodSeconds: 10

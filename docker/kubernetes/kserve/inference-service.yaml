@@ -37,7 +37,7 @@ spec:
           - {name: grpc, containerPort: 8001, protocol: TCP}
           - {name: metrics, containerPort: 8002, protocol: TCP}
           - {name: gateway, containerPort: 9000, protocol: TCP}
-        # These ask the engine. Triton's own health routes stay 200 beside a dead one.
+        # These ask the engine. The bundled Triton's own health routes stay 200 beside a dead one.
         startupProbe:
           httpGet: {path: /health/ready, port: gateway}
           periodSeconds: 10
