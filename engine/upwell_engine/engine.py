@@ -4,7 +4,7 @@ import threading
 import time
 import traceback
 from bisect import bisect_left, insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -53,18 +53,20 @@ class Engine:
         # Shared with other threads. The inbox holds jobs to start, and ids to cancel.
         self._inbox: deque[Job | str] = deque()
         self._open: set[str] = set()
+        self._open_by_tenant: Counter[str | None] = Counter()
         self._lock = threading.Lock()
         self._woken = threading.Event()
 
     def submit(self, request: Request) -> int:
         """Checks and tokenises on the caller's thread. Returns the prompt's length in tokens."""
-        self._refuse_if_full()
+        self._refuse_if_full(request.params.tenant)
         job = self.intake.prepare(request)
         with self._lock:
-            self._refuse_if_full()
+            self._refuse_if_full(job.params.tenant)
             if job.id in self._open:
                 raise InvalidArgument(f"a request with the id {job.id!r} is already running")
             self._open.add(job.id)
+            self._open_by_tenant[job.params.tenant] += 1
             self._inbox.append(job)
         self._woken.set()
         return len(job.prompt)
@@ -116,8 +118,11 @@ class Engine:
             accepted_draft_tokens=speculator.accepted if speculator else 0,
         )
 
-    def _refuse_if_full(self) -> None:
-        if len(self._open) >= self.capacity:
+    def _refuse_if_full(self, tenant: str | None) -> None:
+        """A tenant with less than its share of the batch may pass the limit, by one batch for them all."""
+        places, held = self.scheduler.max_sequences, self._open_by_tenant[tenant]
+        share = max(1, places // (len(self._open_by_tenant) or 1))
+        if len(self._open) >= self.capacity + (places if held < share else 0):
             raise Unavailable(
                 f"the queue is full at {self.capacity} requests (max_num_seqs + max_queue_size); try again"
             )
@@ -177,6 +182,9 @@ class Engine:
             del self._deadlines[bisect_left(self._deadlines, deadline)]
         with self._lock:
             self._open.remove(request_id)
+            self._open_by_tenant[tenant := generation.job.params.tenant] -= 1
+            if not self._open_by_tenant[tenant]:
+                del self._open_by_tenant[tenant]
 
 
 def _deadline(job: Job) -> tuple[float, str] | None:

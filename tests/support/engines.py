@@ -134,6 +134,8 @@ def random_request(rng, vocabulary, stems, longest_tail=12):
         {"temperature": 0},
         {"top_k": 5, "top_p": 0.9, "min_p": 0.01},
         {"n": 3},
+        {"tenant": "a"},
+        {"tenant": "b", "global_priority": True},
         {"num_beams": 3, "length_penalty": 0.7},
         {"logprobs": 2},
         {"prompt_logprobs": 1},
@@ -142,7 +144,7 @@ def random_request(rng, vocabulary, stems, longest_tail=12):
         {"min_tokens": 1, "logit_bias": {5: 1.5}},
         {"stop": ["#$"], "bad_words": ["%&"]},
     ]
-    for feature in rng.sample(features, rng.randrange(4)):
+    for feature in rng.sample(features, rng.randrange(5)):
         params |= feature
     return stem[: rng.randint(1, len(stem))] + tail, params
 

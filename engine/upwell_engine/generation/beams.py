@@ -66,13 +66,14 @@ class BeamSearch:
     def report(self, sequence: Sequence, candidates: list[Candidate]) -> list[Delta]:
         generation = self.generation
         self._reports[sequence] = candidates
+        generation.pass_on_place(sequence)
         if len(self._reports) < len(generation.sequences):
             return []
         survivors = self._select()
         if not self._is_settled([beam for _, beam in survivors]):
-            for parent, beam in survivors:
+            for index, (parent, beam) in enumerate(survivors):
                 length = len(parent.tokens)
-                generation.fork(parent, length - 1, beam.so_far.token_ids[-1:], beam, length + 1)
+                generation.fork(parent, length - 1, beam.so_far.token_ids[-1:], beam, length + 1, index)
         for parent in self._reports:
             generation.drop(parent)
         self._reports = {}
@@ -80,7 +81,7 @@ class BeamSearch:
 
     def _select(self) -> list[tuple[Sequence, Beam]]:
         # Sorting the parents first makes ties fall the same way whichever reported first.
-        parents = sorted(self._reports, key=lambda parent: parent.rank)
+        parents = sorted(self._reports, key=lambda parent: parent.rank.serial)
         options = [(p, c) for p in parents for c in self._reports[p] if math.isfinite(c.shaped_logprob)]
         options.sort(key=lambda option: -(option[0].owner.total + option[1].shaped_logprob))
         survivors = []

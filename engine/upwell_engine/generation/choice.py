@@ -32,7 +32,8 @@ class Choice:
             delta.prompt_logprobs = generation.take_prompt_logprobs()
             # The prompt is computed once. The other choices redo its last token, to draw their own first.
             for index in range(1, job.params.n):
-                generation.fork(sequence, len(job.prompt), [], Choice(generation, index), sequence.limit)
+                choice = Choice(generation, index)
+                generation.fork(sequence, len(job.prompt), [], choice, sequence.limit, index)
         if job.max_tokens == 0:
             gained, delta.finish_reason = [], "length"
         for token in gained:
@@ -53,6 +54,7 @@ class Choice:
             if not (delta.token_ids or delta.finish_reason or delta.prompt_logprobs):
                 return []
         if delta.finish_reason:
+            generation.pass_on_place(sequence)
             generation.drop(sequence)
             delta.last = not generation.sequences
         return [delta]

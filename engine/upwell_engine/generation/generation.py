@@ -7,6 +7,9 @@ from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.text.stream import TextStream
 
+# A request's choices or beams are sure of one in this many of the places and pages. The rest are extra.
+SHARES = 8
+
 
 class Generation:
     """Each of its sequences has an owner, with a `policy`, a `generation` and an `advance` method.
@@ -17,20 +20,38 @@ class Generation:
     def __init__(self, job: Job, scheduler: Scheduler) -> None:
         self.job, self.scheduler = job, scheduler
         self.sequences: set[Sequence] = set()
+        self._claim = job.claim
+        fitting = scheduler.pool.total * scheduler.page_size // max(1, job.max_tokens)
+        self._share = max(1, min(scheduler.places, fitting) // SHARES)
+        self._extras: dict[Sequence, None] = {}
         self._prompt_logprobs: list[Logprobs | None] | None = None
         if job.params.prompt_logprobs is not None:
             self._prompt_logprobs = [None]
 
     def start(self, owner: object, limit: int) -> None:
         first_logit = None if self._prompt_logprobs is None else 0
-        sequence = Sequence(list(self.job.prompt), limit, self.job.due, owner, first_logit)
+        sequence = Sequence(list(self.job.prompt), limit, self.job.due, owner, first_logit, self._claim)
         self.sequences.add(sequence)
         self.scheduler.add(sequence)
 
-    def fork(self, parent: Sequence, common: int, more: list[int], owner: object, limit: int) -> None:
-        child = Sequence(parent.tokens[:common] + more, limit, self.job.due, owner)
+    def fork(
+        self, parent: Sequence, common: int, more: list[int], owner: object, limit: int, index: int
+    ) -> None:
+        """`index` counts the request's choices or beams."""
+        extra = index >= self._share
+        child = Sequence(parent.tokens[:common] + more, limit, self.job.due, owner, None, self._claim, extra)
         self.sequences.add(child)
+        if extra:
+            self._extras[child] = None
         self.scheduler.fork(parent, child, common)
+
+    def pass_on_place(self, sequence: Sequence) -> None:
+        """Call once it wants no more steps. An extra sequence inherits its share, so none starves."""
+        self._extras.pop(sequence, None)
+        if self._extras and not sequence.rank.extra:
+            heir = next(iter(self._extras))
+            del self._extras[heir]
+            self.scheduler.promote(heir)
 
     def drop(self, sequence: Sequence) -> None:
         self.sequences.remove(sequence)

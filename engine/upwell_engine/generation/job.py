@@ -12,6 +12,7 @@ from upwell_engine.options import integer, refusal, text
 from upwell_engine.sampling.policy import Policy, draw_record
 from upwell_engine.sampling.shaping import Shaping
 from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.scheduler.sequence import Claim
 from upwell_engine.text.stream import TextStream
 from upwell_engine.text.tokenizer import Tokenizer
 
@@ -39,6 +40,13 @@ class Job:
     @property
     def due(self) -> float:
         return self.arrival + self.params.priority * SECONDS_PER_PRIORITY
+
+    @property
+    def claim(self) -> Claim:
+        if self.params.tenant is None or self.params.global_priority:
+            return Claim(self.params.tenant, self.params.priority)
+        # Several people may share a tenant, so its priorities order its queue and stop no running stream.
+        return Claim(self.params.tenant, preempts_after=self.arrival)
 
     def policy(self, choice: int, candidates: int = 0) -> Policy:
         params, length = self.params, len(self.prompt)
@@ -86,7 +94,7 @@ class Intake:
 
     def prepare(self, request: Request) -> Job:
         arrival, params = time.monotonic(), request.params
-        prompt = self._prompt_ids(request.prompt)
+        prompt = self.prompt_ids(request.prompt)
         room = self._context - len(prompt)
         if room < (params.max_tokens != 0):
             raise self._too_long(f"{len(prompt)} tokens")
@@ -109,7 +117,7 @@ class Intake:
             guard=self._guard,
         )
 
-    def _prompt_ids(self, prompt: str | list[int]) -> list[int]:
+    def prompt_ids(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str | list | tuple):
             raise refusal("the prompt", "a string or a list of token ids", prompt)
         if not prompt:

@@ -1,20 +1,17 @@
 """Decides which tokens each step computes, and in which pages.
 
-There is one rule: walk the sequences in rank order, and pay what each owes until the step's budget is
-spent. A sequence that lacks pages takes them from those ranked after it. Decode, chunked prefill, prefix
-hits, speculation and preemption all follow from that.
+A plan first shares out room, which is places in the batch and pages, as `fairness` decides. It then pays what
+each running sequence owes, smallest debt first, until the step's budget is spent. Decode, chunked prefill,
+prefix hits, speculation and preemption all follow from that.
 """
 
 from array import array
-from bisect import bisect_left, insort
-from operator import attrgetter
 from typing import Any
 
+from upwell_engine.scheduler.fairness import Queue, by_rank, displaced_by, next_in, next_out
 from upwell_engine.scheduler.pages import PagePool
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.step import Step
-
-_rank = attrgetter("rank")
 
 
 class Scheduler:
@@ -35,20 +32,21 @@ class Scheduler:
         self.logit_budget = logit_budget or token_budget
         self.pool = PagePool(pages)
         self.page_size, self.max_sequences, self.token_budget = page_size, max_sequences, token_budget
-        # Both stay sorted by rank. Only running sequences hold pages.
-        self.running: list[Sequence] = []
-        self.waiting: list[Sequence] = []
+        # No more run than a step can give a token each.
+        self.places = min(max_sequences, token_budget, self.logit_budget)
+        # Only running sequences hold pages.
+        self.running, self.waiting = Queue(), Queue()
         self.preemptions = 0
         self.cache_hit_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         if sequence.limit - 1 > self.pool.total * self.page_size:
             raise ValueError("the sequence could outgrow the whole pool")
-        insort(self.waiting, sequence, key=_rank)
+        self.waiting.add(sequence)
 
     def fork(self, parent: Sequence, child: Sequence, common: int) -> None:
         """Adds `child`, whose first `common` tokens are `parent`'s, on the same pages."""
-        child.started = True
+        child.resumed = True
         child.computed = min(parent.computed, common, child.first_logit)
         child.keys = parent.keys[: common // self.page_size]
         if child.computed == 0:
@@ -58,26 +56,43 @@ class Scheduler:
         child.published = min(parent.published, child.computed // self.page_size)
         child.forked = parent.forked = True
         self.pool.hold(child.pages)
-        insort(self.running, child, key=_rank)
+        self.running.add(child)
+
+    def promote(self, sequence: Sequence) -> None:
+        """Makes an extra sequence an ordinary one."""
+        queues = [queue for queue in (self.running, self.waiting) if sequence in queue]
+        for queue in queues:
+            queue.remove(sequence)
+        sequence.rank = sequence.rank._replace(extra=False)
+        for queue in queues:
+            queue.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Safe while a step that holds it is in flight: whatever reuses its pages runs later."""
         sequence.live = False
-        queue = self.running if sequence.pages else self.waiting
-        index = bisect_left(queue, sequence.rank, key=_rank)
-        if index < len(queue) and queue[index] is sequence:
-            del queue[index]
-        self._release(sequence)
+        if sequence.pages:
+            self._release(sequence)
+            self.waiting.send_back(sequence.claim.tenant)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
 
     def plan(self) -> Step | None:
         """The next step, or None if nothing is owed. One earlier step may still be uncommitted."""
-        while len(self.running) > self.max_sequences:
-            self._preempt_last()
-        step = self._pay_debts()
-        if step is None and self.waiting:
-            # The only one that owed anything has just preempted itself, and can now be admitted.
-            step = self._pay_debts()
-        return step
+        while len(self.running) > self.places:
+            # The newest are forks, which must ask for a place like any other.
+            self._preempt(next(reversed(self.running)))
+        copies: dict[int, int] = {}
+        page_size = self.page_size
+        for sequence in list(self.running):
+            known = len(sequence.tokens) + sequence.pending
+            end = min(known + len(sequence.drafts), sequence.limit - 1) if sequence.drafts else known
+            sequence.target = end if known < sequence.limit else 0
+            if sequence.forked or end > len(sequence.pages) * page_size:
+                self._make_writable(sequence, copies)
+        for _ in range(self.places):
+            if not (self.waiting and self._admit(next_in(self.waiting, self.running))):
+                break
+        return self._pay_debts([(original, copy) for copy, original in copies.items()])
 
     def commit(self, step: Step, sampled: list[int]) -> list[tuple[Sequence, list[int]]]:
         """Takes one token per logit row. Returns each live sequence that had logits, with what it gained."""
@@ -104,35 +119,37 @@ class Scheduler:
             gains.append((sequence, gained))
         return gains
 
-    def _pay_debts(self) -> Step | None:
-        running, waiting, page_size = self.running, self.waiting, self.page_size
+    def _pay_debts(self, copies: list[tuple[int, int]]) -> Step | None:
+        streams = [each for each in self.running if each.target - each.computed == 1]
+        prompts = [each for each in self.running if each.target - each.computed > 1]
+        prompts.sort(key=lambda each: (each.target - each.computed, each.rank))
+        # A share is kept for each tenant's first prompt, so that shorter ones cannot starve it.
+        by_last = sorted((each for each in prompts if not each.drafts), key=by_rank, reverse=True)
+        firsts = set({each.claim.tenant: each for each in by_last}.values())
+        share, row_share = (
+            max(1, (whole - len(streams)) // (len(firsts) + 1))
+            for whole in (self.token_budget, self.logit_budget)
+        )
         # Four entries a sequence. Flat, because a tuple for each would keep the garbage collector busy.
         paid: list[Any] = []
         ids: list[int] = []
-        copies: list[tuple[int, int]] = []
-        resting: list[Sequence] = []
-        budget, index, rows = self.token_budget, 0, 0
-        while budget > 0 and rows < self.logit_budget:
-            if waiting and (index == len(running) or waiting[0].rank < running[index].rank):
-                index = self._admit(index, resting)
-            if index == len(running):
-                break
-            sequence = running[index]
-            index += 1
-            tokens, start = sequence.tokens, sequence.computed
+        budget, rows, page_size = self.token_budget, 0, self.page_size
+        for sequence in streams + prompts:
+            tokens, start, end = sequence.tokens, sequence.computed, sequence.target
             known = len(tokens) + sequence.pending
-            if known >= sequence.limit:
-                if not sequence.pending:
-                    resting.append(sequence)
-                continue
-            end = min(known + len(sequence.drafts), sequence.limit - 1) if sequence.drafts else known
-            if end - start > 1 and end - start > (affordable := self._affordable(budget, start)):
-                end, budget = start + affordable, 0
-            if end - sequence.first_logit > self.logit_budget - rows:
-                end = sequence.first_logit + self.logit_budget - rows
-            needs_pages = sequence.forked or end > len(sequence.pages) * page_size
-            if needs_pages and not self._make_writable(sequence, end, copies):
-                break
+            if end - start > 1:
+                firsts.discard(sequence)
+                allowance = budget - share * len(firsts)
+                if allowance <= 0:
+                    continue
+                # Another may have computed their common prefix since this one was admitted.
+                self._take_cached(sequence, self._cached_pages(sequence))
+                start = sequence.computed
+                end = min(end, sequence.first_logit + self.logit_budget - rows - row_share * len(firsts))
+                if end <= start:
+                    continue
+                if end - start > (affordable := self._affordable(allowance, start)):
+                    end, budget = start + affordable, budget - allowance + affordable
             ids += tokens[start:end]
             if end > len(tokens):
                 ids += [-1 - sequence.pending_row] if sequence.pending else sequence.drafts[: end - known]
@@ -161,71 +178,71 @@ class Scheduler:
         halving = self._halving_context
         return max(1, budget * halving // (halving + start)) if halving else budget
 
-    def _admit(self, index: int, resting: list[Sequence]) -> int:
-        """Moves the first waiting sequence to running[index], if there is room. Returns where that now is.
-
-        Room comes from those ranked after it, and then from those before it that owe nothing.
-        """
-        sequence, pool = self.waiting[0], self.pool
-        hits = self._cached_prefix(sequence)
+    def _admit(self, sequence: Sequence) -> bool:
+        """Room comes first from those that owe nothing, such as beams that wait for their siblings."""
+        pool, running = self.pool, self.running
+        hits = self._cached_pages(sequence)
         # All that it knows must fit at once, or it would only be preempted halfway.
-        fresh = self._pages_for(len(sequence.tokens) + sequence.pending) - len(hits)
-        while len(self.running) >= self.max_sequences or pool.free < fresh + sum(
-            pool.holders[page] == 0 for page in hits
-        ):
-            if len(self.running) > index:
-                self._preempt_last()
-            elif resting:
-                self.running.remove(resting[-1])
-                self._release(resting.pop())
-                index -= 1
-            else:
-                return index
-        pool.hold(hits)
-        sequence.pages = array("i", hits + [pool.allocate() for _ in range(fresh)])
-        sequence.published = len(hits)
-        sequence.computed = len(hits) * self.page_size
-        if not sequence.started:
-            sequence.started = True
-            self.cache_hit_tokens += sequence.computed
-        self.running.insert(index, self.waiting.pop(0))
-        return index
+        sequence.target = len(sequence.tokens) + sequence.pending
+        fresh = self._pages_for(sequence.target) - len(hits)
+        while len(running) >= self.places or pool.free < fresh + sum(pool.holders[p] == 0 for p in hits):
+            resting = (each for each in running if not (each.target or each.pending))
+            if not (victim := next(resting, None) or displaced_by(sequence, self.waiting, running)):
+                return False
+            self._preempt(victim)
+        self._take_cached(sequence, hits)
+        sequence.pages.extend([pool.allocate() for _ in range(fresh)])
+        self.waiting.remove(sequence)
+        running.add(sequence)
+        return True
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+    def _cached_pages(self, sequence: Sequence) -> list[int]:
+        """Those that go on from where it stands."""
         hits: list[int] = []
-        for index in range(min(sequence.first_logit, len(sequence.tokens)) // self.page_size):
+        usable = min(sequence.first_logit, len(sequence.tokens))
+        for index in range(sequence.computed // self.page_size, usable // self.page_size):
             page = self.pool.find(sequence.key(index, self.page_size))
             if page is None:
                 break
             hits.append(page)
         return hits
 
-    def _make_writable(self, sequence: Sequence, end: int, copies: list[tuple[int, int]]) -> bool:
-        """Gives it pages of its own up to `end`. False if it had to be preempted itself."""
+    def _take_cached(self, sequence: Sequence, hits: list[int]) -> None:
+        """Puts them in place of its own pages, if it has any."""
+        if not hits:
+            return
+        first = sequence.computed // self.page_size
+        last = first + len(hits)
+        self.pool.hold(hits)
+        self.pool.release(sequence.pages[first:last])
+        sequence.pages[first:last] = array("i", hits)
+        if not sequence.resumed:
+            self.cache_hit_tokens += last * self.page_size - sequence.computed
+        sequence.computed = last * self.page_size
+
+    def _make_writable(self, sequence: Sequence, copies: dict[int, int]) -> None:
+        """Gives it pages of its own up to its target, unless it has to be preempted itself."""
         pool, pages = self.pool, sequence.pages
         current = sequence.computed // self.page_size
-        missing = max(0, self._pages_for(end) - len(pages))
-        while True:
+        missing = max(0, self._pages_for(sequence.target) - len(pages))
+        while sequence.pages and sequence.target:
             shared = current < len(pages) and not pool.is_writable(pages[current])
-            if pool.free >= missing + shared:
-                break
-            if self._preempt_last() is sequence:
-                return False
-        if shared:
-            original, pages[current] = pages[current], pool.allocate()
-            copies.append((original, pages[current]))
-            pool.release([original])
-        pages.extend([pool.allocate() for _ in range(missing)])
-        sequence.forked = False
-        return True
+            if pool.free < missing + shared:
+                self._preempt(next_out(self.running))
+                continue
+            if shared:
+                original, pages[current] = pages[current], pool.allocate()
+                copies[pages[current]] = original
+                pool.release([original])
+            pages.extend([pool.allocate() for _ in range(missing)])
+            sequence.forked = False
+            return
 
-    def _preempt_last(self) -> Sequence:
-        sequence = self.running.pop()
+    def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         if len(sequence.tokens) + sequence.pending < sequence.limit:
             self.preemptions += 1
-            insort(self.waiting, sequence, key=_rank)
-        return sequence
+            self.waiting.add(sequence)
 
     def _publish(self, sequence: Sequence) -> None:
         full = min(sequence.computed, len(sequence.tokens)) // self.page_size
@@ -234,12 +251,13 @@ class Scheduler:
         sequence.published = full
 
     def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
         self._publish(sequence)
         # The tail goes first: a page is of no use without those before it.
         self.pool.release(reversed(sequence.pages))
         sequence.pages, sequence.drafts = array("i"), []
         sequence.computed = sequence.published = 0
-        sequence.forked = False
+        sequence.forked, sequence.resumed = False, True
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)

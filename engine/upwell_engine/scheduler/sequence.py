@@ -1,12 +1,35 @@
 """One run of tokens, as the scheduler sees it."""
 
 import itertools
+import math
 from array import array
-from typing import Any
+from typing import Any, NamedTuple
 
 from upwell_engine.scheduler.pages import page_key
 
 _serial_numbers = itertools.count()
+
+
+class Rank(NamedTuple):
+    """Orders one tenant's sequences. Lower is admitted first and preempted last."""
+
+    extra: bool
+    """A choice or beam beyond its request's share. It has only the room that its tenant's others leave."""
+    due: float
+    serial: int
+
+
+class Claim(NamedTuple):
+    """What a request may ask of others."""
+
+    tenant: str | None = None
+    priority: int = 0
+    """Against other tenants."""
+    preempts_after: float = -math.inf
+    """However early it is due, it takes a place only from those due after this."""
+
+
+_NO_TENANT = Claim()
 
 
 class Sequence:
@@ -17,6 +40,7 @@ class Sequence:
     """
 
     __slots__ = (
+        "claim",
         "computed",
         "drafts",
         "first_logit",
@@ -30,23 +54,32 @@ class Sequence:
         "pending_row",
         "published",
         "rank",
-        "started",
+        "resumed",
+        "target",
         "tokens",
     )
 
     def __init__(
-        self, tokens: list[int], limit: int, due: float, owner: Any, first_logit: int | None = None
+        self,
+        tokens: list[int],
+        limit: int,
+        due: float,
+        owner: Any,
+        first_logit: int | None = None,
+        claim: Claim = _NO_TENANT,
+        extra: bool = False,
     ) -> None:
         self.tokens = tokens
         self.limit = limit
         """At this length it wants no further token, and owes nothing."""
-        self.rank = (due, next(_serial_numbers))
-        """Lower is served first and preempted last."""
+        self.rank, self.claim = Rank(extra, due, next(_serial_numbers)), claim
         self.owner = owner
         self.first_logit = len(tokens) - 1 if first_logit is None else first_logit
         """Logits are still wanted from this position on, so the prefix cache cannot stand in for it."""
         self.drafts: list[int] = []
         self.computed = 0
+        self.target = 0
+        """Where its debt ends, as of the latest plan. 0 if it owes nothing."""
         self.pending = 0
         """Tokens that a step in flight is sampling. The newest is that step's logit row `pending_row`."""
         self.pending_row = 0
@@ -55,7 +88,8 @@ class Sequence:
         self.published = 0
         self.forked = False
         """The page that it writes next may be shared."""
-        self.started = False
+        self.resumed = False
+        """What it finds in the prefix cache is its own request's work, and counts as no hit."""
         self.live = True
 
     def key(self, page_index: int, page_size: int) -> bytes:

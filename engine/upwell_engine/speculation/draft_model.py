@@ -51,7 +51,7 @@ class DraftModel:
         tokens = sequence.tokens
         # With the same seed the draft sees the same noise, so it agrees far more often than by chance.
         owner = Shadow(Policy(sequence.owner.policy.draw), len(tokens))
-        shadow = Sequence(list(tokens), min(len(tokens) + length, self._context), sequence.rank[0], owner)
+        shadow = Sequence(list(tokens), min(len(tokens) + length, self._context), sequence.rank.due, owner)
         old = self._shadows.get(sequence)
         self._shadows[sequence] = shadow
         if old is None:
