@@ -171,6 +171,26 @@ def test_a_grammar_that_would_end_the_process_is_refused(llm, structured_outputs
     assert outputs_of(llm, {"json": chain_of_references(50)}, max_tokens=1)[0].token_ids
 
 
+def optional_properties(count):
+    return {"type": "object", "properties": {f"p{index}": {"type": "null"} for index in range(count)}}
+
+
+def test_too_many_optional_properties_are_refused_before_any_compiling(tiny_llama, monkeypatch):
+    llm = LLM(tiny_llama)
+    most = optional_properties(1000) | {"additionalProperties": False}
+    jsonschema.validate(json.loads(outputs_of(llm, {"json": most}, max_tokens=512)[0].text), most)
+    monkeypatch.setattr(grammar, "_passes_trial", None)
+    for schema in (optional_properties(3000), record(inner=optional_properties(3000))):
+        with pytest.raises(InvalidArgument, match="at most 1000 optional properties, not 3000"):
+            outputs_of(llm, {"json": schema})
+
+
+def test_too_many_alternatives_are_refused_in_our_own_words(tiny_llama, monkeypatch):
+    monkeypatch.setattr(grammar.grammar_trial, "MAX_PARSER_ITEMS", 50)
+    with pytest.raises(InvalidArgument, match="over 50 ways to go on from one point"):
+        outputs_of(LLM(tiny_llama), {"json": optional_properties(100)})
+
+
 def test_a_choice_may_hold_any_character(tiny_llama):
     every = "".join(map(chr, range(0xA1))) + "\u2028\U0001f642"
     assert outputs_of(LLM(tiny_llama), {"choice": [every]}, max_tokens=256)[0].text == every

@@ -18,6 +18,10 @@ from upwell_engine.sampling import grammar_trial
 from upwell_engine.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
+# In one object. Compiling takes time as their square.
+MAX_OPTIONAL_PROPERTIES = 1000
+# Ordinary schemas take a few milliseconds.
+CHEAP_SECONDS = 0.1
 # Free whitespace would let a model fill its whole reply with it. The last two would let it break a schema.
 JSON_OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -51,9 +55,7 @@ class Grammar:
         """Masks make this hold, unless the grammar outgrew its limits or bans left it no token."""
         ended = output[-1] in self._eos_token_ids
         if not self._follow(output[:-1] if ended else output) or (ended and not self._matcher.is_accepting()):
-            reason = (
-                _first_line(self._matcher.get_error()) or "the other parameters ban every token it allows"
-            )
+            reason = _reason(self._matcher) or "the other parameters ban every token it allows"
             raise InvalidArgument(f"structured_outputs could not be followed: {reason}")
 
     def _follow(self, output: list[int]) -> bool:
@@ -83,31 +85,32 @@ class GrammarCompiler:
 
     def compile(self, structured_outputs: Mapping[str, Any], copies: int) -> Grammar:
         """`copies` is how many the request will make."""
-        ((kind, spec),) = structured_outputs.items()
-        field = f"structured_outputs.{kind}"
-        if len(str(spec)) > MAX_GRAMMAR_CHARACTERS:
-            raise InvalidArgument(f"{field} may have at most {MAX_GRAMMAR_CHARACTERS} characters")
-        try:
-            source = _grammar_source(kind, spec)
-        except ValueError as error:
-            raise InvalidArgument(f"{field} is not supported: {_first_line(str(error))}") from None
-        if not _passes_trial(source, copies):
+        field, source = _checked_source(structured_outputs)
+        if not any(
+            _passes_trial(source, copies, each) for each in (CHEAP_SECONDS, grammar_trial.CPU_SECONDS)
+        ):
             raise InvalidArgument(
                 f"{field} is too complex: it nests too deeply, or compiling it takes over "
                 f"{grammar_trial.CPU_SECONDS} s or {grammar_trial.MEMORY_MIB} MiB"
             )
-        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        limits = LLParserLimits(max_items_in_row=grammar_trial.MAX_PARSER_ITEMS, verbose_errors=False)
+        matcher = LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
         # The first mask is the dearest, and shows whether anything can match at all.
         matcher.compute_bitmask()
         if matcher.is_error():
-            raise InvalidArgument(f"{field} is not supported: {' '.join(matcher.get_error().split())[:500]}")
+            raise InvalidArgument(f"{field} is not supported: {_reason(matcher)}")
         return Grammar(matcher, self._vocab_size, self._eos_token_ids)
 
 
-@functools.lru_cache(maxsize=128)
-def _passes_trial(source: str, copies: int) -> bool:
+def is_costly(structured_outputs: Mapping[str, Any], copies: int) -> bool:
+    """Finds out quickly, by starting to compile it."""
+    return not _passes_trial(_checked_source(structured_outputs)[1], copies, CHEAP_SECONDS)
+
+
+@functools.lru_cache(maxsize=256)
+def _passes_trial(source: str, copies: int, seconds: float) -> bool:
     trial = subprocess.run(
-        [sys.executable, "-P", "-S", grammar_trial.__file__, str(copies)],
+        [sys.executable, "-P", "-S", grammar_trial.__file__, str(copies), str(seconds)],
         input=source.encode(),
         env=os.environ | {"PYTHONPATH": llguidance.__path__[0], "RUST_BACKTRACE": "0"},
         capture_output=True,
@@ -120,6 +123,31 @@ def _passes_trial(source: str, copies: int) -> bool:
     return trial.returncode == 0
 
 
+def _checked_source(structured_outputs: Mapping[str, Any]) -> tuple[str, str]:
+    """The field's name, and its grammar."""
+    ((kind, spec),) = structured_outputs.items()
+    field = f"structured_outputs.{kind}"
+    if len(str(spec)) > MAX_GRAMMAR_CHARACTERS:
+        raise InvalidArgument(f"{field} may have at most {MAX_GRAMMAR_CHARACTERS} characters")
+    try:
+        if kind == "json":
+            json.loads(spec, object_hook=_check_optional_properties)
+        return field, _grammar_source(kind, spec)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{field} is not supported: {_first_line(str(error))}") from None
+
+
+def _check_optional_properties(schema: dict[str, Any]) -> dict[str, Any]:
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict):
+        optional = len(properties) - (len(required) if isinstance(required, list) else 0)
+        if optional > MAX_OPTIONAL_PROPERTIES:
+            raise ValueError(
+                f"an object may have at most {MAX_OPTIONAL_PROPERTIES} optional properties, not {optional}"
+            )
+    return schema
+
+
 def _grammar_source(kind: str, spec: Any) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(spec)
@@ -130,6 +158,13 @@ def _grammar_source(kind: str, spec: Any) -> str:
     return LLMatcher.grammar_from_json_schema(
         spec if kind == "json" else '{"type": "object"}', overrides=JSON_OPTIONS
     )
+
+
+def _reason(matcher: LLMatcher) -> str:
+    error = matcher.get_error().replace("<non-verbose/>", "")
+    if "Current row has" in error:
+        return f"it has over {grammar_trial.MAX_PARSER_ITEMS} ways to go on from one point"
+    return " ".join(error.split())[:500]
 
 
 def _first_line(message: str) -> str:

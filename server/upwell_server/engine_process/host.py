@@ -26,8 +26,21 @@ if TYPE_CHECKING:
 
 REPORT_SECONDS = 0.2
 QUICK_PROMPT_LENGTH = 16_384
-SLOW_WORKERS = 4
 MAX_SLOW_JOBS = 256
+
+
+class Lane:
+    """Threads for one kind of slow work, so that it holds up no other kind."""
+
+    def __init__(self, name: str, workers: int) -> None:
+        self._name = name
+        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="admit")
+        self._room = threading.Semaphore(MAX_SLOW_JOBS)
+
+    def run(self, work: Callable[..., None], *arguments: Any) -> None:
+        if not self._room.acquire(blocking=False):
+            raise Unavailable(f"{MAX_SLOW_JOBS} {self._name} are waiting already; try again later")
+        self._pool.submit(work, *arguments).add_done_callback(lambda _: self._room.release())
 
 
 class Host:
@@ -46,8 +59,8 @@ class Host:
         self._deserted = False
         self._owners: dict[str, Channel] = {}
         self._awaiting_first: set[str] = set()
-        self._slow_pool = ThreadPoolExecutor(SLOW_WORKERS, thread_name_prefix="admit")
-        self._slow_room = threading.Semaphore(MAX_SLOW_JOBS)
+        self._long_prompts, self._grammars = Lane("long prompts", 4), Lane("grammars", 4)
+        self._costly_grammars = Lane("costly grammars", 1)
         self._finished: deque[protocol.Finished] = deque()
 
     def run(self, first: socket.socket, listener: socket.socket) -> None:
@@ -121,18 +134,18 @@ class Host:
             self._cancel(message.id)
         else:
             self._owners[message.id] = model
-            if not _may_be_slow(message):
-                self._serve(model, message)
-            elif self._slow_room.acquire(blocking=False):
-                job = self._slow_pool.submit(self._serve, model, message)
-                job.add_done_callback(lambda _: self._slow_room.release())
-            else:
-                reason = f"{MAX_SLOW_JOBS} long prompts or grammars are waiting already; try again later"
-                self._fail(message.id, Unavailable.code, reason)
+            self._serve(model, message)
 
-    def _serve(self, model: Channel, message: protocol.Submit | protocol.Question) -> None:
+    def _serve(
+        self, model: Channel, message: protocol.Submit | protocol.Question, lane: Lane | None = None
+    ) -> None:
+        """`lane` is the one whose thread this is."""
         try:
-            if isinstance(message, protocol.Submit):
+            if message.id not in self._owners:
+                return
+            if slower := self._next_lane(message, lane):
+                slower.run(self._serve, model, message, slower)
+            elif isinstance(message, protocol.Submit):
                 self._submit(model, message)
             else:
                 model.post(protocol.Answer(message.id, self._answer(message)))
@@ -143,20 +156,29 @@ class Host:
                 error = EngineError(f"{type(error).__name__}: {error}")
             self._fail(message.id, error.code, str(error))
 
+    def _next_lane(self, message: protocol.Submit | protocol.Question, lane: Lane | None) -> Lane | None:
+        """What needs none is served in order of arrival."""
+        if lane is None:
+            if isinstance(message, protocol.Submit) and "structured_outputs" in message.params:
+                return self._grammars
+        elif lane is not self._grammars:
+            return None
+        elif isinstance(message, protocol.Submit) and _has_costly_grammar(message):
+            return self._costly_grammars
+        return self._long_prompts if _is_long(message) else None
+
     def _submit(self, model: Channel, message: protocol.Submit) -> None:
-        id, prompt = message.id, message.prompt
-        if id not in self._owners:
-            return
-        params = within_answer_limit(
-            SamplingParams.from_dict(message.params), self._settings.max_answer_tokens
-        )
+        id, prompt, params = message.id, message.prompt, SamplingParams.from_dict(message.params)
         if isinstance(prompt, str) and self._is_far_too_long(prompt):
             context = self._engine.info.max_model_len
             limit = f"the limit is {context} tokens (max_model_len)"
             raise InvalidArgument(f"the prompt has over {FAR * context} tokens, but {limit}")
+        echoed = message.echo or params.prompt_logprobs is not None
+        ids = self._engine.intake.prompt_ids(prompt) if echoed else []
+        params = within_answer_limit(params, len(ids), message.echo, self._settings.max_answer_tokens)
         self._awaiting_first.add(id)
         try:
-            prompt_tokens = self._engine.submit(Request(id, prompt, params))
+            prompt_tokens = self._engine.submit(Request(id, ids or prompt, params))
         finally:
             if id not in self._owners:
                 # Cancelled while it was being tokenised, before the engine knew of it.
@@ -177,7 +199,7 @@ class Host:
         # This is the readiness check, so traffic turns away before the watchdog fires.
         if 0 < self._settings.watchdog_timeout / 2 < (seconds := time.monotonic() - self._last_turn):
             raise Unavailable(f"the engine has been in one step for {seconds:.0f} s")
-        return json.dumps(asdict(self._engine.info))
+        return json.dumps(asdict(self._engine.info) | {"max_answer_tokens": self._settings.max_answer_tokens})
 
     def _is_far_too_long(self, text: str) -> bool:
         return is_far_too_long(text, self._engine.tokenizer, self._engine.info.max_model_len)
@@ -215,10 +237,16 @@ class Host:
             time.sleep(REPORT_SECONDS)
 
 
-def _may_be_slow(message: protocol.Submit | protocol.Question) -> bool:
-    """The rest is served in order of arrival, and never waits for these."""
+def _has_costly_grammar(message: protocol.Submit) -> bool:
+    from upwell_engine.sampling.grammar import is_costly  # Late, as the engine runs without llguidance.
+
+    params = SamplingParams.from_dict(message.params)
+    return params.structured_outputs is not None and is_costly(params.structured_outputs, params.n)
+
+
+def _is_long(message: protocol.Submit | protocol.Question) -> bool:
     if isinstance(message, protocol.Submit):
-        return len(message.prompt) > QUICK_PROMPT_LENGTH or "structured_outputs" in message.params
+        return len(message.prompt) > QUICK_PROMPT_LENGTH
     if isinstance(message, protocol.EncodeChat):
         return len(message.messages) + len(message.tools) > QUICK_PROMPT_LENGTH
     return isinstance(message, protocol.GetTokenizer)

@@ -46,7 +46,7 @@ class Question(Message):
 
 
 class Describe(Question):
-    """For the EngineInfo, as JSON."""
+    """For the EngineInfo and `max_answer_tokens`, as JSON."""
 
 
 class GetTokenizer(Question):

@@ -97,6 +97,8 @@ class GenerationCall(Call):
         self._eos_ids = eos_ids
         self._one_response = one_response
         self._echo = not (self.stream or _shared_flag(inputs, "exclude_input_in_output"))
+        for generation in generations:
+            generation.echo = self._echo  # Which makes the prompt count towards the answer's limit.
         self._log_probs = _shared_flag(inputs, "return_log_probs")
         self._count_input = _shared_flag(inputs, "return_num_input_tokens")
         self._count_output = _shared_flag(inputs, "return_num_output_tokens")

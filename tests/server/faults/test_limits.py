@@ -33,10 +33,11 @@ def test_ten_times_the_capacity_is_refused_while_the_admitted_go_on(server):
     expected = answer(server)
     refused = server.metric("llm_requests_total", outcome="unavailable")
     with ThreadPoolExecutor(84) as pool, contextlib.ExitStack() as leaving:
-        running = [begun(stream(server, door, ENDLESS)) for door in (*DOORS, "grpc")]
+        # Triton's ports are one tenant and the gateway another, and each has its share.
+        running = [begun(stream(server, door, ENDLESS)) for door in (*DOORS, "gateway")]
         for each in running:
             leaving.callback(each.close)
-        waiting = [pool.submit(answer, server, door=door) for door in (*DOORS, "grpc")]
+        waiting = [pool.submit(answer, server, door=door) for door in (*DOORS, "gateway")]
         wait_for(lambda: server.metric("llm_waiting_requests") == 4)
 
         # No place ever comes free, so a refusal that waited for one would never come.
@@ -70,9 +71,42 @@ def test_stalled_readers_hold_no_one_up_and_are_owed_one_bounded_answer_each(ser
 def test_the_answer_limit_is_shared_by_the_choices(server):
     params = {"n": 100, "logprobs": 20, "max_tokens": None, "ignore_eos": True}
     flags = {"return_num_output_tokens": True, "return_finish_reason": True}
-    (whole,) = start(server, "llm", text_input="a", sampling_parameters=params, **flags).rest()
-    assert whole["num_output_tokens"] == [MAX_ANSWER_TOKENS // 2100] * 100
+    (whole,) = start(server, "llm", text_input="a" * 300, sampling_parameters=params, **flags).rest()
+    assert whole["num_output_tokens"] == [(MAX_ANSWER_TOKENS - 100 * 300) // 2100] * 100
     assert set(whole["finish_reason"]) == {"length"}
+
+
+def test_a_prompt_that_each_choice_would_repeat_past_the_limit_is_refused(server):
+    body = {"prompt": [5] * 8000, "echo": True, "logprobs": 20, "n": 128}
+    response = HTTP.post(f"{server.gateway_url}/v1/completions", json=body)
+    assert response.status_code == 400
+    assert "the limit is 63000 (max_answer_tokens)" in response.text
+    long = {"text_input": "a" * 3100}
+    for model, inputs in [
+        ("llm", {"sampling_parameters": {"n": 21}}),
+        ("llm", {"sampling_parameters": {"prompt_logprobs": 20}, "stream": True}),
+        ("ensemble", {"sampling_parameters": {"n": 21}, "max_tokens": 1}),
+    ]:
+        assert "the limit is 63000 (max_answer_tokens)" in start(server, model, **long, **inputs).error()
+    assert start(server, "llm", **long, sampling_parameters={"n": 21, "max_tokens": 1}, stream=True).rest()
+
+
+def test_costly_schemas_do_not_hold_up_a_cheap_one(server):
+    def ask(objects, name):
+        inner = {"properties": {f"{name}{index}": {"const": 0} for index in range(1000)}}
+        schema = {"properties": {f"o{index}": inner for index in range(objects)}}
+        params = {"structured_outputs": {"json": schema}, "max_tokens": 1}
+        return start(server, "llm", text_input="a", sampling_parameters=params)
+
+    before = server.metric("llm_prompt_tokens_total")
+    costly = [ask(3, name) for name in "abcdefgh"]
+    assert ask(0, "cheap").rest()
+    # First come, first served on four threads, five of them would have gone before it.
+    wait_for(lambda: server.metric("llm_prompt_tokens_total") > before)
+    assert server.metric("llm_prompt_tokens_total") - before <= 3
+    for each in costly[1:]:
+        each.cancel()
+    assert costly[0].rest()
 
 
 @contextlib.contextmanager
