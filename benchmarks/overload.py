@@ -1,8 +1,11 @@
-"""What overload costs the requests that are admitted, and how soon the others are refused.
+"""What overload and heavy neighbours cost other requests.
 
-    python benchmarks/overload.py [--rounds N] [--grpc] [-- ARGUMENTS OF upwell serve]
+    python benchmarks/overload.py [--only neighbours|refusals] [OPTIONS] [-- ARGUMENTS OF upwell serve]
 
-Eight requests fill a server with eight places and no queue. Then requests also arrive at a steady
+Neighbours: beside each kind of heavy caller, small requests and liveness checks go through the gateway. The
+slowest of each is printed, and the exit status is 1 if one misses its bar.
+
+Refusals: eight requests fill a server with eight places and no queue. Then requests also arrive at a steady
 nine times the rate at which it finishes them, for ten times its capacity in all. Quiet and overloaded runs
 take turns, so that a change in the machine's speed falls on both.
 """
@@ -21,9 +24,11 @@ from upwell_client import Unavailable
 from upwell_server.bench.measurement import Timing, measure
 from upwell_server.bench.targets import connect
 from upwell_server.bench.workloads import WARM_UP, Ask, BenchError, Workload
+from upwell_server.gateway.settings import KEY_VARIABLE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.support.serving import serve
+from benchmarks import neighbours
+from tests.support.serving import serve, wait_for
 
 DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8"]
 PLACES = 8
@@ -80,19 +85,33 @@ async def compare(url: str, rounds: int) -> None:
     print(f"{len(refusals)} refusals, ms: p50 {p50:.1f}, p99 {p99:.1f}")
 
 
+def meets_bars_beside_neighbours(flags: list[str]) -> bool:
+    met = []
+    with serve(*flags, gateway=True, env={KEY_VARIABLE: ",".join(neighbours.KEYS)}) as server:
+        for name, neighbour in neighbours.neighbours().items():
+            met.append(asyncio.run(neighbours.report(server.gateway_url, name, neighbour)))
+            wait_for(lambda: server.metric("llm_active_requests") == 0)
+    return all(met)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--grpc", action="store_true", help="call Triton's gRPC port, not the gateway")
+    parser.add_argument("--only", choices=["neighbours", "refusals"])
+    parser.add_argument("--rounds", type=int, default=4, help="of refusals")
+    parser.add_argument(
+        "--grpc", action="store_true", help="for refusals, call Triton's gRPC port, not the gateway"
+    )
     parser.add_argument("server", nargs="*", default=DEFAULT_SERVER)
     arguments = parser.parse_args()
     flags = [*arguments.server, f"--max-num-seqs={PLACES}", "--max-queue-size=0"]
-    with serve(*flags, models=["llm", "llm_info"], gateway=not arguments.grpc) as server:
-        asyncio.run(
-            compare(server.grpc_url if arguments.grpc else f"{server.gateway_url}/v1", arguments.rounds)
-        )
+    if arguments.only != "neighbours":
+        with serve(*flags, models=["llm", "llm_info"], gateway=not arguments.grpc) as server:
+            url = server.grpc_url if arguments.grpc else f"{server.gateway_url}/v1"
+            asyncio.run(compare(url, arguments.rounds))
+    if arguments.only != "refusals" and not meets_bars_beside_neighbours(arguments.server):
+        sys.exit(1)
 
 
 if __name__ == "__main__":
