@@ -28,10 +28,11 @@ def prompt_inputs(prompt: Prompt) -> Inputs:
     ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
     if isinstance(ids, bytes | bytearray) or not isinstance(ids, Sequence):
         raise InvalidArgument(f"the prompt must be text or a list of token ids, not {type(prompt).__name__}")
-    for token in ids:
+    # Of plain integers, only the extremes need a look.
+    for token in (min(ids), max(ids)) if set(map(type, ids)) == {int} else ids:
         if isinstance(token, bool) or not isinstance(token, int | np.integer) or not 0 <= token < 2**31:
             raise InvalidArgument(f"the prompt's token ids must be from 0 to {2**31 - 1}, not {token!r:.40}")
-    return {"input_ids": [int(token) for token in ids]}
+    return {"input_ids": list(map(int, ids))}
 
 
 def chat_inputs(messages: Messages, tools: Tools | None, session_id: str | None) -> Inputs:

@@ -41,9 +41,9 @@ def parse_json(text: bytes | str) -> Any:
         raise ValueError(str(error)) from None
     level = [parsed]
     for _ in range(MAX_NESTING + 1):
-        containers = [each for each in level if type(each) in (dict, list)]
-        if not containers:
+        if {dict, list}.isdisjoint(map(type, level)):
             return parsed
+        containers = [each for each in level if each and type(each) in (dict, list)]
         level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
     raise too_deep
 

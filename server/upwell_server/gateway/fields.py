@@ -21,8 +21,19 @@ from upwell_engine.sampling_params import MAX_CHOICES, MAX_LOGPROBS, MAX_PHRASE_
 from upwell_server.gateway.errors import Refusal, invalid
 
 LARGEST_COUNT = 2**31 - 1
-# JSON does not tell 5.0 from 5.
-Whole = BeforeValidator(lambda value: int(value) if type(value) is float and value.is_integer() else value)
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 5.0 from 5."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+def _all_whole(items: Any) -> Any:
+    """A prompt may have millions of ids, too many for a call each."""
+    return list(map(_whole, items)) if type(items) is list and float in map(type, items) else items
+
+
+Whole = BeforeValidator(_whole)
 # A long list of bad items would otherwise cost an error each.
 FirstErrorOnly = Field(fail_fast=True)
 
@@ -41,6 +52,11 @@ Name = Annotated[str, Field(min_length=1, max_length=1024)]
 Phrase = Annotated[str, Field(min_length=1, max_length=MAX_PHRASE_LENGTH)]
 Phrases = Annotated[list[Phrase], Field(max_length=64)]
 Texts = Annotated[list[Text], Field(min_length=1, max_length=2048)]
+TokenIds = Annotated[
+    list[Annotated[int, Field(ge=0, le=LARGEST_COUNT)]],
+    Field(min_length=1, fail_fast=True),
+    BeforeValidator(_all_whole),
+]
 JsonObject = dict[str, Any]
 
 

@@ -2,20 +2,23 @@
 
 from typing import Any
 
+import msgspec
+
 from upwell_client import Logprob
 from upwell_client.results import Position
-from upwell_server.gateway.dialects import encode_each
+from upwell_server.gateway.dialects import encode, encode_each
 
 
 def likeliest(position: Position, count: int) -> list[Logprob]:
     return sorted(position, key=lambda each: each.rank)[:count]
 
 
-async def token_entries(positions: list[Position], top: int) -> list[Any]:
-    return await encode_each(
+async def token_entries(positions: list[Position], top: int) -> msgspec.Raw:
+    entries = await encode_each(
         _entry(position[0]) | {"top_logprobs": [_entry(each) for each in likeliest(position, top)]}
         for position in positions
     )
+    return msgspec.Raw(encode(entries))
 
 
 def _entry(token: Logprob) -> dict[str, Any]:

@@ -68,6 +68,7 @@ def test_every_generation_names_its_tenant_and_no_caller_can(tiny_server, monkey
         ({"prompt": ["a"] * 256, "structured_outputs": {"regex": "a" * 70_000}}, "at most 16 MiB"),
         ({"prompt": ["a"] * 257}, "prompt is invalid: list should have at most 256 items"),
         ({"prompt": [[5]] * 257}, "prompt is invalid: list should have at most 256 items"),
+        ({"prompt": [5.0, 5.5]}, "prompt[1] is invalid: input should be a valid integer"),
         ({"prompt": ["a", "b", 5]}, "prompt[2] is invalid: input should be a valid string"),
     ],
 )

@@ -83,7 +83,8 @@ async def chat_completion(body: ChatCompletionBody, gateway: CurrentGateway, cal
         return Stream(OPENAI, chunks, _frames(chunks, writers, envelope))
     answer = await whole(chunks)
     envelope.prompt_tokens, envelope.completion_tokens = answer.num_input_tokens, answer.num_output_tokens
-    return Json(envelope.whole([await writers[choice.index].whole(choice) for choice in answer.choices]))
+    # Each is let go once it is worded: freeing a million logprobs at once would hold up others.
+    return Json(envelope.whole([await writer.whole(answer.choices.pop(0)) for writer in writers]))
 
 
 def _offer_tools(body: ChatCompletionBody, request: GenerationRequest) -> Callable[[], tools.ReplyReader]:

@@ -16,7 +16,7 @@ from upwell_engine.settings import EngineSettings
 from upwell_server.gateway import fields
 from upwell_server.gateway.dialects import OPENAI, Json, encode
 from upwell_server.gateway.errors import Refusal, invalid
-from upwell_server.gateway.fields import JsonObject, Only
+from upwell_server.gateway.fields import JsonObject, Only, TokenIds
 from upwell_server.gateway.logprobs import likeliest
 from upwell_server.gateway.openai.shared import Envelope, GenerationBody
 from upwell_server.gateway.request import GenerationRequest
@@ -28,7 +28,6 @@ MAX_SEQUENCES = 256
 MAX_COPIED_MB = 16
 DEFAULT_MAX_TOKENS = 16
 
-TokenIds = Annotated[list[fields.Count], Field(min_length=1, fail_fast=True)]
 Several = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
 
 router = OPENAI.router()
