@@ -3,6 +3,7 @@
 import contextlib
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -80,6 +81,16 @@ class Server:
     def wait_until_ready(self):
         wait_for(lambda: self.process.poll() is not None or READY_LINE in self.log, START_SECONDS)
         assert READY_LINE in self.log, f"upwell serve exited with {self.process.returncode}:\n{self.log}"
+
+    @contextlib.contextmanager
+    def restarting(self, service="Triton"):
+        """The block ends once `service` has restarted. The list that it yields then holds the causes."""
+        seen, causes = len(self.log), []
+        yield causes
+        back = f"upwell: {service} is back"
+        wait_for(lambda: self.process.poll() is not None or back in self.log[seen:], START_SECONDS)
+        assert self.process.poll() is None, self.log
+        causes += re.findall(f"upwell: (.*); restarting {service} in ", self.log[seen:])
 
     def metric(self, name, **labels):
         return read_metric(self._http.get(self.metrics_url).text, name, **labels)

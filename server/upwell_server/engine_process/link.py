@@ -17,7 +17,6 @@ from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
 from upwell_server.engine_process.rendezvous import attach
 from upwell_server.engine_process.watchdog import Watchdog, restart_limit
-from upwell_server.launcher import lost_engine
 
 CLOSE_SECONDS = 10
 LOOK_SECONDS = 1
@@ -51,6 +50,8 @@ class EngineLink:
         self._closed = False
         self._restart_failure: str | None = None
         self._restart_limit: float | None = None
+        self.lasting_failure: str | None = None
+        """Set once restarts have failed for the watchdog's whole timeout."""
         self._channel: Channel | None = self._attach()
         self._thread = threading.Thread(target=self._run, name="engine-link", daemon=True)
         self._thread.start()
@@ -58,6 +59,10 @@ class EngineLink:
     @property
     def connected(self) -> bool:
         return self._channel is not None
+
+    def is_ready(self) -> bool:
+        """Whether the engine is up and stepping. Never blocks."""
+        return self.connected and not self._watchdog.is_half_way()
 
     def is_alive(self) -> bool:
         return self._thread.is_alive()
@@ -99,7 +104,7 @@ class EngineLink:
     def _attach(self) -> Channel:
         channel, ready = attach(self._settings, self._restart_limit)
         self._restart_limit = restart_limit(self._settings.watchdog_timeout, ready.load_seconds)
-        self.info, self._restart_failure = ready.info, None
+        self.info, self._restart_failure, self.lasting_failure = ready.info, None, None
         # A process that is stuck in a driver closes no socket, even when it is killed.
         self._watchdog = Watchdog(ready.pid, self._settings.watchdog_timeout, channel.cut)
         return channel
@@ -153,7 +158,7 @@ class EngineLink:
                 self._restart_failure = f"the engine stopped, and could not restart: {error}"
                 self._lose(self._restart_failure)
                 if 0 < self._settings.watchdog_timeout < time.monotonic() - lost:
-                    lost_engine.report(self._restart_failure)
+                    self.lasting_failure = self._restart_failure
                 with self._changed:
                     self._changed.wait_for(lambda: self._backlog or self._closed, LOOK_SECONDS)
                 continue

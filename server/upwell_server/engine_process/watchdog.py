@@ -42,6 +42,9 @@ class Watchdog:
     def feed(self) -> None:
         self._missed = 0
 
+    def is_half_way(self) -> bool:
+        return self._missed > PULSES_PER_TIMEOUT / 2
+
     def stop(self) -> None:
         self._stopped.set()
 

@@ -4,14 +4,16 @@ import asyncio
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from upwell_server.control import CUT_SHORT, REFUSAL
 from upwell_server.gateway.dialects import Json, dialect_of
 from upwell_server.gateway.errors import Refusal
-from upwell_server.launcher.drain import CUT_SHORT, REFUSAL
 
 
 class Admission:
     def __init__(self) -> None:
         self._refusing = False
+        self.is_restarting = False
+        """`upwell serve` is restarting Triton, and a failed liveness probe would kill it midway."""
         self.idle = asyncio.Event()
         self.idle.set()
         self._open: set[asyncio.Timeout] = set()
@@ -22,10 +24,10 @@ class Admission:
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http" or scope["path"] == "/metrics":
                 await app(scope, receive, send)
+            elif scope["path"] == "/health/live" and (self._refusing or self.is_restarting):
+                await Json({"status": "draining" if self._refusing else "restarting"})(scope, receive, send)
             elif not self._refusing:
                 await self._run(app, scope, receive, send)
-            elif scope["path"] == "/health/live":
-                await Json({"status": "draining"})(scope, receive, send)
             else:
                 response = dialect_of(scope["path"]).error_response(Refusal(503, REFUSAL))
                 # A client's next connection may then reach another gateway.

@@ -6,19 +6,20 @@ import ipaddress
 import logging
 import signal
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from types import FrameType
 
 import uvicorn
 from starlette.middleware import Middleware
 
+from upwell_server import network
+from upwell_server.control import Heartbeat, Phase, Status
 from upwell_server.gateway import connections
 from upwell_server.gateway.app import create_app
 from upwell_server.gateway.draining import Admission
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.settings import KEY_VARIABLE, LISTENING, GatewaySettings
-from upwell_server.launcher import network
 
 FLUSH_SECONDS = 2
 """For clients to take the errors of the requests that ran out of time."""
@@ -35,7 +36,7 @@ def run(fleet: FleetConfig, host: str, port: int, settings: GatewaySettings) -> 
     logging.basicConfig(format="upwell gateway: %(message)s")
     logging.getLogger(__package__).setLevel(logging.INFO)
     keys, address = Keys(settings.api_key_file), network.resolve(host)
-    network.require_free(address, {"--port": port})
+    network.require_free(address, port, "--port")
     connections.raise_file_limit()
     app, admission = create_app(fleet, settings, keys), Admission()
     # The last is the innermost.
@@ -90,16 +91,18 @@ class _Server(connections.Server):
         self._url, self._admission, self._drain_timeout = url, admission, drain_timeout
         self._stopping = asyncio.Event()
         self._interrupted = False
+        self._phase = Phase.SERVING
+        self._cleanup = ExitStack()
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
-        # From `upwell serve`, whose Triton drains too: refuse work, but go on answering probes.
-        self._loop.add_signal_handler(signal.SIGUSR1, self._admission.refuse_new_requests)
-        await super().serve(sockets)
+        with self._cleanup:
+            await super().serve(sockets)
 
     async def main_loop(self) -> None:
         """It listens through the drain, so that probes and late clients get an answer."""
-        print(f"{LISTENING} {self._url}", flush=True)
+        if not self._cleanup.enter_context(closing(Heartbeat(self._obey))).is_supervised:
+            print(f"{LISTENING} {self._url}", flush=True)
         await self._stopping.wait()
         deadline = self._loop.time() + self._drain_timeout
         with suppress(TimeoutError):
@@ -113,6 +116,19 @@ class _Server(connections.Server):
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._loop.call_soon_threadsafe(self._stop, sig)
+
+    def _obey(self, phase: Phase) -> Status:
+        if phase != self._phase:
+            self._phase = phase
+            self._loop.call_soon_threadsafe(self._enter, phase)
+        return Status(phase, has_open_requests=not self._admission.idle.is_set())
+
+    def _enter(self, phase: Phase) -> None:
+        self._admission.is_restarting = phase in (Phase.ABORTING, Phase.RESTARTING)
+        if phase == Phase.DRAINING:
+            self._admission.refuse_new_requests()
+        elif phase in (Phase.CLOSING, Phase.EXPIRED):
+            self._stop(signal.SIGTERM if phase == Phase.CLOSING else signal.SIGINT)
 
     def _stop(self, sig: int) -> None:
         self._admission.refuse_new_requests()

@@ -1,6 +1,7 @@
 """One run of the server, from the first check to the last process."""
 
 import json
+import math
 import resource
 import shlex
 import signal
@@ -10,17 +11,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from upwell_server.control import Phase
 from upwell_server.gateway.settings import GatewaySettings
-from upwell_server.launcher import lost_engine, network, repository
-from upwell_server.launcher.errors import LaunchError
-from upwell_server.launcher.gateway import start_gateway
-from upwell_server.launcher.heartbeats import HeartbeatWatch
+from upwell_server.launcher import repository
+from upwell_server.launcher.controller import Controller
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.listeners import Listeners
-from upwell_server.launcher.shutdown import drain
-from upwell_server.launcher.stubs import StubWatch
-from upwell_server.launcher.supervisor import Child, Supervisor
-from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, TritonLog, show
+from upwell_server.launcher.services import FAILING_SECONDS, Gateway, Service, Triton
+from upwell_server.launcher.supervisor import GRACE_SECONDS, Supervisor
+from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, show
 
 DOWNLOAD_SCRIPT = "upwell_server.launcher.download"
 EXAMPLE_REQUEST = {
@@ -44,78 +43,58 @@ class Launch:
     verbose: bool
 
     def run(self) -> None:
-        """Serves until a stop signal. Raises LaunchError if the server cannot start, or dies."""
-        log = TritonLog(self.verbose)
+        """Serves until a stop signal. Raises LaunchError if the server cannot start, or come back."""
         # Children inherit it. Each open request is a socket, and the usual 1,024 is less than a full queue.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        try:
-            with Supervisor() as supervisor:
-                self.listeners.require_free(self.gateway is not None)
-                self._start_triton(supervisor, log)
-                # It starts while the models load, and stops before Triton does.
-                gateway = listening = None
-                if self.gateway:
-                    gateway, listening = start_gateway(
-                        supervisor, self.gateway, *self.listeners.gateway, f"grpc://{self.listeners.grpc}"
-                    )
-                self._wait_for_triton(supervisor, log)
-                if listening:
-                    supervisor.wait_until(listening.is_set)
-                stubs = StubWatch()
-                stubs.check()
-                print(self._welcome(), flush=True)
-                self._serve(supervisor, gateway, stubs)
-        except LaunchError as error:
-            # Only now has the whole log been read.
-            raise LaunchError(log.explain(str(error))) from None
+        self.listeners.require_free(self.gateway is not None)
+        with Supervisor() as supervisor:
+            controller = Controller(supervisor.directory)
+            triton = self._start_triton(supervisor, controller)
+            gateway = Gateway(supervisor, controller, self.gateway, self.listeners) if self.gateway else None
+            services: list[Service] = [gateway, triton] if gateway else [triton]
+            for service in services:
+                service.wait_until_ready()
+            print(self._welcome(), flush=True)
 
-    def _serve(self, supervisor: Supervisor, gateway: Child | None, stubs: StubWatch) -> None:
-        timeout = self.settings.engine.watchdog_timeout if self.settings else 0
-        heartbeats = HeartbeatWatch(supervisor.directory, timeout)
+            def keep_alive() -> None:
+                for service in services:
+                    service.keep_alive()
 
-        def check() -> None:
-            stubs.check()
-            heartbeats.check()
-            lost_engine.check(supervisor.directory)
+            seconds = 0
+            try:
+                if supervisor.serve(keep_alive) == signal.SIGTERM:
+                    seconds = self.drain_timeout
+                else:
+                    show("upwell: stopping; Ctrl-C skips the wait")
+            finally:
+                # After a failure too, so that open requests hear why they end.
+                deadline = time.monotonic() + seconds
+                _drain(supervisor, controller, gateway, deadline)
+                # Triton acts on no signal while it loads.
+                if triton.is_serving:
+                    triton.child.process.terminate()
+                    # Only Triton knows of the requests to the user's models.
+                    end = max(deadline if self.repositories else 0, time.monotonic() + GRACE_SECONDS)
+                    supervisor.linger(triton.child.has_ended, end)
 
-        seconds = 0
-        try:
-            if supervisor.serve(check) == signal.SIGTERM:
-                seconds = self.drain_timeout
-            else:
-                show("upwell: stopping; Ctrl-C skips the wait")
-        finally:
-            # After a failure too, so that open requests hear why they end.
-            deadline = time.monotonic() + seconds
-            drain(supervisor, gateway, deadline)
-        if self.repositories:
-            # Only Triton knows of the requests to the user's models.
-            supervisor.extend_grace(deadline)
-
-    def _start_triton(self, supervisor: Supervisor, log: TritonLog) -> None:
-        triton = find_installation(self.tritonserver, supervisor.directory)
+    def _start_triton(self, supervisor: Supervisor, controller: Controller) -> Triton:
+        installation = find_installation(self.tritonserver, supervisor.directory)
         command = [
-            *triton.command,
+            *installation.command,
             *(f"--model-repository={path}" for path in self._prepare_repositories(supervisor)),
             *self._triton_flags(supervisor.shared_memory_prefix),
             *self.triton_arguments,
         ]
-        environment = {**triton.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
-        supervisor.start("Triton", command, environment, log.take)
-
-    def _wait_for_triton(self, supervisor: Supervisor, log: TritonLog) -> None:
-        def ready() -> bool:
-            # Triton itself would first wait for every other model to load or fail.
-            if log.failed_model:
-                raise LaunchError(log.failed_model)
-            return network.answers(str(self.listeners.http), "/v2/health/ready")
-
-        supervisor.wait_until(ready)
+        environment = {**installation.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
+        probes = {str(self.listeners.http): "/v2/health/ready"}
         # Triton opens its listeners one by one, the metrics last, unless a flag moves or removes them.
         if not any("metrics" in argument for argument in self.triton_arguments):
-            supervisor.wait_until(lambda: network.answers(str(self.listeners.metrics), "/metrics"))
-        log.ready = True
+            probes[str(self.listeners.metrics)] = "/metrics"
+        triton = Triton(supervisor, controller, command, environment, probes, self.verbose)
+        if self.settings:
+            triton.timeout = self.settings.engine.watchdog_timeout
+        return triton
 
     def _prepare_repositories(self, supervisor: Supervisor) -> list[Path]:
         ours = [repository.packaged_repository()] if self.settings else []
@@ -163,3 +142,26 @@ class Launch:
             curl = shlex.join(["curl", "-N", url, "-d", json.dumps(EXAMPLE_REQUEST)])
             lines += ["Stream an answer:", f"  {curl}"]
         return "\n".join(lines)
+
+
+def _drain(supervisor: Supervisor, controller: Controller, gateway: Gateway | None, deadline: float) -> None:
+    """Refuses new requests, and waits for open ones. Those still open at `deadline` get an error.
+
+    Triton's own shutdown will not do. While any HTTP connection is open it goes on taking work, and then it
+    stops the later steps of an ensemble under the streams that still need them.
+    """
+
+    def gateway_has_ended() -> bool:
+        return gateway is None or gateway.child.has_ended()
+
+    finished = controller.models_have_finished(Phase.DRAINING)
+    supervisor.linger(lambda: all(each.phase == Phase.DRAINING for each in controller.statuses()), deadline)
+    seconds = deadline - time.monotonic()
+    if seconds > 0 and any(each.has_open_requests for each in controller.statuses()):
+        show(f"upwell: open requests have {math.ceil(seconds)} s to finish; Ctrl-C ends them now")
+    # The gateway stays for now, to answer liveness probes while Triton's own clients finish.
+    supervisor.linger(finished, deadline)
+    controller.tell(Phase.CLOSING)
+    supervisor.linger(gateway_has_ended, deadline)
+    failed = controller.models_have_finished(Phase.EXPIRED)
+    supervisor.linger(lambda: failed() and gateway_has_ended(), time.monotonic() + FAILING_SECONDS)

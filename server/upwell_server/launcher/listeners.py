@@ -4,7 +4,7 @@ import ipaddress
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from upwell_server.launcher import network
+from upwell_server import network
 from upwell_server.launcher.errors import LaunchError
 
 
@@ -43,7 +43,7 @@ class Listeners:
             if with_gateway or name != "gateway":
                 if flag_of.setdefault(port, flag := f"--{name}-port") != flag:
                     raise LaunchError(f"{flag_of[port]} and {flag} are both {port}; each needs its own port")
-                network.require_free(address, {flag: port})
+                network.require_free(address, port, flag)
 
     def triton_flags(self) -> list[str]:
         grpc = f"[{self.grpc.address}]" if ":" in self.grpc.address else self.grpc.address

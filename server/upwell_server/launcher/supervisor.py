@@ -1,4 +1,4 @@
-"""Child processes that live and die together, with a private directory for their files."""
+"""Child processes that never outlive the launcher, with a private directory for their files."""
 
 import contextlib
 import os
@@ -47,17 +47,16 @@ class Child:
 
 
 class Supervisor:
-    """When a child ends, or the `with` block does, every child ends and `directory` is removed.
+    """When the `with` block ends, every child ends and `directory` is removed.
 
     It takes over SIGINT, SIGTERM and SIGHUP for the rest of the process. The first makes the current wait
     leave the block quietly. A second cuts every later wait short, if either was Ctrl-C.
     """
 
     def __enter__(self) -> Self:
-        self._children: list[Child] = []
+        self._children: dict[str, Child] = {}
         self._wakers: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._signals: list[int] = []
-        self._grace_end: float | None = None
         signal.signal(signal.SIGINT, self._on_signal)
         signal.signal(signal.SIGTERM, self._on_signal)
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # Leave nohup in force.
@@ -79,8 +78,13 @@ class Supervisor:
         on_line: Callable[[str], None],
     ) -> Child:
         """Starts a child with `environment` added to ours. `on_line` gets its output, on another thread."""
-        self._children.append(self._spawn(name, command, environment, on_line, subprocess.STDOUT))
-        return self._children[-1]
+        self._children[name] = self._spawn(name, command, environment, on_line, subprocess.STDOUT)
+        return self._children[name]
+
+    def kill(self, child: Child) -> None:
+        """Ends it and all that it has started, and reads the rest of their output."""
+        janitor.kill(self.directory, child.name)
+        child.reader.join(GRACE_SECONDS)
 
     def run_step(self, name: str, command: Sequence[str]) -> None:
         """Runs a child to its end, on our stderr. If it fails, its last line of stdout says why."""
@@ -92,40 +96,32 @@ class Supervisor:
             raise LaunchError(lines[-1] if lines else step.ending())
 
     def wait_until(self, condition: Callable[[], bool | None], poll_seconds: float = POLL_SECONDS) -> None:
-        """Returns when `condition` holds. Raises LaunchError if a child ends first."""
         while not self._signals:
-            for child in self._children:
-                if child.has_ended():
-                    raise LaunchError(child.ending())
             if condition():
                 return
             self._pause(poll_seconds)
         raise _StopRequested
 
+    def sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        self.wait_until(lambda: time.monotonic() >= end)
+
     def serve(self, check: Callable[[], None]) -> int:
-        """Returns the first stop signal, unless `check` raises. From here on, children get time to end."""
-        self._grace_end = 0.0
+        """Returns the first stop signal, unless `check` raises."""
         with contextlib.suppress(_StopRequested):
             self.wait_until(check, IDLE_POLL_SECONDS)
         return self._signals[0]
 
     def linger(self, condition: Callable[[], bool], deadline: float) -> None:
-        """A wait for after the stop signal. It also ends at `deadline`, or when the operator insists."""
+        """A wait that one stop signal does not end. It ends at `deadline`, or when the operator insists."""
         while not (condition() or self._is_hurried() or time.monotonic() >= deadline):
             self._pause(POLL_SECONDS)
 
-    def extend_grace(self, deadline: float) -> None:
-        """Children that are asked to stop may take until then."""
-        self._grace_end = deadline
-
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> bool:
-        # Triton acts on no signal while it loads, and until then it has no request to finish.
-        if self._grace_end is not None:
-            self._ask_children_to_stop(max(self._grace_end, time.monotonic() + GRACE_SECONDS))
         self._janitor.communicate()
         # The janitor has done this already, unless someone killed it.
         janitor.sweep(self.directory)
-        for child in self._children:
+        for child in self._children.values():
             child.reader.join(GRACE_SECONDS)
         return kind is _StopRequested
 
@@ -137,7 +133,11 @@ class Supervisor:
         on_line: Callable[[str], None],
         stderr: int | None,
     ) -> Child:
-        private = {janitor.RUN_VARIABLE: str(self.directory), "TMPDIR": str(self.directory)}
+        private = {
+            janitor.RUN_VARIABLE: str(self.directory),
+            janitor.CHILD_VARIABLE: name,
+            "TMPDIR": str(self.directory),
+        }
         try:
             # In a session of its own, a child does not hear Ctrl-C, so it stops in the order we choose.
             process = subprocess.Popen(
@@ -176,12 +176,6 @@ class Supervisor:
     def _pause(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
             self._wakers.get(timeout=seconds)
-
-    def _ask_children_to_stop(self, deadline: float) -> None:
-        # Last first, because a later child may depend on an earlier one.
-        for child in reversed(self._children):
-            child.process.terminate()
-            self.linger(child.has_ended, deadline)
 
 
 def _temporary_folder() -> str:

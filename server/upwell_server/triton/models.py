@@ -10,8 +10,8 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_server.control import Heartbeat, Phase, Status
 from upwell_server.engine_process.link import EngineLink, Event
-from upwell_server.launcher.heartbeats import Heartbeat
 from upwell_server.triton.calls import Call
 from upwell_server.triton.metrics import Metrics
 from upwell_server.triton.open_requests import OpenRequests
@@ -31,7 +31,7 @@ class LinkedModel:
             self._metrics = Metrics()
             self.link = EngineLink(self.settings, self.on_events, self._metrics.publish)
             self.start()
-            self.heartbeat = Heartbeat(self.name, self.settings.watchdog_timeout, self.is_well)
+            self.heartbeat = Heartbeat(self._obey)
         except (EngineError, OSError) as error:
             raise pb_utils.TritonModelException(f"upwell: {' '.join(str(error).split())}") from None
 
@@ -40,6 +40,11 @@ class LinkedModel:
         # In this order, because the engine hands the metrics to another model when the link closes.
         self._metrics.close()
         self.link.close()
+
+    def is_ready(self) -> bool:
+        """Triton asks this for its own health routes, from release 26.03. It must not block."""
+        is_draining = self.open_requests.phase >= Phase.DRAINING
+        return self.link.is_ready() and not is_draining and not self.heartbeat.stuck_models()
 
     def check_config(self) -> None:
         """Raises LoadError if config.pbtxt was edited in a way that the model cannot honour."""
@@ -53,6 +58,17 @@ class LinkedModel:
     def is_well(self) -> bool:
         """Whether the threads that its answers depend on still work. Asked once a heartbeat."""
         return self.link.is_alive()
+
+    def _obey(self, phase: Phase) -> Status:
+        self.open_requests.phase = phase
+        return Status(
+            phase,
+            model=self.name,
+            has_open_requests=bool(self.open_requests),
+            is_well=self.is_well(),
+            timeout=self.settings.watchdog_timeout,
+            failure=self.link.lasting_failure,
+        )
 
 
 class ImmediateModel(LinkedModel, ABC):

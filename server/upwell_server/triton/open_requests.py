@@ -1,46 +1,46 @@
-"""A model's part in a drain: it refuses new requests, and shows the launcher that it has open ones."""
+"""A model's part in a drain: it refuses new requests, and knows whether it has open ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from upwell_engine.errors import Unavailable
-from upwell_server.launcher.drain import REFUSAL, Drain
+from upwell_server.control import REFUSAL, Phase
 
 
 class OpenRequests:
-    """Does nothing in a Triton that `upwell serve` did not start."""
-
     def __init__(self) -> None:
-        self._drain = Drain.of_this_run()
+        self.phase = Phase.SERVING
+        self._open: set[object] = set()
+
+    def __len__(self) -> int:
+        return len(self._open)
 
     def sender_of(self, request: Any) -> Any:
         """The request counts as open until this has sent its last response."""
-        sender = request.get_response_sender()
-        return _CountedSender(sender, self._drain) if self._drain else sender
+        return _CountedSender(request.get_response_sender(), self._open)
 
     @contextmanager
     def one_more(self) -> Iterator[None]:
-        if self._drain:
-            self._drain.hold()
+        self._open.add(mark := object())
         try:
             yield
         finally:
-            if self._drain:
-                self._drain.release()
+            self._open.remove(mark)
 
     def refuse_if_draining(self) -> None:
-        if self._drain and self._drain.has_begun():
+        """Call it once the request counts as open, so that it is either refused or waited for."""
+        if self.phase >= Phase.DRAINING:
             raise Unavailable(REFUSAL)
 
     def are_out_of_time(self) -> bool:
-        return self._drain is not None and self._drain.has_expired()
+        return self.phase >= Phase.EXPIRED
 
 
 class _CountedSender:
-    def __init__(self, sender: Any, drain: Drain) -> None:
-        drain.hold()
-        self._sender, self._drain, self._is_open = sender, drain, True
+    def __init__(self, sender: Any, open_requests: set[object]) -> None:
+        self._sender, self._open = sender, open_requests
+        self._open.add(self)
 
     def is_cancelled(self) -> bool:
         return bool(self._sender.is_cancelled())
@@ -50,6 +50,5 @@ class _CountedSender:
             self._sender.send(response, flags)
         finally:
             # The only flag is FINAL.
-            if flags and self._is_open:
-                self._is_open = False
-                self._drain.release()
+            if flags:
+                self._open.discard(self)

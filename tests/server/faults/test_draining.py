@@ -10,6 +10,8 @@ from tests.server.faults.support import DOORS, ENDLESS, begun, error_of, gateway
 from tests.server.gateway.support import gateway
 from tests.support.serving import is_alive, serve, wait_for
 
+pytestmark = pytest.mark.slow
+
 LONG = 6000
 """Tokens that take seconds, so that a stream is still running when the test has opened the others."""
 REFUSED = "the server is shutting down"

@@ -1,9 +1,11 @@
-"""An engine that is killed, stopped or stuck, and processes that nothing can restart."""
+"""An engine that is killed, stopped or stuck, and the death of Triton or of a model's process."""
 
+import contextlib
 import shutil
 import signal
 import tempfile
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -20,6 +22,7 @@ from tests.server.faults.support import (
     health,
     stream,
 )
+from tests.server.launcher.support import Footprint
 from tests.support.serving import is_alive, serve, wait_for
 from upwell_engine.errors import EngineError
 from upwell_engine.settings import EngineSettings
@@ -28,7 +31,17 @@ from upwell_server.engine_process.link import EngineLink
 from upwell_server.engine_process.protocol import Describe
 from upwell_server.engine_process.watchdog import restart_limit
 
+pytestmark = pytest.mark.slow
+
 KILLED = f"upwell: killed the engine, which finished no step in {WATCHDOG_SECONDS} s"
+READINESS_MODEL = """
+from upwell_server.triton.models import ImmediateModel
+from upwell_server.triton.tensors import strings
+
+class TritonPythonModel(ImmediateModel):
+    def answer(self, inputs, request):
+        return {"info": strings([repr(self.is_ready())])}
+"""
 
 
 def test_slow_steps_do_not_trip_the_watchdog(server):
@@ -128,13 +141,44 @@ def test_an_engine_that_cannot_restart_stops_the_server_with_no_request_or_probe
         assert not any(map(is_alive, processes))
 
 
-def test_a_dead_stub_stops_the_server_and_the_other_models_streams_are_told(endless_llama):
+def test_a_dead_model_and_then_a_dead_triton_end_streams_with_an_error_and_come_back(endless_llama):
     with serve(endless_llama, models=["llm", "llm_info", "llm_unary"], gateway=True) as server:
-        streams = [begun(stream(server, door, ENDLESS)) for door in DOORS]
-        processes = server.processes()
-        server.process_with("/llm_unary/1/model.py").kill()
-        for each in streams:
-            assert "the server shut down" in error_of(each)
-        assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1].startswith("upwell: the process of the model llm_unary died")
-        assert not any(map(is_alive, processes))
+        expected = answer(server)
+        for victim, cause, error in [
+            ("/llm_unary/1/model.py", "the process of the model llm_unary died", "the server shut down"),
+            ("--model-repository=", "Triton stopped (signal 9, Killed)", "answer"),
+        ]:
+            streams = [begun(stream(server, door, ENDLESS)) for door in DOORS]
+            engine, footprint = server.engine(), Footprint(server, of_triton=True)
+            with server.restarting() as causes:
+                server.process_with(victim).kill()
+                for each in streams:
+                    assert error in error_of(each)
+            assert causes == [cause]
+            assert engine in footprint.processes and footprint.left() == []
+            wait_for(lambda: health(server.gateway_url) == (200, 200))
+            assert {answer(server, door=door) for door in DOORS} == {expected}
+
+
+def test_is_ready_follows_the_engine_and_a_drain(endless_llama):
+    """The bundled Triton never calls it, so a model is added that answers with its value."""
+    flags = [f"--watchdog-timeout={WATCHDOG_SECONDS}", "--drain-timeout=600"]
+    with serve(endless_llama, *flags, models=["llm"]) as server:
+        repository = Path(server.process_with("/llm/1/model.py").cmdline()[1]).parents[2]
+        (repository / "llm_info/1/model.py").write_text(READINESS_MODEL)
+        server.load("llm_info")
+
+        def is_ready():
+            return post(server, "llm_info", "infer", inputs=[]).json()["outputs"][0]["data"][0]
+
+        assert is_ready() == "True"
+        engine = server.engine()
+        engine.suspend()
+        wait_for(lambda: is_ready() == "False")
+        assert is_alive(engine)
+        wait_for(lambda: not is_alive(engine))
+        assert is_ready() == "False"
+        wait_for(lambda: is_ready() == "True", 180)
+        with contextlib.closing(begun(stream(server, "grpc", ENDLESS))):
+            server.process.terminate()
+            wait_for(lambda: is_ready() == "False")

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.serving import START_SECONDS, UPWELL, ended_if_we_die, free_ports, serve, wait_for
-from upwell_server.launcher import network
+from upwell_server import network
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.listeners import Listeners
 from upwell_server.launcher.repository import SETTINGS_FILE, packaged_repository
@@ -56,6 +56,7 @@ def test_a_key_keeps_tritons_ports_on_loopback(host, triton_host, has_key, trito
 
 def test_a_server_with_a_key_few_open_files_and_a_restricted_http_port(write_model):
     flags = ["--no-llm", "--model-repository", write_model(), "--host", "127.0.0.2"]
+    flags += ["--global-priority"]
     flags += ["--triton-arg=--http-restricted-api=inference,model-repository,shared-memory,logging,trace:k=v"]
     limited = ["sh", "-c", 'ulimit -Sn 1024 && exec "$@"', "sh", *UPWELL]
     with (
@@ -65,6 +66,7 @@ def test_a_server_with_a_key_few_open_files_and_a_restricted_http_port(write_mod
         assert listeners(server) == set(
             zip(["127.0.0.1"] * 2 + ["127.0.0.2"] * 2, ports_of(server), strict=True)
         )
+        assert "--global-priority" in server.process_with("--url=").cmdline()
         gateway = f"http://127.0.0.2:{server.gateway_port}"
         assert http.get(f"{gateway}/health/ready").status_code == 200
         assert http.get(f"{gateway}/v1/models").status_code == 401

@@ -11,31 +11,13 @@ import httpx
 import psutil
 import pytest
 
+from tests.server.launcher.support import START_A_HELPER, Footprint
 from tests.support.serving import READY_LINE, is_alive, serve, wait_for
 from upwell_server.launcher.supervisor import GRACE_SECONDS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
-# A helper that leaves its session and ignores SIGTERM is the hardest kind of process to clean up after.
-START_A_HELPER = """subprocess.run("trap '' TERM; sleep 600 &", shell=True, start_new_session=True)"""
-
-
-def triton_of(server):
-    return next(child for child in psutil.Process(server.pid).children() if child.name() == "tritonserver")
-
-
-class Footprint:
-    """The processes, shared memory and run directory that a server has now."""
-
-    def __init__(self, server):
-        triton = triton_of(server)
-        self.processes = server.processes()
-        self.regions = {Path(m.path) for m in triton.memory_maps() if m.path.startswith("/dev/shm/")}
-        self.directory = Path(triton.environ()["UPWELL_RUN_DIRECTORY"])
-        assert self.regions and all(path.exists() for path in [*self.regions, self.directory])
-
-    def left(self):
-        paths = [path for path in [*self.regions, self.directory] if path.exists()]
-        return [*filter(is_alive, self.processes), *paths]
 
 
 @pytest.fixture
@@ -86,47 +68,6 @@ def test_a_killed_launcher_leaves_nothing(server):
     footprint = Footprint(server)
     os.killpg(server.pid, signal.SIGKILL)
     wait_for(lambda: not footprint.left())
-
-
-def test_the_death_of_triton_is_a_failure_and_leaves_nothing(server):
-    footprint = Footprint(server)
-    triton_of(server).kill()
-    assert server.process.wait(60) == 1
-    assert server.log.splitlines()[-1] == "upwell: Triton stopped (signal 9, Killed)"
-    assert footprint.left() == []
-
-
-def test_the_death_of_a_models_process_is_a_failure_and_ends_its_open_requests(write_model):
-    stuck = "self.execute = lambda _: (print('upwell: stuck', file=sys.stderr), time.sleep(600))"
-    with (
-        serve("--no-llm", "--model-repository", write_model(initialize=stuck)) as server,
-        contextlib.closing(HTTPConnection(server.http_address, timeout=60)) as caller,
-    ):
-        footprint = Footprint(server)
-        caller.request("POST", "/v2/models/prefix/generate_stream", '{"text_input": "a"}')
-        wait_for(lambda: "upwell: stuck" in server.log)
-        (stub,) = triton_of(server).children()
-        stub.kill()
-        with contextlib.suppress(ConnectionError):
-            assert b"error" in caller.getresponse().read()
-        assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1].startswith("upwell: the process of the model prefix died")
-        assert footprint.left() == []
-
-
-def test_a_models_process_that_dies_before_it_is_seen_is_a_failure_too(write_model):
-    with serve("--no-llm", "--model-repository", write_model(), models=[]) as server:
-        launcher, triton = psutil.Process(server.pid), triton_of(server)
-        launcher.suspend()
-        try:
-            server.load("prefix")
-            (stub,) = triton.children()
-            stub.kill()
-            wait_for(lambda: not is_alive(stub))
-        finally:
-            launcher.resume()
-        assert server.process.wait(60) == 1
-        assert server.log.splitlines()[-1].startswith("upwell: the process of a Python model died")
 
 
 def test_the_server_of_a_killed_test_run_stops(write_model):
