@@ -49,11 +49,13 @@ class Neighbour(NamedTuple):
 def neighbours() -> dict[str, Neighbour]:
     echo = {"echo": True, "logprobs": 20, "max_tokens": 1}
     schemas = [structured(1, 3000)] * 4 + [structured(8, 1000, name) for name in "abcd"]
+    # As one request of 200 prompts, since as many connections would stall this client itself.
+    backlog = text(0, max_tokens=500, prompt=[text(128)["prompt"] for _ in range(200)])
     return {
         "many choices": Neighbour([text(16, n=64, max_tokens=4000)]),
         "the same, priority -1": Neighbour([text(16, n=64, max_tokens=4000, priority=-1)]),
         "a long prompt": Neighbour([text(4000, max_tokens=1)]),
-        "another key's backlog": Neighbour([text(128, max_tokens=500) for _ in range(200)], key=KEYS[1]),
+        "another key's backlog": Neighbour([backlog], key=KEYS[1]),
         "a huge echo answer": Neighbour(
             [text(8000, n=128, **echo), text(500, n=64, **echo)], refused=1, seconds=PATIENCE_SECONDS
         ),
