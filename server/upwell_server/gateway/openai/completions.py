@@ -12,7 +12,6 @@ from starlette.responses import Response
 from upwell_client import Choice, Completion, Logprob
 from upwell_client.pacing import paced
 from upwell_client.results import Position
-from upwell_engine.settings import EngineSettings
 from upwell_server.gateway import fields
 from upwell_server.gateway.dialects import OPENAI, Json, encode
 from upwell_server.gateway.errors import Refusal, invalid
@@ -86,8 +85,7 @@ async def completion(body: CompletionBody, gateway: CurrentGateway, caller: Call
         await _echo(gateway, each, body.logprobs is not None) if body.echo else None for each in requests
     ]
     info = await gateway.fleet.describe(body.model)
-    limit = info.get("max_answer_tokens", EngineSettings.max_answer_tokens)
-    most = _tokens_per_choice(body, sum(echo.length for echo in echoes if echo), limit)
+    most = _tokens_per_choice(body, sum(echo.length for echo in echoes if echo), info["max_answer_tokens"])
     for request in requests:
         request.sampling["max_tokens"] = min(sampling["max_tokens"], most)
     envelope = Envelope(body, info["model"], "cmpl-", "text_completion")
