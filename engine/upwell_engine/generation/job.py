@@ -94,10 +94,8 @@ class Intake:
 
     def prepare(self, request: Request) -> Job:
         arrival, params = time.monotonic(), request.params
-        prompt = self.prompt_ids(request.prompt)
+        prompt = self.prompt_ids(request.prompt, params)
         room = self._context - len(prompt)
-        if room < (params.max_tokens != 0):
-            raise self._too_long(f"{len(prompt)} tokens")
         self._check_ids("stop_token_ids", list(params.stop_token_ids))
         self._check_ids("logit_bias", list(params.logit_bias or ()))
         spellings = {spelling for word in params.bad_words for spelling in (word, " " + word.lstrip())}
@@ -117,7 +115,7 @@ class Intake:
             guard=self._guard,
         )
 
-    def prompt_ids(self, prompt: str | list[int]) -> list[int]:
+    def prompt_ids(self, prompt: str | list[int], params: SamplingParams) -> list[int]:
         if not isinstance(prompt, str | list | tuple):
             raise refusal("the prompt", "a string or a list of token ids", prompt)
         if not prompt:
@@ -128,7 +126,7 @@ class Intake:
             prompt = self.tokenizer.encode(text("the prompt", prompt))
             if not prompt:
                 raise InvalidArgument("the prompt is empty once tokenised; it must have at least 1 token")
-        if len(prompt) > self._context:
+        if len(prompt) + (params.max_tokens != 0) > self._context:
             raise self._too_long(f"{len(prompt)} tokens")
         return self._check_ids("the prompt", list(prompt))
 

@@ -174,7 +174,7 @@ class Host:
             limit = f"the limit is {context} tokens (max_model_len)"
             raise InvalidArgument(f"the prompt has over {FAR * context} tokens, but {limit}")
         echoed = message.echo or params.prompt_logprobs is not None
-        ids = self._engine.intake.prompt_ids(prompt) if echoed else []
+        ids = self._engine.intake.prompt_ids(prompt, params) if echoed else []
         params = within_answer_limit(params, len(ids), message.echo, self._settings.max_answer_tokens)
         self._awaiting_first.add(id)
         try:
