@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.engine.test_families import SCORED, assert_logprobs_match
 from tests.support.checkpoints import LLAMA_LIKE, SHAPES, load_reference, write_tiny_checkpoint
@@ -11,7 +12,7 @@ from tests.support.models import loaded
 from upwell_engine import LLM
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import LoadError
-from upwell_engine.models.families import FAMILIES, LLAMA
+from upwell_engine.models.families import FAMILIES, LLAMA, LLAMA_ATTENTION
 from upwell_engine.models.layers import DenseMlp
 from upwell_engine.models.linear import ColumnParallelLinear, Linear, Width
 from upwell_engine.models.part import Part
@@ -72,6 +73,25 @@ def test_a_new_kind_is_replayed_by_the_native_kernels(tiny_llama, monkeypatch):
     for layer in network.model.layers:
         layer.mlp = torch.nn.Sequential(layer.mlp, layer.mlp)
     assert_matches(tiny_llama, network)
+
+
+def test_layers_may_cache_pages_of_different_shapes(tmp_path, monkeypatch):
+    network, _ = load_reference(write_tiny_checkpoint(tmp_path))
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name in (f"model.layers.1.self_attn.{each}_proj.weight" for each in "kv"):
+        tensors[name] = tensors[name].view(2, -1).repeat_interleave(2, 0).view(64, 64)
+    save_file(tensors, tmp_path / "wider.safetensors")
+    (tmp_path / "wider.safetensors").replace(tmp_path / "model.safetensors")
+
+    def attention(model, index):
+        return LLAMA_ATTENTION(replace(model, kv_heads=2 + 2 * index), index)
+
+    monkeypatch.setitem(FAMILIES, "llama", replace(LLAMA, attention=attention))
+    llm = LLM(tmp_path, device="cpu", kv_cache_dtype="float32")
+    # The choices fork inside a page, which must be copied in both pools.
+    (result,) = llm.generate(PROMPTS[1:], replace(SCORED, n=2, temperature=1, seed=0), use_tqdm=False)
+    for output in result.outputs:
+        assert_logprobs_match(network, PROMPTS[1], replace(result, outputs=[output]))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])

@@ -31,6 +31,7 @@ def followers(processes):
     return [process for process in processes if is_follower(process)]
 
 
+@pytest.mark.slow
 def test_two_ranks_serve_the_reference_tokens_and_recover_from_a_death(tiny_llama, reference):
     prompt = "Two ranks, one answer."
     expected = reference.generate(prompt, 24, eos_token_id=None)[0, -24:].tolist()

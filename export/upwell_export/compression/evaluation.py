@@ -4,7 +4,6 @@ Perplexity is scored as llama.cpp scores it: the first half of each chunk is onl
 One model is loaded at a time, and the first one's logits wait in a temporary file for the others.
 """
 
-import gc
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -127,7 +126,6 @@ def _reads_alike(source: Source, reference: Source, chunks: Chunks) -> bool:
 
 def _predictions(settings: EngineSettings, source: Source, chunks: Chunks) -> Iterator[tuple[Tensor, Tensor]]:
     """A few rows of logits at a time, with the tokens that they should predict."""
-    gc.collect()  # The previous model's weights may hang in a reference cycle.
     scorer = Scorer(settings, source, max(map(len, chunks)))
     rows_at_once = max(1, LOGITS_AT_ONCE // source.model.vocab_size)
     for chunk in progress(chunks, f"Scoring {settings.model}", unit="chunk"):

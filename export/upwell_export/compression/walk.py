@@ -153,4 +153,6 @@ def _without_weights(config: Any) -> Any:
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
     with register_module_parameter_registration_hook(to_meta):
-        return AutoModel.from_config(copy.deepcopy(config), dtype=torch.float32).eval()
+        return AutoModel.from_config(
+            copy.deepcopy(config), dtype=torch.float32, attn_implementation="sdpa"
+        ).eval()

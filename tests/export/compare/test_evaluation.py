@@ -1,6 +1,8 @@
+import gc
 import math
 import random
 import shutil
+import weakref
 from collections import namedtuple
 
 import pytest
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 
 from tests.support.checkpoints import byte_tokenizer, load_reference, write_tiny_checkpoint
 from upwell_engine import LLM, SamplingParams
+from upwell_engine.models.decoder import Decoder
 from upwell_engine.settings import EngineSettings
 from upwell_engine.text.tokenizer import Tokenizer
 from upwell_export.compression import evaluation
@@ -62,6 +65,21 @@ def test_perplexity_is_that_of_the_served_logprobs(tiny_llama):
     served = [scores[0].logprob for result in results for scores in result.prompt_logprobs[33:]]
     (quality,) = evaluate([EngineSettings(model=tiny_llama, quantization="int4")], chunks)
     assert quality.perplexity == pytest.approx(math.exp(-sum(served) / len(served)), rel=1e-5)
+
+
+def test_each_model_is_freed_before_the_next_loads(tiny_llama, monkeypatch, request):
+    alive, counts, load = weakref.WeakSet(), [], Decoder.load
+
+    def counted(model, loader):
+        alive.add(model)
+        counts.append(len(alive))
+        load(model, loader)
+
+    monkeypatch.setattr(Decoder, "load", counted)
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    evaluate([exact(tiny_llama)] * 3, random_chunks(1, 16))
+    assert counts == [1, 1, 1]
 
 
 def test_other_vocabularies_are_not_comparable(tiny_llama, tmp_path):

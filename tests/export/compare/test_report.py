@@ -126,7 +126,8 @@ def test_the_report_is_self_contained_and_names_stay_text(tmp_path):
     assert len(page.addresses) == 2 + 4 and all(each.startswith("data:image/") for each in page.addresses)
 
 
-def test_a_report_replaces_only_a_report(tmp_path):
+def test_a_report_replaces_only_a_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("upwell_export.compare.charts._data_url", lambda figure: "")
     report, other = tmp_path / "report.html", tmp_path / "index.html"
     other.write_text("<p>mine</p>")
     write(report, FIELD[0])

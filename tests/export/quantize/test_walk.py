@@ -1,5 +1,8 @@
 """The layer-by-layer walk and the solver, which pruning uses too."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -46,6 +49,33 @@ def test_later_stages_see_changed_weights(checkpoint):
     next(stages).weights["self_attn.v_proj"].zero_()
     assert not next(stages).inputs.any()
     assert model.layer(0).tensors["self_attn.v_proj.weight"].all()
+
+
+def test_a_matrix_that_adds_to_the_residual_stream_finds_it_as_it_is_there(checkpoint, monkeypatch):
+    monkeypatch.setattr(walk, "matmul_dtype", lambda: torch.float32)
+    model = LayeredModel(checkpoint("llama"))
+    stream, plain = walk.Stream(model, TOKENS), walk.Stream(model, TOKENS)
+    expected = stream.hidden.clone()
+    for stage in stream.through(model.layer(0)):
+        if len(stage.weights) == 1:
+            torch.testing.assert_close(stream.hidden, expected)
+            expected += stage.inputs @ next(iter(stage.weights.values())).T
+    plain.advance(model.layer(0))
+    torch.testing.assert_close(stream.hidden, expected)
+    torch.testing.assert_close(plain.hidden, expected)
+
+
+def test_only_one_layers_weights_and_one_piece_of_text_are_held(checkpoint, monkeypatch, request):
+    monkeypatch.setattr(walk, "TOKENS_AT_ONCE", 80)
+    model, rows = LayeredModel(checkpoint("llama")), set()
+    stream, layer = walk.Stream(model, TOKENS), model.layer(0)
+    memory = weakref.ref(layer.tensors["mlp.up_proj.weight"].untyped_storage())
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda _, x: rows.update(map(len, x))):
+        assert len(list(stream.through(layer))) == 4
+    del layer
+    assert (memory(), rows) == (None, {1, 2})
 
 
 def test_the_solver_makes_the_least_squares_amends_across_blocks():
