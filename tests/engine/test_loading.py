@@ -29,7 +29,7 @@ def edit_json(path, **changes):
     ("changes", "named"),
     [
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification.*`upwell export`"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
             "rope_type.*dynamic",

@@ -71,7 +71,8 @@ def build_architecture(written: dict[str, Any], origin: Path, eos_token_ids: fro
     if name not in FAMILIES or not all(each.endswith(("ForCausalLM", "LMHeadModel")) for each in classes):
         raise LoadError(
             f"unsupported architecture {', '.join(classes) or name} (model_type {name}); "
-            f"Upwell serves causal language models of the types {', '.join(FAMILIES)}"
+            f"Upwell serves causal language models of the types {', '.join(FAMILIES)}. "
+            "For an embedder or a classifier, use `upwell export`"
         )
     _refuse_unsupported_options({k: v for k, v in written.items() if k not in FAMILIES[name].options})
     try:
