@@ -111,15 +111,25 @@ class Stream:
             self._run(layer.index, module, inputs, until=names[0])
             return Stage(weights, inputs.flatten(0, 1))
 
+        def finish(last: str, inputs: Tensor, wrap: Any, until: str | None = None) -> None:
+            """Runs a part from its last linear layer on, into `hidden`. After that it adds nothing."""
+            part, linear = module.get_submodule(last.rpartition(".")[0]), module.get_submodule(last)
+            pieces = iter(self._pieces(inputs.unflatten(0, self._states.shape[:2])))
+            part.forward = lambda *_, **__: wrap(linear(next(pieces)))
+            self._run(layer.index, module, self._states, until)
+            part.forward = lambda *_, **__: wrap(torch.zeros(()))
+
         yield stage(attention.qkv.names)
-        yield stage(attention.output.names)
-        # `hidden` takes in what attention adds, so from here on attention adds nothing.
-        self._run(layer.index, module, self._states, until=layer.parts.mlp_norm.name)
-        nothing = torch.zeros(()), None
-        module.get_submodule(attention.output.name.rpartition(".")[0]).forward = lambda *_, **__: nothing
+        yield (mixed := stage(attention.output.names))
+        # transformers' attention returns its weights too.
+        finish(attention.output.name, mixed.inputs, lambda x: (x, None), until=layer.parts.mlp_norm.name)
+        del mixed
         yield stage(mlp.up.names)
-        yield stage(mlp.down.names)
-        self._run(layer.index, module, self._states)
+        yield (activated := stage(mlp.down.names))
+        finish(mlp.down.name, activated.inputs, lambda x: x)
+
+    def _pieces(self, x: Tensor) -> tuple[Tensor, ...]:
+        return x.split(max(1, TOKENS_AT_ONCE // x.shape[1]))
 
     def _module(self, layer: Layer) -> Any:
         """It shares the layer's tensors, and so sees changes to them."""
@@ -136,12 +146,12 @@ class Stream:
             result.copy_(inputs[0])
             raise _Reached
 
-        (args, kwargs), samples = self._arguments[index], max(1, TOKENS_AT_ONCE // results.shape[1])
+        args, kwargs = self._arguments[index]
         with (
             module.get_submodule(until).register_forward_pre_hook(stop) if until else nullcontext(),
             torch.autocast("cpu", torch.bfloat16, enabled=self._dtype == torch.bfloat16),
         ):
-            for piece, result in zip(self._states.split(samples), results.split(samples), strict=True):
+            for piece, result in zip(self._pieces(self._states), self._pieces(results), strict=True):
                 with suppress(_Reached):
                     result.copy_(module(piece, *args, **kwargs))
 
@@ -152,7 +162,7 @@ def _without_weights(config: Any) -> Any:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return nn.Parameter(parameter.to("meta"), requires_grad=False)
 
+    config = copy.deepcopy(config)
+    config.pad_token_id = None  # Some checkpoints' lies outside their vocabulary.
     with register_module_parameter_registration_hook(to_meta):
-        return AutoModel.from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation="sdpa"
-        ).eval()
+        return AutoModel.from_config(config, dtype=torch.float32, attn_implementation="sdpa").eval()

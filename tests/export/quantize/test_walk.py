@@ -1,12 +1,14 @@
 """The layer-by-layer walk and the solver, which pruning uses too."""
 
 import gc
+import json
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
-from tests.export.quantize.support import FAMILIES
+from tests.export.quantize.support import FAMILIES, tiny
 from tests.support.checkpoints import load_reference
 from upwell_export.compression import walk
 from upwell_export.compression.layers import LayeredModel
@@ -76,6 +78,14 @@ def test_only_one_layers_weights_and_one_piece_of_text_are_held(checkpoint, monk
         assert len(list(stream.through(layer))) == 4
     del layer
     assert (memory(), rows) == (None, {1, 2})
+
+
+@pytest.mark.parametrize("setting", [{"pad_token_id": 9999}, {"attn_implementation": "flash_attention_2"}])
+def test_settings_that_the_engine_ignores_change_nothing(checkpoint, tmp_path, setting):
+    config = Path(tiny(tmp_path), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    ours, usual = (walk.Stream(LayeredModel(str(each)), TOKENS) for each in (tmp_path, checkpoint("llama")))
+    assert torch.equal(ours.hidden, usual.hidden)
 
 
 def test_the_solver_makes_the_least_squares_amends_across_blocks():
