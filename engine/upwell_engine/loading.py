@@ -90,7 +90,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         source.checkpoint.fingerprint(),
         tokenizer.chat_template,
         guard and guard.fingerprint,
-        (kernels.name, kernels.cache_dtype, placement.weight_dtype, settings.quantization, main.context),
+        (gpu is None, kernels.cache_dtype, placement.weight_dtype, settings.quantization, main.context),
         (settings.tensor_parallel_size, gpu and settings.deterministic, sorted(placement.fallbacks)),
     )
     info = EngineInfo(

@@ -1,7 +1,8 @@
 """Reads tensors from single or sharded safetensors files, one at a time."""
 
 import hashlib
-from collections.abc import Collection
+import zlib
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -98,17 +99,26 @@ class Checkpoint:
             names = ", ".join(sorted(self._unread)[:3])
             raise LoadError(f"{self.path} holds {len(self._unread)} tensors that Upwell cannot use: {names}")
 
-    def fingerprint(self) -> str:
-        """Changes when any file does. The hub's cache names files by their content, so replicas agree."""
+    def fingerprint(self, stamp_of: Callable[[Path], int] | None = None) -> str:
+        """Changes when any file does, and copies agree. The hub's cache names files by their content."""
         digest = hashlib.sha256()
         for path in sorted(self._fingerprinted()):
             target = path.resolve()
-            stamp = target.name if target.parent.name == "blobs" else target.stat().st_mtime_ns
+            stamp = target.name if target.parent.name == "blobs" else (stamp_of or _checksum)(target)
             digest.update(f"{path.name} {target.stat().st_size} {stamp}\n".encode())
         return digest.hexdigest()
 
     def _fingerprinted(self) -> set[Path]:
         return {*self._files, *self.path.glob("*.json"), *self.path.glob("*.jinja")}
+
+
+def _checksum(path: Path) -> int:
+    """Not a cryptographic hash, which would take longer than loading the weights does."""
+    checksum = 0
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def _weight_files(folder: Path) -> list[Path]:

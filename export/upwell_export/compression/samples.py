@@ -44,9 +44,8 @@ def tokens_to_walk(
 ) -> Tensor:
     """Calibration tokens whose activations fit in memory, `streams` times over."""
     shape = model.architecture
-    # The MLP's exist once more while their pieces are joined. Nothing else is counted, so no run that
-    # would have fitted is refused.
-    a_token = streams * 4 * shape.hidden_size + (streams + 1) * matmul_dtype().itemsize * shape.mlp_size
+    # Nothing else is counted, so no run that would have fitted is refused.
+    a_token = streams * (4 * shape.hidden_size + matmul_dtype().itemsize * shape.mlp_size)
 
     def require_memory(count: int, length: int) -> None:
         if (needed := count * length * a_token) > (limit := host.memory_limit()):

@@ -67,7 +67,7 @@ def distill(
         else:
             task = ClassifierTask(teacher, student, recipe, data, length)
         for role, name in (("teacher", teacher), ("student", student)):
-            run[role] = Weights(fetch_checkpoint(name), "").fingerprint()
+            run[role] = Weights(fetch_checkpoint(name), "").fingerprint(lambda file: file.stat().st_mtime_ns)
     except LoadError as error:
         raise ExportError(str(error)) from error
     run |= asdict(recipe) | {"length": length, "layers_at_once": layers_at_once}
