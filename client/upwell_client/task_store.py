@@ -6,12 +6,12 @@ which workers may answer.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from upwell_client.errors import InternalError, InvalidArgument, Unavailable
+from upwell_client.errors import InternalError, Unavailable
+from upwell_client.redis_connection import RedisConnection
 
 VERSION = 1
 TASKS, ROWS = "upwell:queue:tasks", "upwell:queue:rows"
@@ -73,36 +73,9 @@ def check_version(version: str | None) -> None:
         raise InternalError(f"a task in Redis has version {version}, but this Upwell reads only {VERSION}")
 
 
-class TaskStore:
+class TaskStore(RedisConnection):
     def __init__(self, url: str) -> None:
-        """Does not connect yet. No error quotes `url`, which may hold a password."""
-        try:
-            import redis
-            from redis.backoff import NoBackoff
-            from redis.retry import Retry
-        except ImportError:
-            raise InternalError("this needs the redis package. Add it with: pip install redis") from None
-        try:
-            # An @ after the host means that a password was cut at a character which needed escaping.
-            if any(mark in url.partition("://")[2].rpartition("@")[0] for mark in "/?#"):
-                raise ValueError
-            self.redis: Any = redis.Redis.from_url(
-                url,
-                socket_timeout=TIMEOUT_SECONDS,
-                socket_connect_timeout=TIMEOUT_SECONDS,
-                retry=Retry(NoBackoff(), 0),
-                decode_responses=True,
-                protocol=2,
-            )
-            options = self.redis.connection_pool.connection_kwargs
-            self.redis.connection_pool.connection_class(**options)
-        except (TypeError, ValueError, AttributeError, redis.RedisError):
-            raise InvalidArgument(
-                "the Redis URL must look like redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], with the password "
-                "percent-encoded and only options that redis-py takes"
-            ) from None
-        self._place = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
-        self._password = options.get("password")
+        super().__init__(url, TIMEOUT_SECONDS, decode_responses=True)
 
     def submit(self, stream: str, requests: Mapping[str, str], ttl: int) -> None:
         """Takes requests as JSON, by id. An id that Redis knows already is left as it is."""
@@ -127,25 +100,15 @@ class TaskStore:
             with self.reaching():
                 self.redis.delete(*map(record_key, ids))
 
-    def close(self) -> None:
-        self.redis.close()
+    def _failure(self, error: Exception, cause: str) -> Exception:
+        """`Unavailable` for what may pass, and `InternalError` for credentials that Redis refuses."""
+        from redis.exceptions import AuthenticationError, NoPermissionError
 
-    @contextmanager
-    def reaching(self) -> Iterator[None]:
-        """Raises `Unavailable` for what may pass, and `InternalError` for credentials that Redis refuses."""
-        import redis
-
-        try:
-            yield
-        except (redis.AuthenticationError, redis.exceptions.NoPermissionError):
-            raise InternalError(f"the Redis at {self._place} refuses this user name or password") from None
-        except (redis.RedisError, OSError) as error:
-            # Redis quotes the arguments of a command that it does not know, even those of AUTH.
-            cause = str(error).rpartition("caused error: ")[2].partition(", with args")[0]
-            if "maxmemory" in cause:
-                raise Unavailable("the queue is full, as Redis is at its maxmemory; try again") from None
-            cause = cause.replace(self._password, "***") if self._password else cause
-            raise Unavailable(f"the Redis at {self._place} is not usable now: {cause}") from None
+        if isinstance(error, AuthenticationError | NoPermissionError):
+            return InternalError(f"the Redis at {self.place} refuses this user name or password")
+        if "maxmemory" in cause:
+            return Unavailable("the queue is full, as Redis is at its maxmemory; try again")
+        return Unavailable(f"the Redis at {self.place} is not usable now: {cause}")
 
 
 def _task(id: str, version: str | None, spelled: str | None) -> Task | None:

@@ -14,7 +14,9 @@ from benchmarks.soak_traffic import MODEL
 from tests.fuzz.examples import for_each
 from tests.fuzz.values import VOCABULARY, mostly
 from tests.server.gateway.support import gateway
-from upwell_server.gateway.app import ROUTERS
+from upwell_server.gateway.http.app import ROUTERS
+
+pytestmark = pytest.mark.slow
 
 OPERATIONS = sorted(
     (method, route.path_format)

@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO
 
 import httpx
@@ -21,9 +20,10 @@ import psutil
 from upwell_server.bench.measurement import Measurement, measure
 from upwell_server.bench.targets import connect
 from upwell_server.bench.workloads import BenchError, Job
-from upwell_server.launcher import janitor
 
 START_SECONDS = 600
+MARK_VARIABLE = "UPWELL_BENCH_SERVER"
+"""Every process of a server inherits it. The engine need not descend from the launcher."""
 # Below those that Linux hands to any connection, one of which could take a port before the server binds it.
 PORTS = range(20000, 32768)
 
@@ -42,17 +42,12 @@ class Server:
 
     def memory(self) -> int:
         """Resident bytes of all its processes. A shared page is divided among those that map it."""
-        own = psutil.Process(self.pid)
-        pids, total = {self.pid}, 0
-        for process in own.children():
-            pids.add(process.pid)
+        own, total = psutil.Process(self.pid), 0
+        mark, family = own.environ()[MARK_VARIABLE], {own, *own.children()}
+        for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                # The engine need not descend from the launcher, but it carries the run's mark.
-                if run := process.environ().get(janitor.RUN_VARIABLE):
-                    pids.update(janitor.processes_of(Path(run)))
-        for pid in pids:
-            with contextlib.suppress(psutil.Error):
-                total += psutil.Process(pid).memory_full_info().pss
+                if process in family or process.environ().get(MARK_VARIABLE) == mark:
+                    total += process.memory_full_info().pss
         return total
 
 
@@ -91,7 +86,8 @@ def child(command: list[str], piped: bool = False) -> Iterator[subprocess.Popen[
     """A BenchError in the block gains the end of the child's log. Nothing of the child runs afterwards."""
     with tempfile.TemporaryFile() as log:
         stdin, stdout = (subprocess.PIPE, subprocess.PIPE) if piped else (subprocess.DEVNULL, log)
-        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=log, process_group=0)
+        env = os.environ | {MARK_VARIABLE: os.urandom(8).hex()}
+        process = subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=log, env=env, process_group=0)
         try:
             yield process
         except BenchError as error:

@@ -12,7 +12,6 @@ from upwell_engine.errors import EngineError
 from upwell_server.chat.settings import REDIS_VARIABLE, redis_url
 from upwell_server.cli.engine_flags import with_flags
 from upwell_server.gateway.settings import DEFAULT_PORT, GatewaySettings
-from upwell_server.launcher.errors import LaunchError
 
 DEFAULT_URL = "grpc://127.0.0.1:8001"
 
@@ -38,8 +37,8 @@ def command(
     port: Annotated[int, typer.Option(help="The port to listen on.", min=1, max=65535)] = DEFAULT_PORT,
 ) -> None:
     """Serve OpenAI, TGI and Ollama clients in front of Triton servers."""
-    from upwell_server.gateway.routing.config import FleetConfig
-    from upwell_server.gateway.server import run
+    from upwell_server.gateway.config import FleetConfig
+    from upwell_server.gateway.http.server import run
 
     if url and config:
         sys.exit("upwell: --url cannot go with --config, which lists the servers")
@@ -50,5 +49,5 @@ def command(
             gateway["redis"] = redis_url(f"${REDIS_VARIABLE}", redis)
         fleet = FleetConfig.read(config, state_file) if config else FleetConfig.of_urls(url or [DEFAULT_URL])
         run(fleet, host, port, GatewaySettings.from_dict(gateway))
-    except (LaunchError, EngineError, UpwellError, OSError) as error:
+    except (EngineError, UpwellError, OSError) as error:
         sys.exit(f"upwell: {error}")

@@ -12,11 +12,11 @@ import msgspec
 
 from upwell_client import Completion
 from upwell_engine.errors import Unavailable
+from upwell_server.apis.common.request import SCHEDULING, GenerationRequest
 from upwell_server.gateway import metrics
-from upwell_server.gateway.backend import Info
-from upwell_server.gateway.redis_client import RedisClient
-from upwell_server.gateway.request import SCHEDULING, GenerationRequest
+from upwell_server.gateway.fleet.backend import Info
 from upwell_server.gateway.settings import GatewaySettings
+from upwell_server.redis_client import RedisClient
 
 KEY_PREFIX = "upwell:cache:v1:"
 """Holds the format's version, so gateways of different versions never read each other's entries."""
@@ -137,7 +137,7 @@ class RedisStore:
             return {}
 
     def _exchange(self, reads: list[str], writes: dict[str, bytes]) -> dict[str, bytes]:
-        with self._client.reach() as redis:
+        with self._client.reaching() as redis:
             pipeline = redis.pipeline(transaction=False).info("memory")
             memory, *found = (pipeline.mget(reads) if reads else pipeline).execute()
             most = memory.get("maxmemory") or math.inf

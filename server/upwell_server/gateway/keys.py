@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from upwell_engine.errors import InvalidArgument
-from upwell_server.gateway.errors import Refusal
+from upwell_server.apis.common.errors import HttpError
 from upwell_server.gateway.settings import ADMIN_KEY_VARIABLE, KEY_VARIABLE
 
 
@@ -31,7 +31,9 @@ class Keys:
     def admin(self, authorization: bytes) -> str:
         """As `caller`, but a key is always required."""
         if not self._admin_digests:
-            raise Refusal(401, f"an admin key is required, and the gateway has none in ${ADMIN_KEY_VARIABLE}")
+            raise HttpError(
+                401, f"an admin key is required, and the gateway has none in ${ADMIN_KEY_VARIABLE}"
+            )
         return _holder(authorization, self._admin_digests, "admin key")
 
 
@@ -41,7 +43,7 @@ def _holder(authorization: bytes, digests: list[bytes], noun: str) -> str:
     # Every key is compared in full, so the time taken tells nothing.
     matches = sum(hmac.compare_digest(digest, known) for known in digests)
     if not matches or scheme.lower() != b"bearer":
-        raise Refusal(401, f"a valid {noun} is required, in the header `Authorization: Bearer KEY`")
+        raise HttpError(401, f"a valid {noun} is required, in the header `Authorization: Bearer KEY`")
     return digest.hex()
 
 

@@ -2,18 +2,27 @@
 
 import functools
 import logging
+import resource
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from upwell_server.gateway.errors import Refusal
+from upwell_server.apis.common.errors import HttpError
 
+OWN_FILES = 128
+"""For what is not a request: gRPC, Redis, health checks, imports."""
 HELD_PER_FREE = 16
 
 log = logging.getLogger(__name__)
 
 
-class OutOfSockets(Refusal):
+def max_connections(has_http_servers: bool) -> int:
+    """A call to a server over HTTP takes a second socket."""
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - OWN_FILES
+    return max(16, files // (2 if has_http_servers else 1))
+
+
+class OutOfSockets(HttpError):
     def __init__(self) -> None:
         super().__init__(429, "the gateway has as many requests open as it can hold; try again")
 

@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from upwell_engine.errors import Unavailable
+from upwell_server.apis.common.errors import HttpError
 from upwell_server.gateway import metrics
-from upwell_server.gateway.errors import Refusal
-from upwell_server.gateway.redis_client import RedisClient
-from upwell_server.gateway.routing.config import FleetConfig
+from upwell_server.gateway.config import FleetConfig
+from upwell_server.redis_client import RedisClient
 
 REMEMBERED_RATINGS = 2**16
 SYNC_SECONDS = 5.0
@@ -48,11 +48,11 @@ class RedisLedger:
         self._client = RedisClient(url, "the ratings'")
 
     def secret(self) -> str:
-        with self._client.reach() as redis:
+        with self._client.reaching() as redis:
             return str(redis.eval(_SECRET, 1, REDIS_KEY, secrets.token_hex()).decode())
 
     def add(self, secret: str, serial: str) -> bool:
-        with self._client.reach() as redis:
+        with self._client.reaching() as redis:
             return bool(redis.eval(_ADD, 1, REDIS_KEY, secret, serial, REMEMBERED_RATINGS))
 
 
@@ -102,10 +102,12 @@ class Ratings:
         variant, _, serial = id.rpartition(".")[0].rpartition(".")
         is_ours = hmac.compare_digest(id.encode(), self._signed(variant, serial, caller).encode())
         if not is_ours or variant not in self._variants:
-            raise Refusal(404, "there is no answer with this id; send the answer's x-request-id header", "id")
+            raise HttpError(
+                404, "there is no answer with this id; send the answer's x-request-id header", "id"
+            )
         if not await self._ask(self._ledger.add, self._secret, serial):
             older = f"is older than the last {REMEMBERED_RATINGS} that were"
-            raise Refusal(409, f"this answer has been rated already, or {older}", "id")
+            raise HttpError(409, f"this answer has been rated already, or {older}", "id")
         metrics.FEEDBACK.labels(variant, rating).inc()
         return variant
 
@@ -113,7 +115,7 @@ class Ratings:
         """Redis may have been away at start-up, or have lost its data since."""
         while isinstance(self._ledger, RedisLedger):
             await asyncio.sleep(SYNC_SECONDS)
-            with suppress(Refusal):
+            with suppress(HttpError):
                 self._secret = await self._ask(self._ledger.secret)
 
     def _signed(self, variant: str, serial: str, caller: str) -> str:
@@ -124,7 +126,7 @@ class Ratings:
         try:
             return await asyncio.wrap_future(self._thread.submit(call, *arguments))
         except Unavailable as error:
-            raise Refusal(503, str(error)) from None
+            raise HttpError(503, str(error)) from None
 
 
 def _ledger_beside(state_file: Path | None) -> SqliteLedger:

@@ -13,16 +13,15 @@ from fastapi import Depends, Request
 
 from upwell_client import Completion, InvalidArgument, Unreachable, UpwellError
 from upwell_client.protocol import is_grpc
+from upwell_server.apis.common.request import GenerationRequest
 from upwell_server.gateway import metrics
-from upwell_server.gateway.backend import Backend
 from upwell_server.gateway.cache import MAX_ENTRY_BYTES, ResponseCache, cache_key, least_bytes
-from upwell_server.gateway.connections import max_connections
-from upwell_server.gateway.fleet import MAX_ATTEMPTS, Fleet, Pool
-from upwell_server.gateway.meter import Meter
-from upwell_server.gateway.quota import Quota
+from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.fleet.backend import Backend
+from upwell_server.gateway.fleet.fleet import MAX_ATTEMPTS, Fleet, Pool
+from upwell_server.gateway.fleet.meter import Meter
+from upwell_server.gateway.quota import Quota, max_connections
 from upwell_server.gateway.ratings import Ratings
-from upwell_server.gateway.request import GenerationRequest
-from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.settings import GatewaySettings
 
 Chunks = AsyncGenerator[Completion, None]
@@ -71,7 +70,7 @@ class Gateway:
             meter = Meter(pool.variant, request.stream, self.fleet.rollout)
             try:
                 chunk, rest = await self._begin(pool, request, meter, has_fallback)
-                has_begun, request.visit.variant = True, request.visit.variant or pool.variant
+                has_begun, request.context.variant = True, request.context.variant or pool.variant
                 if was_refused:
                     self.fleet.rollout.observe_failure(pools[0].variant)
                 async with aclosing(rest):

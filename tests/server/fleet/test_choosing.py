@@ -10,11 +10,10 @@ import pytest
 
 from upwell_client import InternalError
 from upwell_engine.errors import InvalidArgument
-from upwell_server.gateway import backend
-from upwell_server.gateway.request import GenerationRequest
-from upwell_server.gateway.routing import splits
-from upwell_server.gateway.routing.balancer import Balancer
-from upwell_server.gateway.routing.config import FleetConfig, Route
+from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.gateway.config import FleetConfig, Route
+from upwell_server.gateway.fleet import backend, splits
+from upwell_server.gateway.fleet.balancer import Balancer
 
 MANUAL = Path(__file__).parents[3] / "docs" / "fleet.md"
 USERS = [f"user-{index}" for index in range(4000)]

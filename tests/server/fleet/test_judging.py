@@ -7,11 +7,11 @@ import pytest
 
 from tests.support.redis_server import redis_server
 from upwell_engine.errors import InvalidArgument, Unavailable
+from upwell_server.apis.common.errors import HttpError
 from upwell_server.gateway.canary.rollout import Rollout
 from upwell_server.gateway.canary.state import Canary, Plan, State, Tally
-from upwell_server.gateway.errors import Refusal
+from upwell_server.gateway.config import FleetConfig, Route
 from upwell_server.gateway.keys import Keys
-from upwell_server.gateway.routing.config import FleetConfig, Route
 
 AT_ONCE = Plan(steps=(100,), step_seconds=0, min_requests=2)
 # As version 1 was written. Every later Upwell must read it.
@@ -85,7 +85,7 @@ def test_only_the_canarys_own_whole_or_late_answers_count(tmp_path):
 def test_gateways_that_share_a_store_add_up_their_counts_and_agree(tmp_path):
     async def check(redis):
         one, other = rollout(tmp_path, redis), rollout(tmp_path, redis)
-        with pytest.raises(Refusal, match="must name another variant that has traffic: a, b"):
+        with pytest.raises(HttpError, match="must name another variant that has traffic: a, b"):
             await one.start("c", None, AT_ONCE)
         await one.start("c", "a", AT_ONCE)
         await other.sync()
@@ -149,20 +149,20 @@ def test_a_state_that_cannot_be_read_is_refused_and_kept(tmp_path, stored, cause
 
 def test_a_canary_that_cannot_be_recorded_does_not_start(tmp_path):
     one = rollout(tmp_path / "absent")
-    with pytest.raises(Refusal, match="see --state-file"):
+    with pytest.raises(HttpError, match="see --state-file"):
         asyncio.run(one.start("c", "a", Plan()))
     assert one.running is None
 
 
 def test_api_keys_and_admin_keys_do_not_pass_for_each_other(monkeypatch):
     monkeypatch.setenv("UPWELL_API_KEY", "user")
-    with pytest.raises(Refusal, match="the gateway has none"):
+    with pytest.raises(HttpError, match="the gateway has none"):
         Keys(None).admin(b"Bearer ")
     monkeypatch.setenv("UPWELL_ADMIN_KEY", "admin")
     keys = Keys(None)
     assert keys.admin(b"Bearer admin") and keys.caller(b"Bearer user")
     for check, header in ((keys.admin, b"Bearer user"), (keys.caller, b"Bearer admin")):
-        with pytest.raises(Refusal, match="is required"):
+        with pytest.raises(HttpError, match="is required"):
             check(header)
     monkeypatch.setenv("UPWELL_ADMIN_KEY", "user")
     with pytest.raises(InvalidArgument, match="also an API key"):

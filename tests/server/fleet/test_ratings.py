@@ -6,9 +6,9 @@ import hashlib
 import pytest
 
 from tests.support.redis_server import redis_server
+from upwell_server.apis.common.errors import HttpError
 from upwell_server.gateway import ratings
-from upwell_server.gateway.errors import Refusal
-from upwell_server.gateway.routing.config import FleetConfig
+from upwell_server.gateway.config import FleetConfig
 
 VARIANTS = {"v1.2": [], "v2": []}
 
@@ -20,8 +20,8 @@ def start(state_file=None, redis=None):
 def rate(gateway, id, caller="alice"):
     try:
         return asyncio.run(gateway.add(id, "up", caller))
-    except Refusal as refusal:
-        return refusal.status
+    except HttpError as failure:
+        return failure.status
 
 
 @pytest.fixture(params=["file", "redis"])

@@ -12,9 +12,9 @@ import httpx
 import openai
 
 from tests.support.serving import UPWELL, free_ports, read_metric, wait_for
-from upwell_server.gateway.app import create_app
+from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.http.app import create_app
 from upwell_server.gateway.keys import Keys
-from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.settings import GatewaySettings
 
 ALICE, BOB = "sk-alice-7f3a", "sk-bob-91c2"

@@ -24,7 +24,7 @@ from tests.server.gateway.support import (
 )
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.serving import UPWELL, serve, wait_for
-from upwell_server.gateway.connections import raise_file_limit
+from upwell_server.gateway.http.connections import raise_file_limit
 from upwell_server.gateway.quota import OutOfSockets, Quota
 
 SHORT = {"prompt": "a", "max_tokens": 2, "ignore_eos": True}

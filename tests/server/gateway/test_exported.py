@@ -12,8 +12,8 @@ from tests.support.checkpoints import byte_tokenizer
 from tests.support.serving import serve
 from upwell_client import Client, Unreachable
 from upwell_export import export
-from upwell_server.gateway.fleet import Fleet
-from upwell_server.gateway.routing.config import FleetConfig
+from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.fleet.fleet import Fleet
 
 LABELS = ["bad", "fair", "good"]
 TEXTS = ["fine", "not 猫 at all", "so-so"]

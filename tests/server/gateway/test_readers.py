@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 
 from tests.server.gateway.support import WEATHER_TOOL
-from upwell_server.gateway.dialects import OLLAMA, OPENAI
-from upwell_server.gateway.tools import ForcedCallReader, TaggedCallReader, Tool, call_schema
+from upwell_server.apis.common.dialect import OLLAMA, OPENAI
+from upwell_server.apis.common.tools import ForcedCallReader, TaggedCallReader, Tool, call_schema
 
 TOOLS = [Tool.model_validate(WEATHER_TOOL)]
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln"}}\n</tool_call>'

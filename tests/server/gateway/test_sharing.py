@@ -11,9 +11,10 @@ from tests.server.gateway.support import ALICE, BOB, bearer, gateway_in_process
 from tests.support.redis_server import redis_server
 from upwell_client import generation, pacing
 from upwell_client.task_store import record_key
-from upwell_server.gateway import logprobs, tgi
-from upwell_server.gateway.fleet import Fleet
-from upwell_server.gateway.openai import completions
+from upwell_server.apis import tgi
+from upwell_server.apis.common import logprobs
+from upwell_server.apis.openai import completions
+from upwell_server.gateway.fleet.fleet import Fleet
 
 HI = [{"role": "user", "content": "Hi"}]
 

@@ -13,9 +13,9 @@ from tests.server.gateway.support import ENDLESS, ENDLESS_CONTEXT, events, wait_
 from tests.support.serving import serve, wait_for
 from upwell_client import Client, Unreachable
 from upwell_client.watched import SILENCE_SECONDS, WatchedClient, WatchedTransport
-from upwell_server.gateway.app import create_app
+from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.http.app import create_app
 from upwell_server.gateway.keys import Keys
-from upwell_server.gateway.routing.config import FleetConfig
 from upwell_server.gateway.settings import GatewaySettings
 
 

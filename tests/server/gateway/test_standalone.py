@@ -23,11 +23,11 @@ from tests.support.checkpoints import SMOLLM
 from tests.support.redis_server import redis_server
 from tests.support.serving import UPWELL, free_ports, serve, wait_for
 from upwell_engine.errors import InvalidArgument
+from upwell_server.apis.common.request import GenerationRequest
 from upwell_server.gateway import cache
 from upwell_server.gateway.cache import MemoryStore, cache_key
+from upwell_server.gateway.http.server import exposure_warning
 from upwell_server.gateway.keys import Keys
-from upwell_server.gateway.request import GenerationRequest
-from upwell_server.gateway.server import exposure_warning
 
 
 def nowhere():

@@ -11,11 +11,11 @@ from typing import get_args
 import msgspec
 
 from upwell_engine.errors import Unavailable
+from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.gateway import metrics
 from upwell_server.gateway.canary.state import Canary, Plan, State, Status, Tally
 from upwell_server.gateway.canary.stores import FileStore, RedisStore, decode
-from upwell_server.gateway.errors import Refusal, invalid
-from upwell_server.gateway.routing.config import FleetConfig, Route
+from upwell_server.gateway.config import FleetConfig, Route
 
 SYNC_SECONDS = 0.5
 
@@ -77,10 +77,10 @@ class Rollout:
             if running := state.running:
                 if running.id == canary_id:
                     return  # Redis took it, but its answer was lost.
-                raise Refusal(409, f"a canary of {running.variant} is running; wait, or roll it back")
+                raise HttpError(409, f"a canary of {running.variant} is running; wait, or roll it back")
             others = [name for name in self.in_service(state) if name != variant]
             if not others:
-                raise Refusal(409, f"{variant} has all the traffic already")
+                raise HttpError(409, f"{variant} has all the traffic already")
             if replaces not in others and (replaces or len(others) > 1):
                 raise invalid("replaces", f"must name another variant that has traffic: {', '.join(others)}")
             old = replaces or others[0]
@@ -98,7 +98,7 @@ class Rollout:
     async def roll_back(self) -> None:
         def end(state: State) -> None:
             if not state.canary:
-                raise Refusal(404, "there has been no canary")
+                raise HttpError(404, "there has been no canary")
             state.roll_back("an operator asked for it")
 
         await self._change(end)
@@ -117,9 +117,9 @@ class Rollout:
             await asyncio.sleep(SYNC_SECONDS)
             try:
                 await self.sync()
-            except Refusal as refusal:
+            except HttpError as failure:
                 if not self._is_cut_off:
-                    log.warning("%s; any canary is paused", refusal.message)
+                    log.warning("%s; any canary is paused", failure.message)
                 self._is_cut_off = True
                 self._show()
 
@@ -128,7 +128,7 @@ class Rollout:
             try:
                 self._adopt(await asyncio.to_thread(self._apply, change))
             except Unavailable as error:
-                raise Refusal(503, str(error)) from None
+                raise HttpError(503, str(error)) from None
 
     def _apply(self, change: Change) -> State:
         store, state = self._store, self.state

@@ -10,7 +10,7 @@ import msgspec
 
 from upwell_engine.errors import Unavailable
 from upwell_server.gateway.canary.state import VERSION, State
-from upwell_server.gateway.redis_client import RedisClient
+from upwell_server.redis_client import RedisClient
 
 REDIS_KEY = "upwell:canary"
 
@@ -76,6 +76,6 @@ class RedisStore:
                 pipeline.multi()
                 pipeline.set(REDIS_KEY, edited)
 
-        with self._client.reach() as redis:
+        with self._client.reaching() as redis:
             if edit(redis.get(REDIS_KEY)) is not None:
                 redis.transaction(attempt, REDIS_KEY)

@@ -1,0 +1,1 @@
+"""What every API dialect is made of."""

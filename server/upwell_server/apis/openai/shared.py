@@ -1,0 +1,146 @@
+"""What chat completions and text completions have in common."""
+
+import secrets
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from upwell_engine.sampling_params import MAX_BIASED_TOKENS, MAX_GRAMMAR_CHOICES
+from upwell_server.apis.common import fields
+from upwell_server.apis.common.dialect import OPENAI
+from upwell_server.apis.common.errors import invalid
+from upwell_server.apis.common.fields import Body, JsonObject, Only
+
+DONE = b"data: [DONE]\n\n"
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+    include_obfuscation: Annotated[Any, Only(False)] = None
+    continuous_usage_stats: Annotated[Any, Only(False)] = None
+
+
+class NamedSchema(Body):
+    name: str | None = None
+    description: str | None = None
+    definition: JsonObject = Field(alias="schema")
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    value: JsonObject | None = Field(
+        None, description="A schema for `json_object`, as TGI's clients send it."
+    )
+
+    def grammar(self) -> JsonObject | None:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise invalid(
+                "response_format.json_schema", "must be given with the type json_schema, and only then"
+            )
+        if self.value is not None:
+            if self.type != "json_object":
+                raise invalid("response_format.value", "may be given only with the type json_object")
+            return {"json": self.value}
+        if self.json_schema:
+            return {"json": self.json_schema.definition}
+        return {"json_object": True} if self.type == "json_object" else None
+
+
+class StructuredOutputs(Body):
+    """Exactly one of `json`, `json_object`, `regex` and `choice`."""
+
+    # vLLM's clients send their whole object, unset fields included.
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, Only(False)]]
+
+    definition: JsonObject | str | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: (
+        Annotated[list[str], Field(min_length=1, max_length=MAX_GRAMMAR_CHOICES, fail_fast=True)] | None
+    ) = None
+
+
+LogitBias = Annotated[
+    dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=MAX_BIASED_TOKENS, fail_fast=True, json_schema_extra={"additionalProperties": False}),
+]
+
+
+class Sampling(Body):
+    """OpenAI's sampling fields, then vLLM's additions. Each has the engine's name and default."""
+
+    n: fields.ChoiceCount | None = None
+    temperature: fields.Temperature | None = None
+    top_p: fields.Share | None = None
+    presence_penalty: fields.Penalty | None = None
+    frequency_penalty: fields.Penalty | None = None
+    seed: fields.Seed | None = None
+    stop: fields.Phrase | fields.Phrases | None = None
+    logit_bias: LogitBias | None = None
+
+    top_k: fields.TopK | None = None
+    min_p: fields.Share | None = None
+    repetition_penalty: fields.RepetitionPenalty | None = None
+    min_tokens: fields.Count | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Annotated[list[fields.Count], Field(max_length=256)] | None = None
+    bad_words: Annotated[list[fields.Phrase], Field(max_length=256)] | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    structured_outputs: StructuredOutputs | None = None
+    num_beams: fields.ChoiceCount | None = None
+    length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
+    priority: Annotated[int, Field(ge=-1000, le=1000), fields.Whole] | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        sampling = self.given(*Sampling.model_fields)
+        if grammar := self.structured_outputs:
+            sampling["structured_outputs"] = grammar.given(
+                "json_object", "regex", "choice", json="definition"
+            )
+        return sampling
+
+
+class GenerationBody(Sampling):
+    model: fields.Name | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        sampling = super().sampling()
+        if self.response_format and (grammar := self.response_format.grammar()):
+            if self.structured_outputs is not None:
+                raise invalid("structured_outputs", "cannot go with response_format")
+            sampling["structured_outputs"] = grammar
+        return sampling
+
+
+class Envelope:
+    """Wraps the choices of one response, or of each event in its stream."""
+
+    def __init__(self, body: GenerationBody, model: str, id_prefix: str, kind: str) -> None:
+        self._head = {"id": id_prefix + secrets.token_hex(12), "object": kind, "created": int(time.time())}
+        self._head["model"] = model
+        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._event_head = self._head | {"usage": None} if self._streams_usage else self._head
+        self.prompt_tokens = self.completion_tokens = 0
+
+    def whole(self, choices: list[JsonObject]) -> JsonObject:
+        usage = {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self.completion_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+        }
+        return self._head | {"choices": choices, "usage": usage}
+
+    def event(self, choice: JsonObject) -> bytes:
+        return OPENAI.frame(self._event_head | {"choices": [choice]})
+
+    def last_events(self) -> bytes:
+        return OPENAI.frame(self.whole([])) + DONE if self._streams_usage else DONE

@@ -1,0 +1,1 @@
+"""The HTTP server: connections, middleware and routes."""

@@ -1,0 +1,1 @@
+"""Upwell's own routes. Other servers' APIs are in `upwell_server.apis`."""

@@ -1,0 +1,88 @@
+"""/admin/canary, which `upwell canary` calls. `RequestMiddleware` has checked the admin key."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import asdict
+from itertools import pairwise
+from typing import Annotated
+
+from fastapi import Depends
+from fastapi.security import HTTPBearer
+from pydantic import Field
+
+from upwell_server.apis.common import fields
+from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.errors import HttpError, invalid
+from upwell_server.apis.common.fields import JsonObject
+from upwell_server.gateway.canary.state import Plan
+from upwell_server.gateway.config import VariantName
+from upwell_server.gateway.service import CurrentGateway, Gateway
+from upwell_server.gateway.settings import ADMIN_KEY_VARIABLE, CANARY_PATH
+
+Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
+Percentage = Annotated[float, Field(gt=0, le=100)]
+
+router = PLAIN.router()
+_DESCRIBED = [
+    Depends(HTTPBearer(scheme_name="admin", description=f"${ADMIN_KEY_VARIABLE}", auto_error=False))
+]
+
+
+class CanaryBody(fields.Body):
+    variant: VariantName
+    replaces: VariantName | None = None
+    steps: Annotated[list[Percentage], Field(min_length=1, max_length=100)] | None = None
+    step_seconds: Seconds | None = None
+    step_timeout: Seconds | None = None
+    min_requests: fields.PositiveCount | None = None
+    max_error_rate: fields.Share | None = None
+    max_p99: Seconds | None = None
+    max_p99_first_token: Seconds | None = None
+
+    def plan(self) -> Plan:
+        given = self.given(*asdict(Plan()))
+        if self.steps:
+            if any(earlier >= later for earlier, later in pairwise(self.steps)):
+                raise invalid("steps", "must rise")
+            given["steps"] = tuple(self.steps)
+        return Plan(**given)
+
+
+@router.post(CANARY_PATH, status_code=202, dependencies=_DESCRIBED)
+async def start_canary(body: CanaryBody, gateway: CurrentGateway) -> JsonObject:
+    """Needs the admin key. The gateway then judges the steps by itself."""
+    fleet, plan = gateway.fleet, body.plan()
+    if body.variant not in fleet.variants:
+        raise invalid("variant", f"must be one of those in the gateway's config: {', '.join(fleet.variants)}")
+    backends = fleet.variants[body.variant]
+    await asyncio.gather(*(backend.health() for backend in backends))
+    if not any(backend.state.value == "ready" and backend.llm.value for backend in backends):
+        raise HttpError(409, f"{body.variant} has no server whose LLM is ready")
+    await fleet.rollout.start(body.variant, body.replaces, plan)
+    return _report(gateway)
+
+
+@router.get(CANARY_PATH, dependencies=_DESCRIBED)
+async def read_canary(gateway: CurrentGateway) -> JsonObject:
+    """Needs the admin key. The latest canary, and each route's split after promotions."""
+    await gateway.fleet.rollout.sync()
+    return _report(gateway)
+
+
+@router.delete(CANARY_PATH, dependencies=_DESCRIBED)
+async def roll_back_canary(gateway: CurrentGateway) -> JsonObject:
+    """Needs the admin key. Ends the running canary, or undoes the latest one's promotion."""
+    await gateway.fleet.rollout.roll_back()
+    return _report(gateway)
+
+
+def _report(gateway: Gateway) -> JsonObject:
+    rollout, routes = gateway.fleet.rollout, []
+    for route in gateway.fleet.config.routes:
+        split: dict[str, float] = defaultdict(float)
+        for name, holder in rollout.holders(route).items():
+            split[holder] += route.split[name]
+        routes.append(route.model_dump() | {"split": split})
+    shown = ("id", "variant", "replaces", "plan", "tallies", "status", "reason")
+    canary = rollout.state.canary and asdict(rollout.state.canary)
+    return {"canary": canary and {name: canary[name] for name in shown}, "routes": routes}

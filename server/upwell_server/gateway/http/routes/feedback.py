@@ -1,0 +1,24 @@
+"""/feedback: a user's rating of one answer."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from upwell_server.apis.common import fields
+from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.fields import JsonObject
+from upwell_server.gateway.metrics import Rating
+from upwell_server.gateway.service import Caller, CurrentGateway
+
+router = PLAIN.router()
+
+
+class FeedbackBody(fields.Body):
+    id: Annotated[str, Field(min_length=1, max_length=128, description="The answer's x-request-id header.")]
+    rating: Rating
+
+
+@router.post("/feedback")
+async def rate_answer(body: FeedbackBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+    """Counts the rating for the variant that gave the answer."""
+    return {"variant": await gateway.ratings.add(body.id, body.rating, caller), "rating": body.rating}

@@ -1,0 +1,112 @@
+"""/tasks: requests that wait in Redis for an `upwell worker`, and whose results are fetched later."""
+
+import asyncio
+import functools
+import json
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Annotated
+
+from pydantic import Field
+
+from upwell_client.errors import UpwellError, is_full
+from upwell_client.task_store import DEFAULT_TTL, TaskStore, task_stream
+from upwell_engine.errors import InvalidArgument
+from upwell_server.apis.common import fields
+from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.errors import HttpError
+from upwell_server.apis.common.fields import JsonObject
+from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.openai.shared import Sampling
+from upwell_server.batch.recipe import checked_sampling
+from upwell_server.chat.messages import read_messages
+from upwell_server.gateway.service import Caller, CurrentGateway, Gateway
+
+MAX_TTL = 7 * DEFAULT_TTL
+
+router = PLAIN.router()
+log = logging.getLogger(__name__)
+_store = functools.cache(TaskStore)
+
+
+class TaskBody(Sampling):
+    model: fields.Name | None = None
+    prompt: fields.Text | None = None
+    messages: fields.ChatMessages | None = None
+    max_tokens: fields.PositiveCount | None = None
+    ttl: Annotated[int, Field(ge=1, le=MAX_TTL), fields.Whole] | None = None
+
+
+@router.post("/tasks", status_code=202)
+async def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+    if (body.prompt is None) == (body.messages is None):
+        raise HttpError(400, "a task must have exactly one of prompt and messages")
+    messages = None if body.messages is None else fields.as_dicts(body.messages)
+    sampling = body.sampling() | body.given("max_tokens")
+    asked = GenerationRequest(
+        model=body.model, caller=caller, prompt=body.prompt, messages=messages, sampling=sampling
+    )
+    sampling = asked.sampling
+    request: JsonObject = {"prompt": body.prompt, "sampling": sampling}
+    if messages is not None:
+        request = {"messages": messages, "sampling": {"max_tokens": None} | sampling}
+    try:
+        checked_sampling(request["sampling"])
+        if "messages" in request:
+            read_messages(json.dumps(request["messages"]))
+    except InvalidArgument as error:
+        raise HttpError(400, str(error)) from None
+    task_id = secrets.token_hex(16)
+    requests = {_stored_id(caller, task_id): json.dumps(request)}
+    with _reaching(gateway.settings.redis) as store:
+        staffed = {model.name for model in await asyncio.to_thread(store.models)}
+    names = await _model_names(gateway, asked)
+    if not staffed.intersection(names):
+        log.warning("A task waits, as no worker has the model %s.", names[0])
+    stream = task_stream(next((name for name in names if name in staffed), names[0]))
+    with _reaching(gateway.settings.redis) as store:
+        await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL)
+    return {"id": task_id, "status": "queued", "result": None, "error": None}
+
+
+# This blocks on Redis, so it is not a coroutine, and FastAPI runs it on a thread.
+@router.get("/tasks/{task_id}")
+def read_task(task_id: str, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+    with _reaching(gateway.settings.redis) as store:
+        # The ids of a job's rows, and of other callers' tasks, are not alphanumeric.
+        task = store.read([_stored_id(caller, task_id)])[0] if task_id.isalnum() else None
+    if task is None:
+        raise HttpError(404, f"there is no task {task_id[:64]}; it may have expired")
+    return asdict(task) | {"id": task_id}
+
+
+async def _model_names(gateway: Gateway, asked: GenerationRequest) -> list[str]:
+    """Those of the servers that would answer it now, best first. Workers do not know a route's name."""
+    known = [backend.llm for pool in await gateway.fleet.pools(asked) for backend in pool.backends]
+    if not any(each.value for each in known):
+        await asyncio.gather(*(each.refresh() for each in known))
+    if names := [each.value["model"] for each in known if each.value]:
+        return names
+    raise HttpError(503, "no server has said yet which model this task is for")
+
+
+def _stored_id(caller: str, task_id: str) -> str:
+    """Each API key has tasks of its own."""
+    return f"{caller}:{task_id}" if caller else task_id
+
+
+@contextmanager
+def _reaching(url: str | None) -> Iterator[TaskStore]:
+    """Redis's address, and what is wrong with it, go to the log and not to the caller."""
+    if url is None:
+        raise HttpError(501, "tasks need Redis: start the gateway with --redis")
+    try:
+        yield _store(url)
+    except UpwellError as error:
+        if is_full(error):
+            raise
+        log.warning("%s", error)
+        raise HttpError(503, "the tasks' Redis is not usable; the gateway's log says why") from None
