@@ -157,7 +157,9 @@ def test_punctuation_that_is_meant(rules_of, lines, text, expected):
 @pytest.mark.parametrize(
     ("content", "reason"),
     [
-        *((f"cat\nParis{mark}city", "line 2 .*several terms or columns") for mark in [*",;|\t", ", "]),
+        *((f"cat\nParis{mark}city", "line 2 .*several terms or columns") for mark in [*",;|\t，、；،", ", "]),
+        ("巴黎，", "several terms or columns"),
+        *((line, "must start with re:") for line in ["/paris/i", "regex:par.s", "re : par.s", "re：par.s"]),
         ('"Paris","city"', "several terms or columns"),
         *((rf"re:\d{{2,}}{mark}phone", "another column") for mark in ",;\t"),
         (r're:\d+,"a, b"', "another column"),

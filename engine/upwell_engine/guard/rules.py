@@ -27,10 +27,11 @@ _UNSEEN = r"[^\P{Cf}\u200c\u200d]"
 _QUOTED = regex.compile(r'"((?:[^"]|"")*)"(?:[\s,;|]|"")*(?:#\s.*)?')
 _BRACKETED = regex.compile(r"\\.|\[\^?\]?(?:\\.|[^]])*+\]|\{\d*,\d*\}|\((?:(?R)|[^()])*+\)")
 _DOUBTFUL_TERMS = {
-    r"[,;|\t]": "several terms or columns",
+    r"[,;|\t，、；｜،؛]": "several terms or columns",
     r"""^[\[{]*["\\]|^['‘“„«].*['’”“»]$""": "quoted, or code of some kind",
     r"^(?:[-*•–]|\d+[.)])\s": "an item of a list",
     r"^([*_`]).*\1$|.</\w+>$|\x1b": "wrapped in markup",
+    r"^/.+/[a-z]*$|^(?i:regexp?|pattern)\s*:|^(?i:re)\s*[:：]": "a pattern, which must start with re:",
     r"^\*\w|\w\*$": "a wildcard, which only a pattern can have",
 }
 _SPELLINGS = {" ": r"\s+", "'": "['’]", "’": "['’]"}
