@@ -68,6 +68,15 @@ def test_an_empty_or_partly_filled_cache_is_completed(hub, cached, commit):
     assert contents(fetch_checkpoint(NAME)) == wanted(hub)
 
 
+def test_a_cache_that_lacks_only_the_end_tokens_gets_them_if_the_hub_answers(hub):
+    for file in wanted(hub).keys() - {"generation_config.json"}:
+        huggingface_hub.hf_hub_download(NAME, file)
+    hub.failing = {"generation_config.json": 451}
+    assert len(contents(fetch_checkpoint(NAME))) == 4
+    hub.failing = {}
+    assert contents(fetch_checkpoint(NAME)) == wanted(hub)
+
+
 def test_shards(hub):
     del hub.files["model.safetensors"]
     shards = {"first": "model-1.safetensors", "second": "model-2.safetensors"}
@@ -87,12 +96,12 @@ def test_a_cached_model_is_used_without_asking(hub):
     assert hub.asked == []
 
 
-@pytest.mark.parametrize("file", ["model.safetensors", "generation_config.json"])
-def test_a_failed_download_gives_its_own_error_and_is_finished_later(hub, file):
+@pytest.mark.parametrize(("file", "status"), [("model.safetensors", 403), ("generation_config.json", 451)])
+def test_a_failed_download_gives_its_own_error_and_is_finished_later(hub, file, status):
     for cached in ("config.json", "tokenizer.json", "tokenizer_config.json"):
         huggingface_hub.hf_hub_download(NAME, cached)
-    hub.failing = {file: 451}
-    with pytest.raises(LoadError, match=r"could not be downloaded.*451"):
+    hub.failing = {file: status}
+    with pytest.raises(LoadError, match=f"could not be downloaded.*{status}"):
         fetch_checkpoint(NAME)
     hub.failing = {}
     assert contents(fetch_checkpoint(NAME)) == wanted(hub)

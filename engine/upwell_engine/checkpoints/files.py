@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
@@ -69,7 +70,13 @@ def _cached(name: str) -> Path | None:
     except (OSError, ValueError, KeyError):
         return None
     has_vocabulary = any((folder / file).exists() for file in VOCABULARIES)
-    return folder if has_vocabulary and all((folder / file).exists() for file in needed) else None
+    if not (has_vocabulary and all((folder / file).exists() for file in needed)):
+        return None
+    # It names the end tokens, and transformers' classes that do not generate leave it behind.
+    if try_to_load_from_cache(name, "generation_config.json") is None:
+        with suppress(OSError):
+            hf_hub_download(name, "generation_config.json", revision=folder.name)
+    return folder
 
 
 def _weight_files(folder: Path) -> set[str]:
@@ -91,8 +98,9 @@ def _download(name: str) -> Path:
         with ThreadPoolExecutor(8) as pool:
             # The weights come last, so that a download that was cut short never looks complete.
             small = (*COMPANIONS, INDEX, "quantize_config.json")
-            list(pool.map(lambda file: _download_file(name, file, commit), small))
-            if not _download_file(name, WEIGHTS, commit) and (folder / INDEX).exists():
+            list(pool.map(lambda file: _download_file(name, file, commit, is_optional=True), small))
+            is_sharded = (folder / INDEX).exists()
+            if not _download_file(name, WEIGHTS, commit, is_optional=is_sharded) and is_sharded:
                 shards = _weight_files(folder)
                 list(pool.map(lambda file: hf_hub_download(name, file, revision=commit), shards))
         return folder
@@ -110,13 +118,14 @@ def _download(name: str) -> Path:
         raise LoadError(f"{name} is not a folder, and could not be downloaded: {reason}") from None
 
 
-def _download_file(name: str, file: str, commit: str | None = None) -> Path | None:
+def _download_file(name: str, file: str, commit: str | None = None, is_optional: bool = False) -> Path | None:
     """None if the hub says that there is no such file. A failure must not pass for that."""
     try:
         return Path(hf_hub_download(name, file, revision=commit))
     except errors.EntryNotFoundError as error:
-        # A mirror's 404 lacks the hub's error code, so it comes as the cause of a cache miss.
+        # A mirror's 404 lacks the hub's error code, so it comes as the cause of a cache miss. Some say 403.
+        absent = (403, 404) if is_optional else (404,)
         answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
-        if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in (403, 404):
+        if isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code in absent:
             return None
         raise
