@@ -60,6 +60,11 @@ def task_stream(model: str | None) -> str:
     return TASKS if model is None else f"{TASKS}:{model}"
 
 
+def tenants_key(stream: str) -> str:
+    """The set of the streams that tenants have in place of this one, so that none waits behind another."""
+    return f"upwell:tenants:{stream}"
+
+
 def row_stream(model: Model) -> str:
     return f"{ROWS}:{model.name}@{model.revision}"
 
@@ -77,11 +82,13 @@ class TaskStore(RedisConnection):
     def __init__(self, url: str) -> None:
         super().__init__(url, TIMEOUT_SECONDS, decode_responses=True)
 
-    def submit(self, stream: str, requests: Mapping[str, str], ttl: int) -> None:
+    def submit(self, stream: str, requests: Mapping[str, str], ttl: int, tenant: str = "") -> None:
         """Takes requests as JSON, by id. An id that Redis knows already is left as it is."""
-        keys = [stream, *map(record_key, requests)]
+        keys = [f"upwell:tenant:{tenant}:{stream}" if tenant else stream, *map(record_key, requests)]
         pairs = [part for pair in requests.items() for part in pair]
         with self.reaching():
+            if tenant:
+                self.redis.sadd(tenants_key(stream), keys[0])
             if not self.redis.eval(_SUBMIT, len(keys), *keys, MAX_QUEUED, VERSION, ttl, *pairs):
                 raise Unavailable(f"the queue is full at {MAX_QUEUED} tasks; try again")
 

@@ -15,13 +15,13 @@ POLL_SECONDS = 0.05
 
 class Tasks:
     def __init__(self, redis_url: str, *, model: str | None = None, ttl: int = DEFAULT_TTL) -> None:
-        """With `model`, only workers that have the model of that name answer. Without it, any worker does.
+        """With `model`, only workers with the model of that name answer. Several models need it.
 
         A task may wait `ttl` seconds for a worker, and its result is then kept for as long.
         """
         if type(ttl) is not int or not 0 < ttl < 2**31:
             raise InvalidArgument(f"ttl must be a whole number of seconds above 0, not {ttl!r}")
-        self._store, self._stream, self._ttl = TaskStore(redis_url), task_stream(model), ttl
+        self._store, self._model, self._ttl = TaskStore(redis_url), model, ttl
 
     def submit(
         self, prompt: Prompt | None = None, *, messages: Messages | None = None, **sampling: Any
@@ -39,7 +39,9 @@ class Tasks:
         spelled = generation.sampling_inputs(sampling, None, False)["sampling_parameters"]
         request["sampling"] = json.loads(str(spelled))
         task_id = secrets.token_hex(16)
-        self._store.submit(self._stream, {task_id: json.dumps(request)}, self._ttl)
+        if self._model is None and len(names := {each.name for each in self._store.models()}) > 1:
+            raise InvalidArgument(f"there are workers for {', '.join(sorted(names))}; choose one with model=")
+        self._store.submit(task_stream(self._model), {task_id: json.dumps(request)}, self._ttl)
         return task_id
 
     def get(self, task_id: str) -> Task | None:

@@ -18,6 +18,7 @@ from upwell_client.task_store import (
     record_key,
     row_stream,
     task_stream,
+    tenants_key,
 )
 from upwell_server.batch.errors import Outcome
 
@@ -65,7 +66,8 @@ class Claims:
         self._store, self._redis = store, store.redis
         self._claim_milliseconds = round(claim_seconds * 1000)
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
-        self._streams = (TASKS, task_stream(model.name), ROWS, row_stream(model))
+        self._streams = {TASKS, task_stream(model.name), ROWS, row_stream(model)}
+        self._tenants_key = tenants_key(task_stream(model.name))
         self._member = json.dumps([self.name, *model])
 
     def join(self) -> None:
@@ -79,8 +81,11 @@ class Claims:
             self._redis.zrem(WORKERS, self._member)
 
     def take_new(self, count: int) -> list[Claim]:
-        """Up to `count` from each stream, so single tasks never queue behind a job's rows."""
+        """Up to `count` from each stream, so tasks never queue behind a job's rows or another tenant's."""
         with self._store.reaching():
+            if new := self._redis.smembers(self._tenants_key) - self._streams:
+                self._streams = self._streams | new
+                self.join()
             streams = dict.fromkeys(self._streams, ">")
             read = self._redis.xreadgroup(GROUP, self.name, streams, count, BLOCK_MILLISECONDS)
             return self._load({Entry(stream, id, 0): body for stream, items in read for id, body in items})

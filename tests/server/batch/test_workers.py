@@ -161,6 +161,8 @@ def test_jobs_and_tasks_get_the_model_that_they_were_sent_to(redis, work_until, 
     def use():
         with pytest.raises(BatchError, match="workers for a, b; choose one with --model"):
             run_job(source, submitter(redis))
+        with pytest.raises(InvalidArgument, match="workers for a, b"), Tasks(redis.url) as tasks:
+            tasks.submit("Hi")
         for name in "ab":
             output = tmp_path / f"{name}.jsonl"
             assert {row["result"]["model"] for row in run_job(source, submitter(redis, name), output)} == {
@@ -325,6 +327,18 @@ def test_a_newer_record_is_refused_by_its_version_and_left_for_others(redis):
     assert len(claims.abandoned(5)) == 1
 
 
+def test_one_tenants_backlog_neither_delays_nor_locks_out_anothers_task(redis, monkeypatch):
+    monkeypatch.setattr("upwell_client.task_store.MAX_QUEUED", 50)
+    store, stream = TaskStore(redis.url), task_stream(OTHER.name)
+    (claims := Claims(store, OTHER, 600)).join()
+    store.submit(stream, {f"a{number}": "{}" for number in range(50)}, 600, "alice")
+    with pytest.raises(Unavailable, match="the queue is full"):
+        store.submit(stream, {"a50": "{}"}, 600, "alice")
+    assert [claim.task_id for claim in claims.take_new(1)] == ["a0"]
+    store.submit(stream, {"b0": "{}"}, 600, "bob")
+    assert {claim.task_id for claim in claims.take_new(1)} == {"a1", "b0"}
+
+
 def test_no_error_quotes_the_password(redis, tmp_path):
     def message(kind, url):
         with pytest.raises(kind) as raised, Tasks(url) as tasks:
@@ -357,6 +371,7 @@ def test_the_gateway_takes_tasks_and_shows_each_to_its_own_key(redis, work_until
         assert http.post("/tasks", json={"prompt": "a", "model": OTHER.name}).status_code == 404
         for own in ({"tenant": "bob"}, {"global_priority": True}):
             assert http.post("/tasks", json={"prompt": "a"} | own).status_code == 400
+        assert redis.client.xlen(*redis.client.keys(f"upwell:tenant:{tenant}:*")) == 1
         work_until(lambda: wait_for(lambda: http.get(path).json()["status"] == "done"))
         assert http.get(path).json()["result"]["completion_tokens"] == 4
         assert http.get(path, headers=bob).status_code == 404

@@ -68,7 +68,7 @@ async def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -
         log.warning("A task waits, as no worker has the model %s.", names[0])
     stream = task_stream(next((name for name in names if name in staffed), names[0]))
     with _reaching(gateway.settings.redis) as store:
-        await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL)
+        await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL, caller)
     return {"id": task_id, "status": "queued", "result": None, "error": None}
 
 
