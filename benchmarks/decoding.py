@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from upwell_engine import LLM, SamplingParams
-from upwell_engine.messages import Request
+from upwell_engine.request import Request
 from upwell_engine.settings import DEFAULT_MODEL
 from upwell_server.bench.workloads import SAMPLING, WORKLOADS, Workload, select
 

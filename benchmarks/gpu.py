@@ -25,17 +25,17 @@ sys.path[:0] = [str(ROOT), str(ROOT / "engine")]
 
 from tests.support.checkpoints import byte_tokenizer  # noqa: E402
 from upwell_engine import EngineError, SamplingParams  # noqa: E402
+from upwell_engine.chat.template import ChatTokenizer  # noqa: E402
 from upwell_engine.checkpoints.checkpoint import Checkpoint  # noqa: E402
 from upwell_engine.checkpoints.source import Source  # noqa: E402
 from upwell_engine.engine import Engine  # noqa: E402
 from upwell_engine.kernels.gpu.hardware import Gpu  # noqa: E402
 from upwell_engine.loading import load_engine  # noqa: E402
-from upwell_engine.messages import Request  # noqa: E402
 from upwell_engine.models.config import read_architecture  # noqa: E402
 from upwell_engine.models.decoder import Decoder  # noqa: E402
+from upwell_engine.request import Request  # noqa: E402
 from upwell_engine.runtime.devices import find_gpu, using  # noqa: E402
 from upwell_engine.settings import EngineSettings  # noqa: E402
-from upwell_engine.text.chat import ChatTokenizer  # noqa: E402
 
 LLAMA_8B = {
     "hidden_size": 4096,

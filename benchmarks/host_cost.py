@@ -25,10 +25,10 @@ from tests.support.serving import serve
 from upwell_client import AsyncClient
 from upwell_engine import SamplingParams
 from upwell_engine.engine import Engine
-from upwell_engine.generation.job import Intake
+from upwell_engine.generation.job import RequestProcessor
 from upwell_engine.kernels.interface import Draws
 from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.messages import Request
+from upwell_engine.request import Request
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.text.tokenizer import Tokenizer
@@ -61,9 +61,9 @@ def step_milliseconds() -> list[float]:
     tokenizer, context = Tokenizer(byte_tokenizer().backend_tokenizer), PROMPT + REPLY
     logits, pages = torch.empty(STREAMS, 259), STREAMS * context // PAGE
     runner = Runner(NoDraw(), lambda batch: logits[: len(batch.logit_rows)], [torch.empty(1, pages, 1)], PAGE)
-    intake = Intake(tokenizer, logits.shape[1], frozenset(), context, "max_model_len")
+    processor = RequestProcessor(tokenizer, logits.shape[1], frozenset(), context, "max_model_len")
     engine = Engine(
-        None, intake, Scheduler(pages, PAGE, STREAMS, 8192), runner, max_queue_size=0, plan_ahead=True
+        None, processor, Scheduler(pages, PAGE, STREAMS, 8192), runner, max_queue_size=0, plan_ahead=True
     )
     for index, prompt in enumerate(prompts()):
         engine.submit(Request(str(index), prompt, SamplingParams(**SAMPLING)))

@@ -22,10 +22,10 @@ from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.engine import Engine
 from upwell_engine.kernels.cpu.buffers import huge_zeros
 from upwell_engine.loading import load_engine
-from upwell_engine.messages import Request
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import read_architecture
 from upwell_engine.models.decoder import Decoder
+from upwell_engine.request import Request
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.settings import EngineSettings

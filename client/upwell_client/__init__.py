@@ -7,12 +7,13 @@ from upwell_client.errors import (
     DeadlineExceeded,
     InternalError,
     InvalidArgument,
+    Overloaded,
     Unavailable,
     UnknownModel,
     Unreachable,
     UpwellError,
 )
-from upwell_client.results import Choice, Classification, Completion, Embeddings, Logprob
+from upwell_client.results import Choice, Classification, Completion, Embeddings, Logprob, ToolCall
 from upwell_client.task_store import Task
 from upwell_client.tasks import Tasks
 
@@ -28,8 +29,10 @@ __all__ = [
     "InternalError",
     "InvalidArgument",
     "Logprob",
+    "Overloaded",
     "Task",
     "Tasks",
+    "ToolCall",
     "Unavailable",
     "UnknownModel",
     "Unreachable",

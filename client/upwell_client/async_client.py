@@ -61,14 +61,18 @@ class AsyncClient:
         inputs = generation.chat_inputs(messages, tools, session_id)
         return self._chunks(model, inputs, sampling, timeout, stream=True)
 
-    async def read_session(self, session_id: str, *, model: str = "chat") -> list[dict[str, Any]]:
-        return generation.read_history(await self._act_on_session(model, session_id, "read"))
+    async def read_session(
+        self, session_id: str, *, model: str = "chat", tenant: str | None = None
+    ) -> list[dict[str, Any]]:
+        return generation.read_history(await self._act_on_session(model, session_id, "read", tenant))
 
-    async def reset_session(self, session_id: str, *, model: str = "chat") -> None:
-        await self._act_on_session(model, session_id, "reset")
+    async def reset_session(self, session_id: str, *, model: str = "chat", tenant: str | None = None) -> None:
+        await self._act_on_session(model, session_id, "reset", tenant)
 
-    async def delete_session(self, session_id: str, *, model: str = "chat") -> None:
-        await self._act_on_session(model, session_id, "delete")
+    async def delete_session(
+        self, session_id: str, *, model: str = "chat", tenant: str | None = None
+    ) -> None:
+        await self._act_on_session(model, session_id, "delete", tenant)
 
     async def infer(
         self,
@@ -113,8 +117,10 @@ class AsyncClient:
     async def _run(self, plan: plans.Plan[plans.Result], timeout: float | None) -> plans.Result:
         return await plans.run_async(plan, self._transport, checked_timeout(timeout) or self._timeout)
 
-    async def _act_on_session(self, model: str, session_id: str, action: str) -> list[Outputs]:
-        exchange = self._codec.generate(model, generation.session_inputs(session_id, action))
+    async def _act_on_session(
+        self, model: str, session_id: str, action: str, tenant: str | None
+    ) -> list[Outputs]:
+        exchange = self._codec.generate(model, generation.session_inputs(session_id, action, tenant))
         return [outputs async for outputs in self._transport.stream(exchange, self._timeout)]
 
     async def _whole(

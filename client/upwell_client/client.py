@@ -63,14 +63,16 @@ class Client:
         inputs = generation.chat_inputs(messages, tools, session_id)
         return self._chunks(model, inputs, sampling, timeout, stream=True)
 
-    def read_session(self, session_id: str, *, model: str = "chat") -> list[dict[str, Any]]:
-        return generation.read_history(self._act_on_session(model, session_id, "read"))
+    def read_session(
+        self, session_id: str, *, model: str = "chat", tenant: str | None = None
+    ) -> list[dict[str, Any]]:
+        return generation.read_history(self._act_on_session(model, session_id, "read", tenant))
 
-    def reset_session(self, session_id: str, *, model: str = "chat") -> None:
-        self._act_on_session(model, session_id, "reset")
+    def reset_session(self, session_id: str, *, model: str = "chat", tenant: str | None = None) -> None:
+        self._act_on_session(model, session_id, "reset", tenant)
 
-    def delete_session(self, session_id: str, *, model: str = "chat") -> None:
-        self._act_on_session(model, session_id, "delete")
+    def delete_session(self, session_id: str, *, model: str = "chat", tenant: str | None = None) -> None:
+        self._act_on_session(model, session_id, "delete", tenant)
 
     def infer(
         self,
@@ -122,8 +124,8 @@ class Client:
     def _run(self, plan: plans.Plan[plans.Result], timeout: float | None) -> plans.Result:
         return plans.run(plan, self._transport, checked_timeout(timeout) or self._timeout)
 
-    def _act_on_session(self, model: str, session_id: str, action: str) -> list[Outputs]:
-        exchange = self._codec.generate(model, generation.session_inputs(session_id, action))
+    def _act_on_session(self, model: str, session_id: str, action: str, tenant: str | None) -> list[Outputs]:
+        exchange = self._codec.generate(model, generation.session_inputs(session_id, action, tenant))
         return list(self._transport.stream(exchange, self._timeout))
 
     def _whole(

@@ -22,9 +22,13 @@ class UnknownModel(UpwellError):
 
 
 class Unavailable(UpwellError):
-    """The server has no room for the request now. It may be sent again later."""
+    """The server cannot take the request now. It may be sent again later."""
 
     code = "UNAVAILABLE"
+
+
+class Overloaded(Unavailable):
+    """The server is well, but full."""
 
 
 class Unreachable(UpwellError):
@@ -56,13 +60,14 @@ _BY_OPENING = {
     "Request for unknown model": UnknownModel,
     "Server not ready": Unavailable,
     "Server exiting": Unavailable,
-    "Exceeds maximum queue size": Unavailable,
+    "Exceeds maximum queue size": Overloaded,
     "This protocol is restricted": InternalError,
     "Stub process": InternalError,
     "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,
 }
-_FULL_PHRASES = ("queue is full", "maximum queue size", " already; try again")
+_OVERLOADED = " [OVERLOADED]"
+"""Triton has one status for a server that is full and one that is down, so Upwell's models add this."""
 _ENSEMBLE_PREFIX = re.compile(r"^(in ensemble '[^']*', )+")
 
 
@@ -70,15 +75,12 @@ def error_from(message: str, otherwise: type[UpwellError] = InternalError) -> Up
     """The error that a server's message stands for. `otherwise` is what its status suggests."""
     message = _ENSEMBLE_PREFIX.sub("", message)
     code, _, reason = message.partition(": ")
+    if code == Overloaded.code and reason.endswith(_OVERLOADED):
+        return Overloaded(reason.removesuffix(_OVERLOADED))
     if code in _BY_CODE:
         return _BY_CODE[code](reason or message)
     kinds = (kind for opening, kind in _BY_OPENING.items() if message.startswith(opening))
     return next(kinds, otherwise)(message)
-
-
-def is_full(error: Exception) -> bool:
-    """Triton has one code for a server that is full and one that is down."""
-    return isinstance(error, Unavailable) and any(phrase in str(error) for phrase in _FULL_PHRASES)
 
 
 def unreachable(url: str, cause: object) -> Unreachable:

@@ -11,7 +11,7 @@ import numpy as np
 from upwell_client.errors import InternalError, InvalidArgument
 from upwell_client.pacing import paced
 from upwell_client.protocol import Inputs, Outputs
-from upwell_client.results import Choice, Completion, Logprob, Position
+from upwell_client.results import Choice, Completion, Logprob, Position, ToolCall
 from upwell_client.tensors import utf8
 
 Prompt = str | Sequence[int] | np.ndarray
@@ -46,8 +46,9 @@ def chat_inputs(messages: Messages, tools: Tools | None, session_id: str | None)
     return inputs
 
 
-def session_inputs(session_id: str, action: str) -> Inputs:
-    return {"session_id": _text("session_id", session_id), "session_action": action}
+def session_inputs(session_id: str, action: str, tenant: str | None) -> Inputs:
+    inputs: Inputs = {"session_id": _text("session_id", session_id), "session_action": action}
+    return inputs | {"sampling_parameters": _json("tenant", {"tenant": tenant})}
 
 
 def sampling_inputs(sampling: Mapping[str, Any], timeout: float | None, stream: bool) -> Inputs:
@@ -119,10 +120,14 @@ def _chunk(outputs: Outputs) -> Completion:
     except KeyError as error:
         raise InternalError(f"the model's response has no {error}: it is not one of Upwell's LLMs") from None
     counts = outputs.get("num_output_tokens") or (len(ids),)
+    # Where a repository does not declare `tool_calls`, they follow the texts.
+    texts, calls = texts[: len(reasons)], outputs.get("tool_calls") or texts[len(reasons) :]
     choices, start = [], 0
     for index, (text, count, reason) in enumerate(zip(texts, counts, reasons, strict=True)):
         choices.append(Choice(index, text, ids[start : start + count], None if reason == "None" else reason))
         start += count
+    for choice, spelled in zip(choices, calls, strict=False):
+        choice.tool_calls = [ToolCall(**piece) for piece in json.loads(spelled)]
     chunk = Completion(choices, num_input_tokens)
     for name in ("cumulative_logprob", "beam_score"):
         for choice, value in zip(choices, outputs.get(name, ()), strict=False):

@@ -1,7 +1,7 @@
 """What calls return."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -22,6 +22,15 @@ Position = list[Logprob]
 
 
 @dataclass(slots=True)
+class ToolCall:
+    index: int
+    name: str | None
+    """In a stream, on a call's first piece only. Later pieces add to its arguments."""
+    arguments: str
+    """JSON text."""
+
+
+@dataclass(slots=True)
 class Choice:
     index: int
     text: str = ""
@@ -31,11 +40,17 @@ class Choice:
     logprobs: list[Position] | None = None
     cumulative_logprob: float | None = None
     beam_score: float | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def _extend(self, later: "Choice") -> None:
         self.text += later.text
         self.token_ids += later.token_ids
         self.finish_reason = later.finish_reason or self.finish_reason
+        for piece in later.tool_calls:
+            if piece.name is None and self.tool_calls:
+                self.tool_calls[-1].arguments += piece.arguments
+            else:
+                self.tool_calls.append(replace(piece))
         if later.logprobs is not None:
             self.logprobs = self.logprobs or []
             self.logprobs += later.logprobs

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from upwell_client.errors import InternalError, Unavailable
+from upwell_client.errors import InternalError, Overloaded, Unavailable
 from upwell_client.redis_connection import RedisConnection
 
 VERSION = 1
@@ -90,7 +90,7 @@ class TaskStore(RedisConnection):
             if tenant:
                 self.redis.sadd(tenants_key(stream), keys[0])
             if not self.redis.eval(_SUBMIT, len(keys), *keys, MAX_QUEUED, VERSION, ttl, *pairs):
-                raise Unavailable(f"the queue is full at {MAX_QUEUED} tasks; try again")
+                raise Overloaded(f"the queue is full at {MAX_QUEUED} tasks; try again")
 
     def read(self, ids: Sequence[str]) -> list[Task | None]:
         with self.reaching():
@@ -114,7 +114,7 @@ class TaskStore(RedisConnection):
         if isinstance(error, AuthenticationError | NoPermissionError):
             return InternalError(f"the Redis at {self.place} refuses this user name or password")
         if "maxmemory" in cause:
-            return Unavailable("the queue is full, as Redis is at its maxmemory; try again")
+            return Overloaded("the queue is full, as Redis is at its maxmemory; try again")
         return Unavailable(f"the Redis at {self.place} is not usable now: {cause}")
 
 

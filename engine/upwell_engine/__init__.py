@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from upwell_engine.errors import EngineError
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import SamplingParams
 
 if TYPE_CHECKING:
     from upwell_engine.llm import LLM

@@ -2,20 +2,20 @@
 
 import threading
 import time
-import traceback
 from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument, Unavailable
+from upwell_engine.errors import DeadlineExceeded, InvalidArgument, Overloaded, as_engine_error
 from upwell_engine.generation.beams import BeamSearch
-from upwell_engine.generation.choice import Choice
+from upwell_engine.generation.continuation import Continuation
 from upwell_engine.generation.generation import Generation
-from upwell_engine.generation.job import Intake, Job
-from upwell_engine.messages import Delta, EngineInfo, Failure, Request, Stats
+from upwell_engine.generation.job import Job, RequestProcessor
+from upwell_engine.request import Delta, Failure, Request
 from upwell_engine.runtime.runner import Runner
-from upwell_engine.sampling.sampler import Picks
+from upwell_engine.runtime.status import EngineInfo, Stats
+from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
 
@@ -31,7 +31,7 @@ class Engine:
     def __init__(
         self,
         info: EngineInfo,
-        intake: Intake,
+        processor: RequestProcessor,
         scheduler: Scheduler,
         runner: Runner,
         *,
@@ -41,12 +41,12 @@ class Engine:
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         """With `plan_ahead`, each step is planned and queued while the device still runs the one before."""
-        self.info, self.tokenizer, self.scheduler = info, intake.tokenizer, scheduler
+        self.info, self.tokenizer, self.scheduler = info, processor.tokenizer, scheduler
         self.capacity = scheduler.max_sequences + max_queue_size
         self.close = on_close
-        self.intake, self._runner, self._speculator = intake, runner, speculator
+        self.processor, self._runner, self._speculator = processor, runner, speculator
         self._plan_ahead = plan_ahead and speculator is None
-        self._in_flight: tuple[Step, Picks] | None = None
+        self._in_flight: tuple[Step, SampledTokens] | None = None
         self._generations: dict[str, Generation] = {}
         self._deadlines: list[tuple[float, str]] = []
         self._prompt_tokens = self._generated_tokens = 0
@@ -60,7 +60,7 @@ class Engine:
     def submit(self, request: Request) -> int:
         """Checks and tokenises on the caller's thread. Returns the prompt's length in tokens."""
         self._refuse_if_full(request.params.tenant)
-        job = self.intake.prepare(request)
+        job = self.processor.prepare(request)
         with self._lock:
             self._refuse_if_full(job.params.tenant)
             if job.id in self._open:
@@ -90,14 +90,14 @@ class Engine:
             self._speculator.draft(self.scheduler)
         earlier, self._in_flight = self._in_flight, None
         step = self.scheduler.plan()
-        picks = step and self._runner.launch(step)
+        sampled = step and self._runner.launch(step)
         if earlier:
             self._commit(*earlier, outputs)
-        if step and picks:
-            if self._plan_ahead and not picks.reads_history:
-                self._in_flight = (step, picks)
+        if step and sampled:
+            if self._plan_ahead and not sampled.reads_history:
+                self._in_flight = (step, sampled)
             else:
-                self._commit(step, picks, outputs)
+                self._commit(step, sampled, outputs)
         if step and self._speculator:
             self._speculator.observe(step)
         return outputs
@@ -123,7 +123,7 @@ class Engine:
         places, held = self.scheduler.max_sequences, self._open_by_tenant[tenant]
         share = max(1, places // (len(self._open_by_tenant) or 1))
         if len(self._open) >= self.capacity + (places if held < share else 0):
-            raise Unavailable(
+            raise Overloaded(
                 f"the queue is full at {self.capacity} requests (max_num_seqs + max_queue_size); try again"
             )
 
@@ -134,7 +134,7 @@ class Engine:
                 self._end(item)
                 continue
             generation = self._generations[item.id] = Generation(item, self.scheduler)
-            (BeamSearch if item.params.num_beams > 1 and item.max_tokens else Choice).start(generation)
+            (BeamSearch if item.params.num_beams > 1 and item.max_tokens else Continuation).start(generation)
             self._prompt_tokens += len(item.prompt)
             if deadline := _deadline(item):
                 insort(self._deadlines, deadline)
@@ -148,8 +148,8 @@ class Engine:
                 outputs,
             )
 
-    def _commit(self, step: Step, picks: Picks, outputs: Outputs) -> None:
-        tokens, details = picks.wait()
+    def _commit(self, step: Step, sampled: SampledTokens, outputs: Outputs) -> None:
+        tokens, details = sampled.wait()
         generated = 0
         for sequence, gained in self.scheduler.commit(step, tokens):
             if not sequence.live:  # A sibling has just failed.
@@ -167,9 +167,7 @@ class Engine:
         self._generated_tokens += generated
 
     def _fail(self, job: Job, error: Exception, outputs: Outputs) -> None:
-        if not isinstance(error, EngineError):
-            traceback.print_exception(error)
-            error = EngineError(f"{type(error).__name__}: {error}")
+        error = as_engine_error(error)
         outputs.append(Failure(job.id, error.code, str(error)))
         self._end(job.id)
 

@@ -1,5 +1,6 @@
 """Errors that a user can act on. `code` is the name of the matching Triton or gRPC status."""
 
+import traceback
 from typing import Any
 
 
@@ -14,11 +15,29 @@ class InvalidArgument(EngineError, ValueError):
 
     code = "INVALID_ARG"
 
+    def __init__(self, message: str, param: str | None = None) -> None:
+        """`param` names the field at fault."""
+        super().__init__(message)
+        self.param = param
+
 
 class Unavailable(EngineError):
-    """The request is fine, but there is no room for it now."""
+    """The request is fine, but cannot be served now."""
 
     code = "UNAVAILABLE"
+
+
+class Overloaded(Unavailable):
+    """The server is well, but full. Triton has no such status, and sends it as UNAVAILABLE."""
+
+    code = "OVERLOADED"
+
+
+class Cancelled(EngineError):
+    code = "CANCELLED"
+
+    def __init__(self, message: str = "the client cancelled the request") -> None:
+        super().__init__(message)
 
 
 class DeadlineExceeded(EngineError):
@@ -30,5 +49,15 @@ class LoadError(EngineError):
 
 
 def from_code(code: str, message: str) -> EngineError:
-    kinds = {kind.code: kind for kind in (InvalidArgument, Unavailable, DeadlineExceeded)}
+    kinds = {
+        kind.code: kind for kind in (InvalidArgument, Unavailable, Overloaded, Cancelled, DeadlineExceeded)
+    }
     return kinds.get(code, EngineError)(message)
+
+
+def as_engine_error(error: Exception) -> EngineError:
+    """Anything unexpected is logged, and fails its own request only."""
+    if isinstance(error, EngineError):
+        return error
+    traceback.print_exception(error)
+    return EngineError(f"{type(error).__name__}: {error}")

@@ -6,7 +6,6 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -14,41 +13,14 @@ from tqdm.auto import tqdm
 from upwell_engine import errors
 from upwell_engine.engine import Outputs
 from upwell_engine.loading import load_engine
-from upwell_engine.messages import Delta, Failure, Logprobs, Request
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import Failure, Prompt, Request, Result, SamplingParams, new_id
 from upwell_engine.settings import DEFAULT_MODEL, EngineSettings
-
-Prompt = str | list[int]
-
-
-@dataclass
-class Completion:
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    finish_reason: str | None = None
-    logprobs: list[Logprobs] | None = None
-    cumulative_logprob: float | None = None
-    score: float | None = None
-
-
-@dataclass
-class Result:
-    prompt: Prompt
-    outputs: list[Completion]
-    """One for each of the `n` choices. Beams come best first."""
-    num_prompt_tokens: int = 0
-    prompt_logprobs: list[Logprobs | None] | None = None
-
-    @property
-    def text(self) -> str:
-        return self.outputs[0].text
 
 
 class LLM:
     def __init__(self, model: str = DEFAULT_MODEL, **settings: Any) -> None:
         """`settings` are `upwell serve`'s engine flags, such as `quantization="int8"`."""
         self._engine = load_engine(EngineSettings.from_dict({"model": str(model), **settings}))
-        self._request_numbers = itertools.count()
         self._one_call_at_a_time = threading.Lock()
         self._broken_by = ""
         for warning in self._engine.info.warnings:
@@ -71,24 +43,23 @@ class LLM:
         each = [params] * len(listed) if isinstance(params, SamplingParams) else list(params)
         if len(each) != len(listed):
             raise errors.InvalidArgument(f"there are {len(listed)} prompts but {len(each)} sampling_params")
-        requests = [self._checked(index, *pair) for index, pair in enumerate(zip(listed, each, strict=True))]
-        results = {
-            request.id: Result(prompt, [Completion() for _ in range(request.params.n)], len(request.prompt))
-            for prompt, request in zip(listed, requests, strict=True)
-        }
+        checked = [self._checked(index, *pair) for index, pair in enumerate(zip(listed, each, strict=True))]
+        results = {request.id: result for request, result in checked}
         with self._one_call_at_a_time, tqdm(total=len(listed), unit="prompt", disable=not use_tqdm) as bar:
-            failures = self._run(requests, results, bar)
+            failures = self._run([request for request, _ in checked], results, bar)
         if failures:
             raise _first_error(results, failures)
         return list(results.values())
 
-    def _checked(self, index: int, prompt: Prompt, params: SamplingParams) -> Request:
-        request = Request(str(next(self._request_numbers)), prompt, params)
+    def _checked(self, index: int, prompt: Prompt, params: SamplingParams) -> tuple[Request, Result]:
         try:
-            request.prompt = self._engine.intake.prepare(request).prompt
+            request = Request(new_id(), prompt, params)
+            job = self._engine.processor.prepare(request)
         except errors.InvalidArgument as error:
             raise errors.InvalidArgument(f"prompt {index}: {error}") from None
-        return request
+        result = Result.of(request)
+        result.num_prompt_tokens = len(job.prompt)
+        return Request(job.id, job.prompt, job.params), result
 
     def _run(self, requests: list[Request], results: dict[str, Result], bar: Any) -> dict[str, Failure]:
         engine, unsent, running, tokens = self._engine, iter(requests), set[str](), 0
@@ -104,7 +75,7 @@ class LLM:
                     if isinstance(output, Failure):
                         failures[output.request_id] = output
                     else:
-                        _merge(results[output.request_id], output)
+                        results[output.request_id].add(output)
                         tokens += len(output.token_ids)
                     if isinstance(output, Failure) or output.last:
                         running.remove(output.request_id)
@@ -159,15 +130,3 @@ def _first_error(results: dict[str, Result], failures: dict[str, Failure]) -> er
     first = next(iter(failed.values()))
     first.results = list((results | failed).values())
     return first
-
-
-def _merge(result: Result, delta: Delta) -> None:
-    completion = result.outputs[delta.index]
-    completion.text += delta.text
-    completion.token_ids += delta.token_ids
-    completion.finish_reason, completion.score = delta.finish_reason, delta.score
-    completion.cumulative_logprob = delta.cumulative_logprob
-    if delta.logprobs is not None:
-        completion.logprobs = completion.logprobs or []
-        completion.logprobs += delta.logprobs
-    result.prompt_logprobs = result.prompt_logprobs or delta.prompt_logprobs

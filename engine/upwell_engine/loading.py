@@ -10,14 +10,14 @@ from typing import Any
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.engine import Engine, Outputs
 from upwell_engine.errors import LoadError
-from upwell_engine.generation.job import Intake
+from upwell_engine.generation.job import RequestProcessor
 from upwell_engine.guard.screen import load_guard
 from upwell_engine.kernels.gpu.hardware import Gpu
-from upwell_engine.messages import EngineInfo
 from upwell_engine.parallel.followers import Followers
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import device_of, find_gpu, using
 from upwell_engine.runtime.loader import ModelLoader
+from upwell_engine.runtime.status import EngineInfo
 from upwell_engine.settings import EngineSettings
 from upwell_engine.speculation.draft_model import DraftModel
 from upwell_engine.speculation.ngram import NgramDrafter
@@ -110,7 +110,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     )
     return make_engine(
         info,
-        Intake(tokenizer, model.vocab_size, eos_token_ids, main.context, limited_by, guard),
+        RequestProcessor(tokenizer, model.vocab_size, eos_token_ids, main.context, limited_by, guard),
         main.scheduler,
         main.runner,
         max_queue_size=settings.max_queue_size,

@@ -6,6 +6,7 @@ library alone because the engine must run wherever torch and transformers do.
 
 import dataclasses
 import difflib
+import json
 import math
 import numbers
 import reprlib
@@ -19,8 +20,22 @@ Check = Callable[[str, Any], Any]
 """Takes a field's name and a raw value. Returns the clean value, or raises InvalidArgument."""
 
 
+def takes(**schema: Any) -> Callable[[Any], Check]:
+    """Gives a check the JSON Schema of the values that it takes."""
+
+    def describe(check: Any) -> Check:
+        check.schema = schema
+        return check
+
+    return describe
+
+
+def schema_of(check: Check) -> dict[str, Any]:
+    return getattr(check, "schema", {})
+
+
 def refusal(name: str, expected: str, value: Any) -> InvalidArgument:
-    return InvalidArgument(f"{name} must be {expected}, not {reprlib.repr(value)}")
+    return InvalidArgument(f"{name} must be {expected}, not {reprlib.repr(value)}", name)
 
 
 def _as_number(value: Any) -> int | float | None:
@@ -38,6 +53,7 @@ def _as_number(value: Any) -> int | float | None:
 
 
 def integer(low: int, high: int = 2**31 - 1) -> Check:
+    @takes(type="integer", minimum=low, maximum=high)
     def check(name: str, value: Any) -> int:
         parsed = _as_number(value)
         if parsed is None or parsed != int(parsed) or not low <= parsed <= high:
@@ -53,6 +69,7 @@ def number(low: float, high: float, *, above: bool = False) -> Check:
         f"a number above {low:g} and at most {high:g}" if above else f"a number from {low:g} to {high:g}"
     )
 
+    @takes(type="number", maximum=high, **{"exclusiveMinimum" if above else "minimum": low})
     def check(name: str, value: Any) -> float:
         parsed = _as_number(value)
         if parsed is None or not low <= parsed <= high or (above and parsed == low):
@@ -62,6 +79,7 @@ def number(low: float, high: float, *, above: bool = False) -> Check:
     return check
 
 
+@takes(type="boolean")
 def boolean(name: str, value: Any) -> bool:
     spelled = str(value).lower() if isinstance(value, str | int) else None
     if spelled not in ("true", "false", "1", "0"):
@@ -79,6 +97,17 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+def json_object(name: str, value: Any) -> dict[Any, Any]:
+    """An object, or a string that holds one: Triton's request parameters cannot nest."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument(f"{name} must be valid JSON: {error}", name) from None
+    if not isinstance(parsed, Mapping):
+        raise refusal(name, "a JSON object", parsed)
+    return dict(parsed)
+
+
 def one_of(*choices: Any) -> Check:
     by_spelling = {str(choice): choice for choice in choices}
 
@@ -93,6 +122,7 @@ def one_of(*choices: Any) -> Check:
 def several(item: Check, most: int) -> Check:
     """A list of up to `most` items, or one item alone."""
 
+    @takes(type="array", items=schema_of(item), maxItems=most)
     def check(name: str, value: Any) -> tuple[Any, ...]:
         items = value if isinstance(value, list | tuple) else [value]
         if len(items) > most:
@@ -126,6 +156,15 @@ class Options:
                 hint = f"did you mean {near[0]}?" if near else f"the known ones are {', '.join(names)}"
                 raise InvalidArgument(f"unknown parameter {reprlib.repr(key)}; {hint}")
         return cls(**values)
+
+    @classmethod
+    def schema(cls) -> dict[str, dict[str, Any]]:
+        """Each field's JSON Schema."""
+        return {
+            field.name: schema_of(field.metadata["check"])
+            | {"description": field.metadata["help"], "default": [] if field.default == () else field.default}
+            for field in dataclasses.fields(cls)
+        }
 
     def to_dict(self) -> dict[str, Any]:
         """The fields that differ from their defaults, in a form that `from_dict` takes back."""

@@ -9,11 +9,11 @@ from tokenizers import decoders, models, normalizers
 from tests.support.checkpoints import SMOLLM
 from upwell_engine import LLM, SamplingParams
 from upwell_engine.errors import EngineError, LoadError
-from upwell_engine.generation.job import Intake
+from upwell_engine.generation.job import RequestProcessor
 from upwell_engine.guard.rules import read_rules
 from upwell_engine.guard.scanner import LONGEST_MATCH, MAX_HELD, Scanner
 from upwell_engine.guard.screen import Guard, load_guard
-from upwell_engine.messages import Delta, Request
+from upwell_engine.request import Delta, Request
 from upwell_engine.settings import EngineSettings
 from upwell_engine.text.tokenizer import Tokenizer
 
@@ -218,8 +218,10 @@ def pieces():
 def screened(tokenizer, rules, names, *, masks=True, **params):
     """The text and the reason, had the model written these tokens. The ids must spell the same text."""
     vocabulary = tokenizer.vocabulary()
-    intake = Intake(tokenizer, len(vocabulary), frozenset(), 4096, "", Guard(rules, masks, tokenizer))
-    screen = intake.prepare(Request("r", [1], SamplingParams(**params))).screen()
+    processor = RequestProcessor(
+        tokenizer, len(vocabulary), frozenset(), 4096, "", Guard(rules, masks, tokenizer)
+    )
+    screen = processor.prepare(Request("r", [1], SamplingParams(**params))).screen()
     text, ids = "", []
     for count, name in enumerate(names, start=1):
         delta = Delta("r", 0, "", [vocabulary[name]], "length" if count == len(names) else None)

@@ -135,7 +135,7 @@ def test_loading_adds_at_most_half_again_the_weights(tiny_llama):
 
 
 def test_data_types_come_without_torch():
-    modules = "upwell_engine, upwell_engine.messages, upwell_engine.settings, upwell_engine.text.stream"
+    modules = "upwell_engine, upwell_engine.request, upwell_engine.settings, upwell_engine.text.stream"
     code = f"import sys, {modules}; print('torch' in sys.modules, 'transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["False", "False"]
 

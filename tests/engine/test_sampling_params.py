@@ -41,7 +41,7 @@ def test_older_names_for_beams():
             {"structured_outputs": {"grammar": "x"}},
             "exactly one of the keys json, json_object, regex, choice",
         ),
-        ({"structured_outputs": "{"}, "structured_outputs is not valid JSON"),
+        ({"structured_outputs": "{"}, "structured_outputs must be valid JSON"),
         ({"structured_outputs": {"choice": []}}, "at least one string"),
     ],
 )

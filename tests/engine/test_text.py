@@ -9,11 +9,11 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from tests.support.checkpoints import CHAT_TEMPLATE, DISTILGPT2, SMOLLM, SPECIAL_TOKENS, write_tiny_checkpoint
 from tests.support.engines import BYTES, Driver
+from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.loading import load_engine
 from upwell_engine.settings import EngineSettings
-from upwell_engine.text.chat import ChatTokenizer
 from upwell_engine.text.stream import TextStream
 
 SCRIPTS = "猫🙂 مرحبا, नमस्ते — café\n\t 👩‍👩‍👧 \ufffd one two"

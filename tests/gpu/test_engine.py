@@ -15,11 +15,11 @@ from upwell_engine.kernels.gpu import attention, graphs, kernels, rowwise, self_
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.interface import BatchLimits
 from upwell_engine.loading import load_engine
-from upwell_engine.messages import Request
 from upwell_engine.parallel.group import ALONE
+from upwell_engine.request import Request
 from upwell_engine.runtime.devices import place_on_cpu, place_on_gpu
 from upwell_engine.runtime.runner import Runner
-from upwell_engine.sampling.sampler import Picks
+from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.settings import EngineSettings
 
 PROMPTS = [list(range(3, 22)), [40], [9, 8, 7]]
@@ -290,7 +290,7 @@ def test_a_t4_runs_in_float16(start, gpu, monkeypatch):
 
 def test_a_step_is_queued_before_the_last_is_read_and_reads_no_tensor_itself(start, monkeypatch):
     engine, events = start(checks=(), max_num_batched_tokens=2), []
-    launch, wait = Runner.launch, Picks.wait
+    launch, wait = Runner.launch, SampledTokens.wait
 
     def launch_blind(self, step):
         events.append("launch")
@@ -298,7 +298,7 @@ def test_a_step_is_queued_before_the_last_is_read_and_reads_no_tensor_itself(sta
             return launch(self, step)
 
     monkeypatch.setattr(Runner, "launch", launch_blind)
-    monkeypatch.setattr(Picks, "wait", lambda self: events.append("wait") or wait(self))
+    monkeypatch.setattr(SampledTokens, "wait", lambda self: events.append("wait") or wait(self))
     params = SamplingParams(max_tokens=3, min_tokens=3, top_k=9, logit_bias={5: 1}, logprobs=2)
     generate(engine, [[40]], params)
     assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.serving import wait_for
-from upwell_client import Client, DeadlineExceeded, InvalidArgument
+from upwell_client import Client, Completion, DeadlineExceeded, InvalidArgument, ToolCall
 
 SHORT = {"temperature": 0, "max_tokens": 6}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -31,9 +31,10 @@ def tiny(tiny_server):
         yield client
 
 
-@pytest.fixture(scope="module", params=["http_url", "grpc_url"])
-def smollm(request, smollm_server):
-    with Client(getattr(smollm_server, request.param)) as client:
+@pytest.fixture(scope="module")
+def smollm(smollm_server):
+    """Over HTTP, as `tiny` is over gRPC."""
+    with Client(smollm_server.http_url) as client:
         yield client
 
 
@@ -65,6 +66,19 @@ def test_a_tool_call_and_its_result_are_one_turn(tiny, session_id):
     result = {"role": "tool", "tool_call_id": "1", "content": "yes"}
     reply = tiny.chat([*asked, result], tools=[TOOL], session_id=session_id, **SHORT)
     assert tiny.read_session(session_id) == [asked[0], asked[1] | {"content": ""}, result, assistant(reply)]
+
+
+def test_a_forced_call_streams_as_events_and_is_stored_as_a_call(tiny, tiny_server, session_id):
+    city = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
+    options = {"tool_choice": "required", "temperature": 0}
+    chunks = tiny.stream_chat("Rain?", tools=tools, session_id=session_id, **options)
+    (reply,) = Completion.join(chunks).choices
+    call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    assert (reply.text, reply.tool_calls, reply.finish_reason) == ("", [ToolCall(0, **call)], "tool_calls")
+    assert tiny.read_session(session_id)[1]["tool_calls"] == [{"type": "function", "function": call}]
+    body = post(tiny_server, messages=HI, tools=json.dumps(tools), **options).json()
+    assert (body["text_output"], json.loads(body["tool_calls"])) == ("", [{"index": 0} | call])
 
 
 def test_without_max_tokens_a_reply_may_fill_the_context(tiny):

@@ -15,7 +15,7 @@ from upwell_client import Client, UpwellError
 from upwell_engine import EngineError, SamplingParams
 from upwell_engine.errors import LoadError
 from upwell_engine.loading import Source, load_engine
-from upwell_engine.messages import Request
+from upwell_engine.request import Request
 from upwell_engine.settings import EngineSettings
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

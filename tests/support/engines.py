@@ -9,9 +9,9 @@ import torch
 from tests.support.checkpoints import EOS, byte_tokenizer
 from upwell_engine import SamplingParams
 from upwell_engine.engine import Engine
-from upwell_engine.generation.job import Intake
+from upwell_engine.generation.job import RequestProcessor
 from upwell_engine.kernels.reference import ReferenceKernels
-from upwell_engine.messages import Failure, Request
+from upwell_engine.request import Failure, Request
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.text.tokenizer import Tokenizer
@@ -50,8 +50,8 @@ def fake_parts(pages=256, page_size=4, max_sequences=8, budget=64):
 
 def fake_engine(pages=256, page_size=4, max_sequences=8, budget=64, max_queue_size=1000, **options):
     scheduler, runner, model = fake_parts(pages, page_size, max_sequences, budget)
-    intake = Intake(BYTES, FAKE_VOCABULARY, frozenset([EOS]), pages * page_size, "the pool")
-    engine = Engine(None, intake, scheduler, runner, max_queue_size=max_queue_size, **options)
+    processor = RequestProcessor(BYTES, FAKE_VOCABULARY, frozenset([EOS]), pages * page_size, "the pool")
+    engine = Engine(None, processor, scheduler, runner, max_queue_size=max_queue_size, **options)
     engine.model = model
     return engine
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.checkpoints.checkpoint import Checkpoint
 from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.packed.awq import AwqCheckpoint
@@ -14,7 +15,6 @@ from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import read_architecture, read_json_object
 from upwell_engine.models.decoder import Decoder
 from upwell_engine.models.protocol import Model
-from upwell_engine.text.chat import ChatTokenizer
 
 QUANT_METHODS: dict[str, type[PackedCheckpoint]] = {
     "gptq": GptqCheckpoint,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.generation.generation import Generation, write_token
-from upwell_engine.messages import Delta
+from upwell_engine.request import Delta
 from upwell_engine.sampling.sampler import Candidate, Details
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.text.stream import TextStream
@@ -114,10 +114,10 @@ class BeamSearch:
         return best_possible <= self._finished[-1].score
 
     def _results(self) -> list[Delta]:
-        wanted, shaping = self.generation.job.params.n, self.policy.shaping
-        if shaping and shaping.grammar:
+        wanted, logits_processor = self.generation.job.params.n, self.policy.logits_processor
+        if logits_processor and logits_processor.grammar:
             for beam in self._finished[:wanted]:
-                shaping.grammar.check(beam.so_far.token_ids)
+                logits_processor.grammar.check(beam.so_far.token_ids)
         if len(self._finished) < wanted:
             raise InvalidArgument(
                 f"n is {wanted}, but the constraints leave only {len(self._finished)} beams"

@@ -1,7 +1,7 @@
 """A running request: the sequences it owns, and what it tells its caller."""
 
 from upwell_engine.generation.job import Job
-from upwell_engine.messages import Delta, Logprob, Logprobs
+from upwell_engine.request import Delta, Logprob, Logprobs
 from upwell_engine.sampling.scores import Score
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence

@@ -5,20 +5,20 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from upwell_engine.chat.messages import Chat, to_json
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.guard.screen import Guard, Screen
-from upwell_engine.messages import Request
 from upwell_engine.options import integer, refusal, text
+from upwell_engine.request import Prompt, Request, SamplingParams
+from upwell_engine.sampling.logits_processor import LogitsProcessor
 from upwell_engine.sampling.policy import Policy, draw_record
-from upwell_engine.sampling.shaping import Shaping
-from upwell_engine.sampling_params import SamplingParams
 from upwell_engine.scheduler.sequence import Claim
 from upwell_engine.text.stream import TextStream
-from upwell_engine.text.tokenizer import Tokenizer
+from upwell_engine.text.tokenizer import FAR, Tokenizer
 
 if TYPE_CHECKING:
+    from upwell_engine.chat.template import ChatTokenizer
     from upwell_engine.sampling.grammar import Grammar, GrammarCompiler
-    from upwell_engine.text.chat import ChatTokenizer
 
 # A priority is a head start in the queue, not a class, so whoever has waited long enough goes first.
 SECONDS_PER_PRIORITY = 5.0
@@ -50,20 +50,22 @@ class Job:
 
     def policy(self, choice: int, candidates: int = 0) -> Policy:
         params, length = self.params, len(self.prompt)
-        shaping = Shaping(
+        logits_processor = LogitsProcessor(
             params, length, self.stop_ids, self.bad_phrases, self.grammar and self.grammar.copy()
         )
         return Policy(
             draw=draw_record(params, choice),
             prompt_length=length,
-            shaping=shaping or None,
+            logits_processor=logits_processor or None,
             scores_prompt=params.prompt_logprobs is not None,
             scores_output=params.logprobs is not None,
             candidates=candidates,
         )
 
     def screen(self) -> Screen | None:
-        return None if self.guard is None else Screen(self.guard, self)
+        return (
+            None if self.guard is None else Screen(self.guard, self.params, self.stop_ids, self.text_stream())
+        )
 
     def text_stream(self) -> TextStream:
         params = self.params
@@ -72,7 +74,7 @@ class Job:
         )
 
 
-class Intake:
+class RequestProcessor:
     """Makes jobs, on any thread."""
 
     def __init__(
@@ -93,7 +95,7 @@ class Intake:
         self._grammars_lock = threading.Lock()
 
     def prepare(self, request: Request) -> Job:
-        arrival, params = time.monotonic(), request.params
+        arrival, params = time.monotonic(), request.decoding_params()
         prompt = self.prompt_ids(request.prompt, params)
         room = self._context - len(prompt)
         self._check_ids("stop_token_ids", list(params.stop_token_ids))
@@ -115,7 +117,13 @@ class Intake:
             guard=self._guard,
         )
 
-    def prompt_ids(self, prompt: str | list[int], params: SamplingParams) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        if isinstance(prompt, Chat):
+            if (ids := prompt.token_ids or self.tokenizer.render(prompt, self._context)) is None:
+                size = len(to_json([*prompt.messages, *prompt.tools]).encode())
+                limit = f"max_model_len ({self._context})"
+                raise InvalidArgument(f"messages and tools take {size} bytes, too many for {limit}")
+            prompt = ids
         if not isinstance(prompt, str | list | tuple):
             raise refusal("the prompt", "a string or a list of token ids", prompt)
         if not prompt:
@@ -123,7 +131,9 @@ class Intake:
         if isinstance(prompt, str):
             if len(prompt) > self._most_characters:
                 raise self._too_long(f"{len(prompt)} characters")
-            prompt = self.tokenizer.encode(text("the prompt", prompt))
+            if self.tokenizer.is_far_too_long(text("the prompt", prompt), self._context):
+                raise self._too_long(f"over {FAR * self._context} tokens")
+            prompt = self.tokenizer.encode(prompt)
             if not prompt:
                 raise InvalidArgument("the prompt is empty once tokenised; it must have at least 1 token")
         if len(prompt) + (params.max_tokens != 0) > self._context:

@@ -8,17 +8,14 @@ import hashlib
 from collections import deque
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from upwell_engine.errors import LoadError
 from upwell_engine.guard.rules import Rule, read_rules
 from upwell_engine.guard.scanner import CLEAR, OVERLONG, Scanner
-from upwell_engine.messages import Delta, Logprob, Logprobs
+from upwell_engine.request import Delta, Logprob, Logprobs, SamplingParams
 from upwell_engine.settings import EngineSettings
+from upwell_engine.text.stream import TextStream
 from upwell_engine.text.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from upwell_engine.generation.job import Job
 
 MASK = b"***"
 FINISH_REASON = "content_filter"
@@ -34,7 +31,7 @@ def load_guard(settings: EngineSettings, tokenizer: Tokenizer) -> "Guard | None"
 
 class Guard:
     def __init__(self, rules: list[Rule], masks: bool, tokenizer: Tokenizer) -> None:
-        self.rules, self.masks = rules, masks
+        self.rules, self.masks, self.tokenizer = rules, masks, tokenizer
         sources = sorted(rule.pattern.pattern for rule in rules)
         self.fingerprint = hashlib.sha256(ascii((sources, masks)).encode()).hexdigest()
         ordinary = set(tokenizer.vocabulary().values()) - tokenizer.special_tokens.keys()
@@ -73,10 +70,10 @@ class Held:
 class Screen:
     """One choice's passage through the guard."""
 
-    def __init__(self, guard: Guard, job: "Job") -> None:
-        self._guard, self._job = guard, job
-        self._scanner, self._stream = Scanner(guard.rules), job.text_stream()
-        self._hidden = job.tokenizer.special_tokens if job.params.skip_special_tokens else {}
+    def __init__(self, guard: Guard, params: SamplingParams, stop_ids: frozenset[int], stream: TextStream):
+        self._guard, self._params, self._stop_ids = guard, params, stop_ids
+        self._scanner, self._stream = Scanner(guard.rules), stream
+        self._hidden = guard.tokenizer.special_tokens if params.skip_special_tokens else {}
         self._held: deque[Held] = deque()
         self._verdicts = bytearray()
         self._count = 0
@@ -106,7 +103,7 @@ class Screen:
         new = b""
         for index, token in enumerate(delta.token_ids):
             self._count += 1
-            data = b"" if token in self._hidden else self._job.tokenizer.token_bytes(token)
+            data = b"" if token in self._hidden else self._guard.tokenizer.token_bytes(token)
             self._held.append(
                 Held(token, data, delta.logprobs[index] if delta.logprobs else None, self._count)
             )
@@ -119,15 +116,15 @@ class Screen:
         del self._verdicts[: len(held.data)]
         shown, filtered = self._masked(held.data, verdicts)
         intact = not any(verdicts)
-        params = self._job.params
+        params = self._params
         for token in [held.token] if intact else self._guard.spell(shown):
             delta.token_ids.append(token)
             if delta.logprobs is not None and held.logprobs:
-                stand_in = [Logprob(token, 0.0, 1, self._job.tokenizer.token_bytes(token))]
+                stand_in = [Logprob(token, 0.0, 1, self._guard.tokenizer.token_bytes(token))]
                 delta.logprobs.append(
                     self._guard.without_blocked_rivals(held.logprobs) if intact else stand_in
                 )
-            ends = held.token in self._job.stop_ids
+            ends = held.token in self._stop_ids
             if not ends or params.include_stop_str_in_output:
                 delta.text += self._stream.push(token, not ends and held.count >= params.min_tokens)
             if self._stream.stopped:

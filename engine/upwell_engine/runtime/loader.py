@@ -14,12 +14,12 @@ from upwell_engine.kernels.interface import BatchLimits, Forward
 from upwell_engine.models.part import WeightLoader
 from upwell_engine.models.protocol import Model
 from upwell_engine.parallel.group import Group
+from upwell_engine.request import SamplingParams
 from upwell_engine.runtime import host
 from upwell_engine.runtime.devices import Placement, place_on_cpu, place_on_gpu
 from upwell_engine.runtime.memory import MemoryBudget
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.policy import Policy, draw_record
-from upwell_engine.sampling_params import SamplingParams
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.step import Step
@@ -165,8 +165,8 @@ class ModelLoader:
             page_table=bytes(4 * len(lengths) * self._pages_for(lengths[0])),
             copies=[(0, 0)] * limits.max_num_seqs,
         )
-        if picks := model.runner.launch(step):
-            picks.wait()
+        if sampled := model.runner.launch(step):
+            sampled.wait()
 
 
 def _dealt(total: int, capacities: list[int]) -> tuple[int, ...]:

@@ -13,7 +13,7 @@ from upwell_engine.kernels.interface import Batch, Forward, Kernels
 from upwell_engine.kernels.transfer import to_device
 from upwell_engine.parallel.group import ALONE, Group
 from upwell_engine.runtime.devices import using
-from upwell_engine.sampling.sampler import Picks
+from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
 
@@ -37,7 +37,7 @@ class Runner:
         self.tell_other_ranks: Callable[[Packet], None] = lambda packet: None
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> Picks | None:
+    def launch(self, step: Step) -> SampledTokens | None:
         """Queues the step on the device. None if it has no logits."""
         packet, logit_positions = self._flatten(step)
         self.tell_other_ranks(packet)
@@ -45,9 +45,9 @@ class Runner:
             logits = self._run(packet)
             if len(logit_positions) == 0:
                 return None
-            picks = Picks(self._kernels, step, logits, logit_positions)
-        self._previous_tokens = picks.tokens
-        return picks
+            sampled = SampledTokens(self._kernels, step, logits, logit_positions)
+        self._previous_tokens = sampled.tokens
+        return sampled
 
     @torch.inference_mode()
     def follow(self, packet: Packet) -> None:
@@ -63,8 +63,8 @@ class Runner:
     def drain(self, scheduler: Scheduler) -> None:
         """Runs every sequence of a scheduler to its limit."""
         while step := scheduler.plan():
-            if picks := self.launch(step):
-                scheduler.commit(step, picks.wait()[0])
+            if sampled := self.launch(step):
+                scheduler.commit(step, sampled.wait()[0])
 
     def _flatten(self, step: Step) -> tuple[Packet, NDArray[Any]]:
         starts, ends, logit_counts = map(_integers, (step.starts, step.ends, step.logit_counts))

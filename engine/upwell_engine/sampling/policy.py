@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from upwell_engine.sampling.shaping import Shaping
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import SamplingParams
+from upwell_engine.sampling.logits_processor import LogitsProcessor
 
 DRAW = np.dtype([("seed", "u8"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4")])
 # Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
@@ -21,7 +21,7 @@ class Policy:
     draw: bytes
     """One DRAW record, so that a step's records can be joined without a Python loop over fields."""
     prompt_length: int = 0
-    shaping: Shaping | None = None
+    logits_processor: LogitsProcessor | None = None
     scores_prompt: bool = False
     scores_output: bool = False
     candidates: int = 0
@@ -29,7 +29,9 @@ class Policy:
     plain: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.plain = not (self.shaping or self.scores_prompt or self.scores_output or self.candidates)
+        self.plain = not (
+            self.logits_processor or self.scores_prompt or self.scores_output or self.candidates
+        )
 
 
 def draw_record(params: SamplingParams, choice: int) -> bytes:

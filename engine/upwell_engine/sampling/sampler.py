@@ -13,9 +13,9 @@ from torch import Tensor
 
 from upwell_engine.kernels.interface import Draws, Kernels
 from upwell_engine.kernels.transfer import HostCopy, to_device
+from upwell_engine.sampling.logits_processor import Edits
 from upwell_engine.sampling.policy import DRAW, Policy, noise_keys
 from upwell_engine.sampling.scores import PendingScores, Score
-from upwell_engine.sampling.shaping import Edits
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.step import Step
 
@@ -38,7 +38,7 @@ class Details:
     candidates: list[Candidate] = field(default_factory=list)
 
 
-class Picks:
+class SampledTokens:
     """One step's draws. They are made on the device, and `wait` brings them to the host."""
 
     def __init__(self, kernels: Kernels, step: Step, logits: Tensor, positions: NDArray[Any]) -> None:
@@ -108,12 +108,12 @@ class Picks:
             self.reads_history = True
         elif policy.scores_output:
             self._scored.append((sequence, row, position, -1))
-        if policy.shaping:
+        if policy.logits_processor:
             history = []
-            if policy.shaping.reads_history:
+            if policy.logits_processor.reads_history:
                 history = (sequence.tokens + sequence.drafts)[:position]
                 self.reads_history = True
-            self._edits.add(row, policy.shaping, position, history)
+            self._edits.add(row, policy.logits_processor, position, history)
 
     def _rank_candidates(self, sequence: Sequence, shaped: Tensor, raw: Tensor) -> None:
         policy: Policy = sequence.owner.policy

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from upwell_engine.kernels.transfer import HostCopy
-from upwell_engine.sampling_params import MAX_LOGPROBS
+from upwell_engine.request import MAX_LOGPROBS
 
 
 class Score(NamedTuple):

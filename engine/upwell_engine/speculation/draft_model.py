@@ -30,8 +30,8 @@ class DraftModel:
 
     def catch_up(self, sequences: list[Sequence]) -> None:
         self._follow_only(dict.fromkeys(sequences, 1))
-        if (step := self._scheduler.plan()) and (picks := self._runner.launch(step)):
-            self._scheduler.commit(step, picks.wait()[0])
+        if (step := self._scheduler.plan()) and (sampled := self._runner.launch(step)):
+            self._scheduler.commit(step, sampled.wait()[0])
 
     def propose(self, lengths: dict[Sequence, int]) -> None:
         self._follow_only(lengths)

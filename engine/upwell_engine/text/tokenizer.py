@@ -6,6 +6,12 @@ from typing import Self
 
 import tokenizers
 
+MAX_BYTES_PER_TOKEN = 64
+"""A text with more than this for each token of the context is refused unread."""
+PIECE_LENGTH = 16_384
+FAR = 4
+"""Times the context. It leaves room for a count that is only rough."""
+
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Byte-level vocabularies spell visible bytes as themselves, and number the others from U+0100.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -41,6 +47,17 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def is_far_too_long(self, text: str, context: int) -> bool:
+        """Counts piece by piece, because tokenising a whole text takes a hundred times its size in memory."""
+        room = FAR * context
+        if len(text) <= max(room, PIECE_LENGTH):
+            return False
+        for start in range(0, len(text), PIECE_LENGTH):
+            room -= len(self.encode(text[start : start + PIECE_LENGTH], add_special_tokens=False))
+            if room < 0:
+                return True
+        return False
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = True) -> str:
         """The text of a whole sequence. Use `TextStream` for one that continues a prompt."""

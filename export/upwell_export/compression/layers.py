@@ -8,6 +8,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.checkpoints.checkpoint import Checkpoint
 from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.source import quantization_settings
@@ -16,7 +17,6 @@ from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import read_architecture, read_json_object
 from upwell_engine.models.decoder import HEAD, Decoder
 from upwell_engine.models.layers import DecoderLayer, DenseMlp, SelfAttention
-from upwell_engine.text.chat import ChatTokenizer
 from upwell_export.compression.progress import progress
 from upwell_export.errors import ExportError
 

@@ -13,7 +13,7 @@ from upwell_engine.checkpoints.source import Source
 from upwell_engine.engine import Engine
 from upwell_engine.errors import EngineError
 from upwell_engine.loading import load_engine
-from upwell_engine.messages import Failure, Request
+from upwell_engine.request import Failure, Request
 from upwell_engine.runtime import host
 from upwell_engine.settings import EngineSettings
 from upwell_engine.text.tokenizer import Tokenizer

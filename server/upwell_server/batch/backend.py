@@ -8,7 +8,7 @@ from typing import Any
 from upwell_client import Completion, UpwellError
 from upwell_client.task_store import Model
 from upwell_engine.errors import EngineError
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import SamplingParams
 from upwell_server.batch.errors import Outcome, failure
 from upwell_server.batch.recipe import Request, checked_sampling
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import logging
 import threading
 from concurrent.futures import Future
@@ -10,14 +9,14 @@ from typing import TYPE_CHECKING
 
 from upwell_client import Choice, Completion
 from upwell_client.task_store import Model
-from upwell_engine import errors, messages
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine import errors
+from upwell_engine import request as messages
+from upwell_engine.chat.messages import Chat
+from upwell_engine.request import SamplingParams
 from upwell_engine.settings import EngineSettings
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import EngineFailed
 from upwell_server.batch.recipe import Request
-from upwell_server.chat.messages import read_messages
-from upwell_server.chat.prompts import Prompter
 
 if TYPE_CHECKING:
     from upwell_engine.engine import Engine
@@ -44,10 +43,6 @@ class Local(Backend):
         # A second batch waits in the engine's queue, so a place is filled in the step after it frees.
         self.capacity = min(2 * engine.info.max_num_seqs, engine.capacity)
         self._room = asyncio.Semaphore(self.capacity)
-        self._prompter = Prompter(
-            lambda said, tools: engine.tokenizer.encode_chat(json.loads(said), json.loads(tools)),
-            engine.info.max_model_len,
-        )
         return self.model
 
     async def watch(self) -> None:
@@ -64,7 +59,8 @@ class Local(Backend):
             completion = Completion([Choice(index) for index in range(params.n)], 0)
             self._open[id] = completion, finished
             try:
-                submitted = messages.Request(id, self._prompt(request), params)
+                prompt = Chat(request["messages"]) if "messages" in request else request["prompt"]
+                submitted = messages.Request(id, prompt, params)
                 completion.num_input_tokens = self._engine.submit(submitted)
                 await asyncio.wrap_future(finished)
             except asyncio.CancelledError:
@@ -73,16 +69,6 @@ class Local(Backend):
             finally:
                 del self._open[id]
             return completion
-
-    def _prompt(self, request: Request) -> str | list[int]:
-        if "messages" not in request:
-            return request["prompt"]
-        prompt = self._prompter.encode(read_messages(json.dumps(request["messages"])), [])
-        if prompt is None:
-            raise errors.InvalidArgument(
-                f"the messages are too long for max_model_len ({self._engine.info.max_model_len})"
-            )
-        return prompt
 
     def _run(self) -> None:
         """Loads here too, because OpenMP keeps a team of threads for each thread that computes."""

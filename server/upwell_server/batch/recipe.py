@@ -10,7 +10,7 @@ from typing import Any
 
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import refusal, text
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import SamplingParams
 from upwell_server.batch.errors import BatchError
 from upwell_server.batch.records import find_name, folded, to_json
 

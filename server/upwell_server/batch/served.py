@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any
 
 from upwell_client import Completion, DeadlineExceeded, InvalidArgument, UpwellError
-from upwell_client.errors import is_full
+from upwell_client.errors import Overloaded
 from upwell_client.task_store import Model
 from upwell_client.watched import WatchedClient
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import SamplingParams
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import BatchError, difference
 from upwell_server.batch.recipe import Request
@@ -71,7 +71,7 @@ class Served(Backend):
                 except (InvalidArgument, DeadlineExceeded):
                     raise
                 except UpwellError as error:
-                    if not is_full(error):
+                    if not isinstance(error, Overloaded):
                         await self._confirm_working("messages" in request)
                         if (failures := failures + 1) == TRIES:
                             raise type(error)(f"the request failed {TRIES} times: {error}") from None

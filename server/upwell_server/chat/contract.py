@@ -5,15 +5,19 @@ import threading
 import time
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 
+from upwell_engine.chat.messages import Chat, Message
 from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument
 from upwell_engine.options import one_of
-from upwell_engine.sampling_params import SamplingParams
-from upwell_server.chat.messages import Message, read_messages, read_tools
+from upwell_engine.request import Completion, SamplingParams
 from upwell_server.chat.sessions import checked_id
-from upwell_server.triton.tensors import Inputs, Outputs
-from upwell_server.triton.vllm_contract import VllmCall, given_params
+from upwell_server.triton.tensors import Inputs, Outputs, strings
+from upwell_server.triton.vllm_contract import VllmCall, given_params, read_echo
+
+CHAT_OPTIONS = ("tool_choice", "parallel_tool_calls")
+"""They travel among the sampling parameters, so that they need nothing of a config.pbtxt."""
 
 Finish = Callable[[EngineError | None], None]
 
@@ -26,15 +30,14 @@ class Turn:
         self.session_id = _read_session_id(inputs)
         if (messages := inputs.scalar("messages")) is None:
             raise InvalidArgument("a request must have messages, or a session_action")
-        self.messages = read_messages(messages)
-        self.tools = read_tools(inputs.scalar("tools"))
+        given = given_params(inputs)
+        options = {name: value for name in CHAT_OPTIONS if (value := given.pop(name, None)) is not None}
+        self.chat = Chat(messages, inputs.scalar("tools"), **options)
         # Unlike a completion, a reply runs to its end unless it is given a limit.
-        self.params = SamplingParams.from_dict({"max_tokens": None} | given_params(inputs))
+        self.params = SamplingParams.from_dict({"max_tokens": None} | given)
         if self.session_id is not None and self.params.n > 1:
             raise InvalidArgument("n must be 1 with a session_id, because a conversation stores one reply")
-        self.echo = inputs.scalar("exclude_input_in_output") is False
-        if self.echo and inputs.scalar("stream"):
-            raise InvalidArgument("exclude_input_in_output must be true when stream is true")
+        self.echo = read_echo(inputs, default=False)
 
     def seconds_left(self) -> float | None:
         """Of the timeout, which includes any wait for the conversation. Raises if there are none."""
@@ -57,6 +60,7 @@ class Action:
         self.session_id = session_id
         if "messages" in inputs.tensors:
             raise InvalidArgument("a request may have messages or a session_action, but not both")
+        self.tenant = SamplingParams(tenant=given_params(inputs).get("tenant")).tenant
 
 
 def _read_session_id(inputs: Inputs) -> str | None:
@@ -65,14 +69,22 @@ def _read_session_id(inputs: Inputs) -> str | None:
 
 
 class ChatCall(VllmCall):
-    def __init__(self, turn: Turn, prompt: list[int], dropped_turns: int = 0) -> None:
-        params = dataclasses.replace(turn.params, timeout=turn.seconds_left())
-        super().__init__(turn.inputs, prompt, params, echo=turn.echo)
-        self._dropped_turns = dropped_turns
+    def __init__(self, turn: Turn, chat: Chat, dropped_turns: int = 0) -> None:
+        params = turn.params
+        if params.timeout is not None:
+            params = dataclasses.replace(params, timeout=turn.seconds_left())
+        super().__init__(turn.inputs, chat, params, echo=turn.echo)
+        self._declares_calls = any(each["name"] == "tool_calls" for each in turn.inputs.config["output"])
+        self._dropped_turns = np.array([dropped_turns], np.uint32)
 
-    def render(self) -> list[Outputs]:
-        dropped = np.array([self._dropped_turns], np.uint32)
-        return [outputs | {"dropped_turns": dropped} for outputs in super().render()]
+    def outputs(self, choices: list[Completion]) -> Outputs:
+        outputs = super().outputs(choices) | {"dropped_turns": self._dropped_turns}
+        if any(choice.tool_calls for choice in choices):
+            outputs["tool_calls"] = strings(msgspec.json.encode(choice.tool_calls) for choice in choices)
+            # Triton drops an output that the repository's config.pbtxt does not declare.
+            if not self._declares_calls:
+                outputs["text_output"] = np.concatenate([outputs["text_output"], outputs["tool_calls"]])
+        return outputs
 
 
 class SessionCall(ChatCall):
@@ -81,19 +93,20 @@ class SessionCall(ChatCall):
     finish: Finish
     """There once `ended` is set."""
 
-    def __init__(self, turn: Turn, prompt: list[int], dropped_turns: int) -> None:
-        super().__init__(turn, prompt, dropped_turns)
+    def __init__(self, turn: Turn, chat: Chat, dropped_turns: int) -> None:
+        super().__init__(turn, chat, dropped_turns)
         self.ended = threading.Event()
         self.failed = False
-        self._pieces: list[str] = []
+        self.reply: Message = {"role": "assistant", "content": ""}
 
-    @property
-    def reply(self) -> Message:
-        return {"role": "assistant", "content": "".join(self._pieces)}
-
-    def render(self) -> list[Outputs]:
-        self._pieces.append(self.generations[0].choices[0].text)
-        return super().render()
+    def outputs(self, choices: list[Completion]) -> Outputs:
+        self.reply["content"] += choices[0].text
+        for piece in choices[0].tool_calls:
+            calls = self.reply.setdefault("tool_calls", [])
+            if piece.name is not None:
+                calls.append({"type": "function", "function": {"name": piece.name, "arguments": ""}})
+            calls[-1]["function"]["arguments"] += piece.arguments
+        return super().outputs(choices)
 
     def end(self, error: EngineError | None, finish: Finish) -> None:
         self.failed, self.finish = error is not None, finish

@@ -1,42 +1,35 @@
 """The `chat` model.
 
-Templating and Redis both block, so each request gets a thread. A stateless one needs it only until its
-prompt is ready. A turn of a conversation keeps it to the end: wait, read, generate, store, respond.
+A stateless request goes straight to the engine. Redis blocks, so a turn of a conversation has a thread:
+wait, read, generate, store, respond.
 """
 
 import functools
-import queue
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from upwell_engine.errors import InvalidArgument, LoadError, Unavailable
+from upwell_engine.chat.messages import Message, to_json
+from upwell_engine.errors import Cancelled, LoadError, Unavailable, as_engine_error
+from upwell_engine.request import Request
 from upwell_server.chat.contract import Action, ChatCall, SessionCall, Turn
-from upwell_server.chat.messages import Message, to_json
-from upwell_server.chat.prompts import Prompter
-from upwell_server.chat.sessions import Lines, Session, open_store
+from upwell_server.chat.sessions import Lines, Room, Session, open_store
 from upwell_server.chat.settings import read_chat_settings
 from upwell_server.chat.store import MemoryStore, from_record
 from upwell_server.chat.window import WindowManager, extended, system_messages
 from upwell_server.engine_process import protocol
-from upwell_server.engine_process.link import Event
-from upwell_server.triton.models import GeneratingModel, LinkedModel
-from upwell_server.triton.responder import FINAL, Inbox, Responder
-from upwell_server.triton.tensors import Inputs, as_engine_error, response, strings
+from upwell_server.triton.models import GeneratingModel
+from upwell_server.triton.responder import FINAL
+from upwell_server.triton.tensors import Inputs, response, strings
 
-MAX_THREADS = 1024
 TEMPLATE_SECONDS = 120
 
 
-class ChatModel(LinkedModel):
+class ChatModel(GeneratingModel):
     def initialize(self, args: dict[str, str]) -> None:
         self._repository = Path(args["model_repository"]).parent
-        self._inbox: Inbox = queue.SimpleQueue()
-        self._lines = Lines()
-        # Counted apart, so that requests stuck on Redis cannot crowd out those that do not need it.
-        self._stateless_room = threading.Semaphore(MAX_THREADS)
-        self._session_room = threading.Semaphore(MAX_THREADS)
+        self._lines, self._room = Lines(), Room()
         super().initialize(args)
 
     def check_config(self) -> None:
@@ -51,81 +44,46 @@ class ChatModel(LinkedModel):
         self._windows = WindowManager(
             min(context, self._limits.session_max_tokens or context), self._limits.session_max_turns
         )
-        self._prompter = Prompter(self._apply_template, context)
-        self._responder = Responder(
-            self.link, self._inbox, self.open_requests, GeneratingModel.RESPONSE_SECONDS
-        )
+        super().start()
 
-    def on_events(self, events: list[Event]) -> None:
-        self._inbox.put(events)
-
-    def is_well(self) -> bool:
-        return super().is_well() and self._responder.has_kept_up()
-
-    def execute(self, requests: list[Any]) -> None:
-        for request in requests:
-            sender = self.open_requests.sender_of(request)
-            try:
-                self.open_requests.refuse_if_draining()
-                self._begin(Inputs(request, self.config), sender)
-            except Exception as error:
-                self._responder.refuse(sender, error)
-
-    def finalize(self) -> None:
-        self._responder.close()
-        super().finalize()
-
-    def _begin(self, inputs: Inputs, sender: Any) -> None:
+    def begin(self, inputs: Inputs, sender: Any) -> None:
         if "session_action" in inputs.tensors:
             action = Action(inputs)
             if action.name == "read":
-                self._spawn(self._session_room, sender, functools.partial(self._read, action, sender))
+                self._spawn(action.tenant, sender, functools.partial(self._read, action, sender))
             else:
-                self._queue(action.session_id, sender, functools.partial(self._clear, action, sender))
-            return
-        turn = Turn(inputs)
-        if turn.session_id is None:
-            self._spawn(self._stateless_room, sender, functools.partial(self._answer, turn, sender))
+                self._queue(action.session_id, action.tenant, sender, functools.partial(self._clear, action))
+        elif (turn := Turn(inputs)).session_id is None:
+            self.responder.serve(sender, ChatCall(turn, turn.chat))
         else:
-            self._queue(turn.session_id, sender, functools.partial(self._converse, turn, sender))
+            self._queue(turn.session_id, turn.params.tenant, sender, functools.partial(self._converse, turn))
 
-    def _queue(self, session_id: str, sender: Any, work: Callable[[Session], None]) -> None:
+    def _queue(self, id: str, tenant: str | None, sender: Any, work: Callable[[Any, Session], None]) -> None:
         """The place in line is taken here, because threads need not start in order."""
-        session = Session(self._store, self._lines, session_id)
+        session = Session(self._store, self._lines, id)
         try:
-            self._spawn(self._session_room, sender, functools.partial(work, session))
+            self._spawn(tenant, sender, functools.partial(work, sender, session))
         except Exception:
             session.leave_line()
             raise
 
-    def _spawn(self, room: threading.Semaphore, sender: Any, work: Callable[[], None]) -> None:
+    def _spawn(self, tenant: str | None, sender: Any, work: Callable[[], None]) -> None:
         """`work` sees to the last response, or raises."""
 
         def run() -> None:
             try:
                 work()
             except Exception as error:
-                self._responder.refuse(sender, error)
+                self.responder.refuse(sender, error)
             finally:
-                room.release()
+                self._room.leave(tenant)
 
-        if not room.acquire(blocking=False):
-            raise Unavailable(f"{MAX_THREADS} chat requests of this kind are open already; try again")
+        self._room.enter(tenant)
         try:
             threading.Thread(target=run, name="chat", daemon=True).start()
         except RuntimeError:
-            room.release()
+            self._room.leave(tenant)
             raise Unavailable("the system allows this server no more threads; try again") from None
-
-    def _answer(self, turn: Turn, sender: Any) -> None:
-        prompt = self._prompter.encode(turn.messages, turn.tools)
-        if prompt is None:
-            size = len(to_json([*turn.messages, *turn.tools]).encode())
-            raise InvalidArgument(
-                f"messages and tools take {size} bytes, too many for "
-                f"max_model_len ({self.link.info.max_model_len})"
-            )
-        self._responder.serve(sender, lambda: ChatCall(turn, prompt))
 
     def _converse(self, turn: Turn, sender: Any, session: Session) -> None:
         def check_wanted() -> None:
@@ -135,12 +93,14 @@ class ChatModel(LinkedModel):
         late_error = None
         with session.held(check_wanted):
             window = self._windows.fit(
-                extended(session.read(), turn.messages),
-                functools.partial(self._prompter.encode, tools=turn.tools),
+                extended(session.read(), turn.chat.messages),
+                functools.partial(self._render, turn),
                 turn.params.max_tokens,
             )
-            call = SessionCall(turn, window.prompt, window.dropped_turns)
-            self._responder.serve(sender, lambda: call)
+            call = SessionCall(
+                turn, turn.chat.with_messages(window.messages, window.prompt), window.dropped_turns
+            )
+            self.responder.serve(sender, call)
             session.hold_until(call.ended)
             try:
                 if not call.failed:
@@ -160,13 +120,14 @@ class ChatModel(LinkedModel):
             session.write(kept)
         _send_messages(action, sender, kept)
 
-    def _apply_template(self, messages: str, tools: str) -> list[int] | None:
-        return self.link.ask(protocol.EncodeChat(messages=messages, tools=tools), TEMPLATE_SECONDS)
+    def _render(self, turn: Turn, messages: list[Message]) -> list[int] | None:
+        request = Request("", turn.chat.with_messages(messages), turn.params)
+        return self.link.ask(protocol.EncodeChat(request=protocol.pack(request)), TEMPLATE_SECONDS)
 
 
 def _check_not_cancelled(sender: Any) -> None:
     if sender.is_cancelled():
-        raise protocol.Cancelled
+        raise Cancelled
 
 
 def _send_messages(action: Action, sender: Any, messages: list[Message]) -> None:

@@ -4,17 +4,18 @@ import os
 import threading
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from upwell_engine.errors import InvalidArgument, Unavailable
-from upwell_server.chat.messages import Message
+from upwell_engine.chat.messages import Message
+from upwell_engine.errors import InvalidArgument, Overloaded, Unavailable
 from upwell_server.chat.settings import REDIS_VARIABLE, ChatSettings, redis_url
 from upwell_server.chat.store import MemoryStore, Store, from_record, to_record
 
 MAX_ID_LENGTH = 256
 MAX_LINE_LENGTH = 32
+MAX_OPEN = 1024
 POLL_SECONDS = 0.2
 CLAIM_POLL_SECONDS = 0.05
 RENEW_SECONDS = 2.0
@@ -41,6 +42,29 @@ def checked_id(session_id: str) -> str:
     return session_id
 
 
+class Room:
+    """Bounds the requests that hold a thread for a conversation.
+
+    A tenant may hold as many places as are still free of twice `most`. Alone it gets `most`, and whatever it
+    holds, the others have places left.
+    """
+
+    def __init__(self, most: int = MAX_OPEN) -> None:
+        self._places = 2 * most
+        self._held: Counter[str | None] = Counter()
+        self._lock = threading.Lock()
+
+    def enter(self, tenant: str | None) -> None:
+        with self._lock:
+            if (held := self._held[tenant]) >= self._places - self._held.total():
+                raise Overloaded(f"{held} requests for conversations are open already; try again")
+            self._held[tenant] += 1
+
+    def leave(self, tenant: str | None) -> None:
+        with self._lock:
+            self._held -= Counter([tenant])
+
+
 class Lines:
     """The requests that wait for each conversation on this server, in order of arrival."""
 
@@ -54,7 +78,7 @@ class Lines:
         with self._lock:
             line = self._lines.setdefault(session_id, deque())
             if len(line) >= MAX_LINE_LENGTH:
-                raise Unavailable(f"this conversation has {MAX_LINE_LENGTH} requests open already; try again")
+                raise Overloaded(f"this conversation has {MAX_LINE_LENGTH} requests open already; try again")
             line.append(place)
             line[0].set()
         return place

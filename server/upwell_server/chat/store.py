@@ -7,8 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Protocol
 
+from upwell_engine.chat.messages import Message, to_json
 from upwell_engine.errors import EngineError, InvalidArgument
-from upwell_server.chat.messages import Message, to_json
 
 FORMAT_VERSION = 1
 ENTRY_OVERHEAD = 256

@@ -6,8 +6,8 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from upwell_engine.chat.messages import Message
 from upwell_engine.errors import InvalidArgument
-from upwell_server.chat.messages import Message
 
 KEPT_SHARE = 2 / 3
 """Any drop changes the prompt's start and so misses the prefix cache. One long stride buys many hits."""

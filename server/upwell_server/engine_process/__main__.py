@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from upwell_engine.errors import EngineError
-from upwell_engine.messages import EngineInfo
+from upwell_engine.runtime.status import EngineInfo
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
-from upwell_server.engine_process.host import Host
+from upwell_server.engine_process.server import EngineServer
 
 CLOSE_SECONDS = 5
 
@@ -54,7 +54,7 @@ def main(descriptor: int, address: Path) -> int:
         # A step that never returns must not keep the process alive.
         threading.Timer(CLOSE_SECONDS, _leave, [1]).start()
 
-    Host(engine, settings, load_seconds, on_deserted).run(starter, listener)
+    EngineServer(engine, settings, load_seconds, on_deserted).run(starter, listener)
     engine.close()
     return 0
 

@@ -1,27 +1,10 @@
-"""Bounds on the memory that one request can take."""
+"""A bound on the memory that one answer can take."""
 
 from dataclasses import replace
 
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import refusal
-from upwell_engine.sampling_params import SamplingParams
-from upwell_engine.text.tokenizer import Tokenizer
-
-PIECE_LENGTH = 16_384
-FAR = 4
-"""Times the context. It leaves room for a count that is only rough."""
-
-
-def is_far_too_long(text: str, tokenizer: Tokenizer, context: int) -> bool:
-    """Counts piece by piece, because tokenising a whole text takes a hundred times its size in memory."""
-    room = FAR * context
-    if len(text) <= max(room, PIECE_LENGTH):
-        return False
-    for start in range(0, len(text), PIECE_LENGTH):
-        room -= len(tokenizer.encode(text[start : start + PIECE_LENGTH], add_special_tokens=False))
-        if room < 0:
-            return True
-    return False
+from upwell_engine.request import SamplingParams
 
 
 def within_answer_limit(

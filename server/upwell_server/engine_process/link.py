@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from upwell_engine.errors import EngineError, LoadError, Unavailable
+from upwell_engine.errors import EngineError, LoadError, Unavailable, from_code
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
@@ -132,7 +132,7 @@ class EngineLink:
                 if answer := self._questions.pop(message.id, None):
                     answer.set_result(message.value)
             elif isinstance(message, protocol.Failed) and (answer := self._questions.pop(message.id, None)):
-                answer.set_exception(protocol.error_from(message.code, message.message))
+                answer.set_exception(from_code(message.code, message.message))
             else:
                 events.append(message)
         if events:

@@ -1,22 +1,12 @@
 """The messages between the Triton models and the engine process."""
 
+import pickle
 from typing import Any
 
 import msgspec
 
-from upwell_engine.errors import EngineError, from_code
-from upwell_engine.messages import Delta, EngineInfo, Stats
-
-
-class Cancelled(EngineError):
-    code = "CANCELLED"
-
-    def __init__(self, message: str = "the client cancelled the request") -> None:
-        super().__init__(message)
-
-
-def error_from(code: str, message: str) -> EngineError:
-    return Cancelled(message) if code == Cancelled.code else from_code(code, message)
+from upwell_engine.request import Delta, Request
+from upwell_engine.runtime.status import EngineInfo, Stats
 
 
 class Message(msgspec.Struct, tag=True, array_like=True):
@@ -27,10 +17,7 @@ class Submit(Message):
     """Answered by `Accepted` and `Deltas`, in either order, or ended by `Failed`."""
 
     id: str
-    prompt: str | list[int]
-    params: dict[str, Any]
-    echo: bool = False
-    """Asks for the text of a prompt that is given as ids."""
+    request: bytes
 
 
 class Cancel(Message):
@@ -54,13 +41,18 @@ class GetTokenizer(Question):
 
 
 class EncodeChat(Question):
-    """For a conversation's token ids, or None if it is far too long.
+    """For the token ids of a request's `Chat`, or None if it is far too long."""
 
-    Both fields are JSON, which keeps clients' big numbers whole.
-    """
+    request: bytes = b""
 
-    messages: str = "[]"
-    tools: str = "null"
+
+def pack(request: Request) -> bytes:
+    """Pickled, so that it arrives whole and is not checked twice. Only this user can reach the socket."""
+    return pickle.dumps(request)
+
+
+def unpack(message: Submit | EncodeChat) -> Request:
+    return pickle.loads(message.request)
 
 
 class Timing(msgspec.Struct, array_like=True):

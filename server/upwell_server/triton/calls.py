@@ -2,75 +2,49 @@
 
 import math
 import time
-import uuid
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from upwell_engine.errors import EngineError
-from upwell_engine.messages import Delta, Logprobs
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import Completion, Delta, Request, Result
 from upwell_server.engine_process.protocol import Timing
 from upwell_server.triton.tensors import Inputs, Outputs
 
 
-@dataclass(slots=True)
-class Choice:
-    """One sequence. Its text, ids and logprobs are those that have not been sent yet."""
+class Submission:
+    """One request to the engine. Its `result` holds the text, ids, calls and logprobs not yet sent."""
 
-    text: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
-    finish_reason: str | None = None
-    cumulative_logprob: float | None = None
-    score: float | None = None
-    length: int = 0
-    changed: bool = False
-
-    def mark_sent(self) -> None:
-        self.text, self.token_ids, self.logprobs, self.changed = "", [], [], False
-
-
-class Generation:
-    """One request to the engine."""
-
-    def __init__(self, prompt: str | list[int], params: SamplingParams, *, echo: bool = False) -> None:
-        self.id = uuid.uuid4().hex
-        self.prompt = prompt
-        self.params = params
-        self.echo = echo
-        self.deadline = time.monotonic() + (params.timeout or math.inf)
-        self.prompt_text = prompt if isinstance(prompt, str) else ""
-        self.prompt_tokens: int | None = None
-        self.prompt_logprobs: list[Logprobs | None] | None = None
-        self.choices = [Choice() for _ in range(params.n)]
-        self.started = False
-        self.done = False
+    def __init__(self, request: Request) -> None:
+        self.request, self.id, self.params = request, request.id, request.params
+        self.result = Result.of(request)
+        self.deadline = time.monotonic() + (request.params.timeout or math.inf)
+        self.prompt_text = request.prompt if isinstance(request.prompt, str) else ""
+        self.lengths: Counter[int] = Counter()
+        """The tokens that each choice has had so far."""
+        self.changed: set[int] = set()
 
     def add(self, delta: Delta) -> None:
-        choice = self.choices[delta.index]
-        choice.text += delta.text
-        choice.token_ids += delta.token_ids
-        choice.length += len(delta.token_ids)
-        choice.finish_reason = delta.finish_reason
-        choice.score = delta.score
-        choice.changed = True
-        if delta.logprobs:
-            choice.logprobs += delta.logprobs
-        if delta.cumulative_logprob is not None:
-            choice.cumulative_logprob = delta.cumulative_logprob
-        if delta.prompt_logprobs is not None:
-            self.prompt_logprobs = delta.prompt_logprobs
-        self.started = True
-        self.done = delta.last
+        self.result.add(delta)
+        self.lengths[delta.index] += len(delta.token_ids)
+        self.changed.add(delta.index)
+
+    def take(self, index: int) -> Completion:
+        """What a choice has gained since it was last taken."""
+        taken = self.result.outputs[index]
+        self.result.outputs[index] = Completion(
+            "", [], taken.finish_reason, None, taken.cumulative_logprob, taken.score, [], taken.parser
+        )
+        self.changed.discard(index)
+        return taken
 
 
 class Call(ABC):
     """A contract's view of a request: what to generate, and how to word the responses."""
 
-    def __init__(self, inputs: Inputs, generations: list[Generation], *, stream: bool) -> None:
+    def __init__(self, inputs: Inputs, requests: list[Request], *, stream: bool) -> None:
         self.requested_outputs = inputs.requested_outputs
-        self.generations = generations
+        self.submissions = [Submission(request) for request in requests]
         self.stream = stream
         self.arrived = inputs.arrived
         self.first_token_at: float | None = None
@@ -78,7 +52,7 @@ class Call(ABC):
 
     @property
     def done(self) -> bool:
-        return all(generation.done for generation in self.generations)
+        return all(each.result.done for each in self.submissions)
 
     @abstractmethod
     def render(self) -> list[Outputs]:
@@ -98,9 +72,9 @@ class Call(ABC):
     def timing(self) -> Timing:
         now = time.monotonic()
         first = self.first_token_at or now
-        longest = max(choice.length for generation in self.generations for choice in generation.choices)
+        longest = max(length for each in self.submissions for length in each.lengths.values())
         # Beams arrive whole, so the time between their tokens is unknown.
-        steady = longest > 1 and self.generations[0].params.num_beams == 1
+        steady = longest > 1 and self.submissions[0].params.num_beams == 1
         return Timing(
             now - self.arrived, first - self.arrived, (now - first) / (longest - 1) if steady else None
         )

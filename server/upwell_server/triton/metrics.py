@@ -13,8 +13,15 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument, Unavailable
-from upwell_server.engine_process.protocol import Cancelled, Report
+from upwell_engine.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    EngineError,
+    InvalidArgument,
+    Overloaded,
+    Unavailable,
+)
+from upwell_server.engine_process.protocol import Report
 from upwell_server.engine_process.rendezvous import server_folder
 
 SUCCESS = "success"
@@ -22,6 +29,7 @@ OUTCOMES = {
     Cancelled.code: "cancelled",
     InvalidArgument.code: "invalid",
     Unavailable.code: "unavailable",
+    Overloaded.code: "unavailable",
     DeadlineExceeded.code: "timeout",
     EngineError.code: "error",
 }

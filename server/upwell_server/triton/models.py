@@ -1,6 +1,5 @@
 """The life cycle that the LLM models share: each links to the one engine, and may publish its metrics."""
 
-import functools
 import json
 import queue
 from abc import ABC, abstractmethod
@@ -9,15 +8,14 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_engine.errors import EngineError, InvalidArgument, as_engine_error
 from upwell_server.control import Heartbeat, Phase, Status
 from upwell_server.engine_process.link import EngineLink, Event
-from upwell_server.triton.calls import Call
 from upwell_server.triton.metrics import Metrics
 from upwell_server.triton.open_requests import OpenRequests
 from upwell_server.triton.responder import Inbox, Responder
 from upwell_server.triton.settings_file import read_settings
-from upwell_server.triton.tensors import Inputs, Outputs, as_engine_error, error_response, response
+from upwell_server.triton.tensors import Inputs, Outputs, error_response, response
 
 
 class LinkedModel:
@@ -99,7 +97,8 @@ class GeneratingModel(LinkedModel, ABC):
         self._inbox: Inbox = queue.SimpleQueue()
 
     @abstractmethod
-    def read(self, inputs: Inputs) -> Call: ...
+    def begin(self, inputs: Inputs, sender: Any) -> None:
+        """Sees to it that `sender` gets a last response, or raises."""
 
     @property
     def decoupled(self) -> bool:
@@ -116,17 +115,18 @@ class GeneratingModel(LinkedModel, ABC):
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            self.responder.serve(
-                self.open_requests.sender_of(request), functools.partial(self._read, request)
-            )
+            sender = self.open_requests.sender_of(request)
+            try:
+                self.open_requests.refuse_if_draining()
+                inputs = Inputs(request, self.config)
+                if not self.decoupled and "stream" in inputs.tensors and inputs.tensors["stream"].any():
+                    raise InvalidArgument(
+                        "stream must be false on a unary model; the one without _unary streams"
+                    )
+                self.begin(inputs, sender)
+            except Exception as error:
+                self.responder.refuse(sender, error)
 
     def finalize(self) -> None:
         self.responder.close()
         super().finalize()
-
-    def _read(self, request: Any) -> Call:
-        self.open_requests.refuse_if_draining()
-        inputs = Inputs(request, self.config)
-        if not self.decoupled and "stream" in inputs.tensors and inputs.tensors["stream"].any():
-            raise InvalidArgument("stream must be false on a unary model; the one without _unary streams")
-        return self.read(inputs)

@@ -9,21 +9,27 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import DeadlineExceeded, EngineError, Unavailable
+from upwell_engine.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    EngineError,
+    Unavailable,
+    as_engine_error,
+    from_code,
+)
 from upwell_engine.runtime.host import cpu_quota
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.link import EngineLink, Event, Lost
 from upwell_server.launcher.drain import CUT_SHORT
-from upwell_server.triton.calls import Call, Generation
+from upwell_server.triton.calls import Call, Submission
 from upwell_server.triton.metrics import OUTCOMES, SUCCESS
 from upwell_server.triton.open_requests import OpenRequests
 from upwell_server.triton.shared_memory import require_room
-from upwell_server.triton.tensors import as_engine_error, error_response, response
+from upwell_server.triton.tensors import error_response, response
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 LONGEST_PAUSE = 0.25
@@ -48,7 +54,7 @@ class Responder:
         self._open_requests = open_requests
         self._pause_per_response = response_seconds / sending_share(link.info.device)
         self._senders: dict[Call, Any] = {}
-        self._generations: dict[str, tuple[Call, Generation]] = {}
+        self._submissions: dict[str, tuple[Call, Submission]] = {}
         self._due: dict[Call, None] = {}
         self._next_round = self._next_poll = 0.0
         self._closed = False
@@ -56,12 +62,9 @@ class Responder:
         self._thread = threading.Thread(target=self._run, name="responder", daemon=True)
         self._thread.start()
 
-    def serve(self, sender: Any, read: Callable[[], Call]) -> None:
-        """Answers through `sender` with the call that `read` makes, or with what it raises. Any thread."""
-        try:
-            self._inbox.put((read(), sender))
-        except Exception as error:
-            self.refuse(sender, error)
+    def serve(self, sender: Any, call: Call) -> None:
+        """Answers `call` through `sender`. Any thread."""
+        self._inbox.put((call, sender))
 
     def refuse(self, sender: Any, raised: Exception) -> None:
         """Ends a request with an error. Any thread."""
@@ -108,10 +111,10 @@ class Responder:
 
     def _reason_to_stop(self, call: Call) -> EngineError | None:
         if self._senders[call].is_cancelled():
-            return protocol.Cancelled()
+            return Cancelled()
         # The engine keeps timeouts more exactly, but not while it restarts or has yet to admit the request.
-        for each in call.generations:
-            if not each.done and each.deadline <= time.monotonic():
+        for each in call.submissions:
+            if not each.result.done and each.deadline <= time.monotonic():
                 return DeadlineExceeded(f"the request ran past its timeout of {each.params.timeout:g} s")
         return None
 
@@ -140,32 +143,32 @@ class Responder:
         if not self._link.connected and len(self._senders) > MAX_CALLS_WHILE_DOWN:
             self._fail(call, Unavailable("the engine is restarting; try again"))
             return
-        for each in call.generations:
-            self._generations[each.id] = call, each
-            self._link.post(protocol.Submit(each.id, each.prompt, each.params.to_dict(), each.echo))
+        for each in call.submissions:
+            self._submissions[each.id] = call, each
+            self._link.post(protocol.Submit(each.id, protocol.pack(each.request)))
 
     def _absorb(self, event: Event, touched: dict[Call, None]) -> None:
         if isinstance(event, protocol.Deltas):
             for delta in event.deltas:
-                if found := self._generations.get(delta.request_id):
+                if found := self._submissions.get(delta.request_id):
                     found[1].add(delta)
                     touched[found[0]] = None
         elif isinstance(event, Lost):
             self._fail_all(Unavailable(event.reason))
-        elif found := self._generations.get(event.id):
-            call, generation = found
+        elif found := self._submissions.get(event.id):
+            call, submission = found
             if isinstance(event, protocol.Failed):
-                self._fail(call, protocol.error_from(event.code, event.message))
+                self._fail(call, from_code(event.code, event.message))
             else:
-                generation.prompt_tokens = event.prompt_tokens
-                generation.prompt_text = event.prompt_text or generation.prompt_text
+                submission.result.num_prompt_tokens = event.prompt_tokens
+                submission.prompt_text = event.prompt_text or submission.prompt_text
                 touched[call] = None
 
     def _schedule(self, call: Call) -> None:
-        if call not in self._senders or not any(each.started for each in call.generations):
+        if call not in self._senders or not any(each.lengths for each in call.submissions):
             return
         call.first_token_at = call.first_token_at or time.monotonic()
-        if any(each.prompt_tokens is None for each in call.generations):
+        if not all(each.result.num_prompt_tokens for each in call.submissions):
             return  # The first tokens overtook the engine's acceptance, which is on its way.
         if call.done or (call.stream and not call.responded):
             self._flush(call)
@@ -195,9 +198,9 @@ class Responder:
             self._fail(call, error)
 
     def _fail(self, call: Call, error: EngineError) -> None:
-        for generation in call.generations:
-            if not generation.done and generation.id in self._generations:
-                self._link.post(protocol.Cancel(generation.id))
+        for submission in call.submissions:
+            if not submission.result.done and submission.id in self._submissions:
+                self._link.post(protocol.Cancel(submission.id))
         outputs = call.render_error(error)
         self._end(
             call, response(outputs, call.requested_outputs) if outputs else error_response(error), error
@@ -205,8 +208,8 @@ class Responder:
 
     def _end(self, call: Call, last: Any, error: EngineError | None) -> None:
         self._due.pop(call, None)
-        for generation in call.generations:
-            self._generations.pop(generation.id, None)
+        for submission in call.submissions:
+            self._submissions.pop(submission.id, None)
         sender = self._senders.pop(call)
 
         def finish(late: EngineError | None) -> None:

@@ -1,16 +1,14 @@
 """Triton's requests and responses as NumPy arrays, and errors as Triton's."""
 
-import json
 import time
-import traceback
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import EngineError, InvalidArgument
-from upwell_engine.options import refusal
+from upwell_engine.errors import EngineError, InvalidArgument, Overloaded
+from upwell_engine.options import json_object
 from upwell_server.triton.declared import check_declared
 
 Outputs = dict[str, np.ndarray]
@@ -26,7 +24,7 @@ class Inputs:
     """A copy of one request, which stays valid after `execute` has returned."""
 
     def __init__(self, request: Any, config: Mapping[str, Any]) -> None:
-        self.arrived = time.monotonic()
+        self.arrived, self.config = time.monotonic(), config
         self.tensors: dict[str, np.ndarray] = {t.name(): np.array(t.as_numpy()) for t in request.inputs()}
         check_declared(config, self.tensors)
         for name, tensor in self.tensors.items():
@@ -68,16 +66,6 @@ def decode_text(name: str, value: bytes) -> str:
         raise InvalidArgument(f"{name} is not valid UTF-8 at byte {error.start}") from None
 
 
-def json_object(name: str, text: str) -> dict[str, Any]:
-    try:
-        parsed = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidArgument(f"{name} must be valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise refusal(name, "a JSON object", parsed)
-    return parsed
-
-
 def strings(values: Iterable[str | bytes]) -> np.ndarray:
     return np.array([value.encode() if isinstance(value, str) else value for value in values], dtype=object)
 
@@ -102,16 +90,11 @@ def response(outputs: Outputs, requested: Collection[str]) -> Any:
     return pb_utils.InferenceResponse(tensors)
 
 
-def as_engine_error(error: Exception) -> EngineError:
-    """Anything unexpected is logged, and fails its own request only."""
-    if isinstance(error, EngineError):
-        return error
-    traceback.print_exception(error)
-    return EngineError(f"{type(error).__name__}: {error}")
-
-
 def error_response(error: EngineError) -> Any:
-    # A gRPC stream error carries no code, hence the prefix. Triton has no code for a missed deadline.
+    # A gRPC stream error carries no code, hence the prefix. Triton has none for overload or a deadline.
     code = getattr(pb_utils.TritonError, error.code, pb_utils.TritonError.UNAVAILABLE)
-    message = f"{error.code}: {error}".encode(errors="backslashreplace").decode()
+    said = (
+        f"UNAVAILABLE: {error} [{error.code}]" if isinstance(error, Overloaded) else f"{error.code}: {error}"
+    )
+    message = said.encode(errors="backslashreplace").decode()
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))

@@ -7,19 +7,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from upwell_engine.errors import InvalidArgument, LoadError
+from upwell_engine.errors import InvalidArgument, LoadError, from_code
 from upwell_engine.options import integer
 from upwell_engine.text.stream import TextStream
-from upwell_engine.text.tokenizer import Tokenizer
+from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
 from upwell_server.engine_process import protocol
-from upwell_server.engine_process.limits import is_far_too_long
 from upwell_server.triton.metrics import OUTCOMES
 from upwell_server.triton.models import ImmediateModel
 from upwell_server.triton.stream_state import StreamState
 from upwell_server.triton.tensors import Inputs, Outputs, decode_text, padded, strings
 
-MAX_BYTES_PER_TOKEN = 64
-"""Tokenising holds up the step, so a text that is far too long for the context is refused unread."""
 POLL_SECONDS = 0.2
 MAX_STREAMS = 16_384
 
@@ -46,7 +43,7 @@ class Preprocessing(TextStep):
     def _encode(self, value: bytes) -> list[int]:
         context = self.link.info.max_model_len
         text = decode_text("text_input", value)
-        if len(value) > MAX_BYTES_PER_TOKEN * context or is_far_too_long(text, self.tokenizer, context):
+        if len(value) > MAX_BYTES_PER_TOKEN * context or self.tokenizer.is_far_too_long(text, context):
             raise InvalidArgument(
                 f"text_input has {len(value)} bytes, too many for max_model_len ({context})"
             )
@@ -110,7 +107,7 @@ class Postprocessing(TextStep):
             return stream
         stream = self._streams.pop(state.stream, stream)
         if state.error:
-            raise protocol.error_from(*state.error)
+            raise from_code(*state.error)
         if not state.last and (state.unfinished or stream.sequences):
             self._streams[state.stream] = stream
             if len(self._streams) > MAX_STREAMS:

@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from upwell_engine.errors import EngineError, InvalidArgument
-from upwell_engine.messages import EngineInfo
-from upwell_engine.options import integer, refusal
-from upwell_engine.sampling_params import MAX_CHOICES, SamplingParams
-from upwell_server.triton.calls import Call, Choice, Generation
+from upwell_engine.options import integer, json_object, refusal
+from upwell_engine.request import MAX_CHOICES, Completion, Request, SamplingParams, new_id
+from upwell_engine.runtime.status import EngineInfo
+from upwell_server.triton.calls import Call
 from upwell_server.triton.models import GeneratingModel
 from upwell_server.triton.stream_state import StreamState
-from upwell_server.triton.tensors import Inputs, Outputs, finite, json_object, padded, strings
+from upwell_server.triton.tensors import Inputs, Outputs, finite, padded, strings
 
 SPELLINGS = {
     "max_tokens": ["max_tokens"],
@@ -30,11 +30,12 @@ class GenerationModel(GeneratingModel):
     RESPONSE_SECONDS = 2 * GeneratingModel.RESPONSE_SECONDS
     """Each response also passes through postprocessing."""
 
-    def read(self, inputs: Inputs) -> Call:
+    def begin(self, inputs: Inputs, sender: Any) -> None:
         info = self.link.info
         rows = range(len(inputs.tensors["input_ids"]))
-        generations = [Generation(_read_prompt(inputs, row), _read_params(inputs, row, info)) for row in rows]
-        return GenerationCall(inputs, generations, info.eos_token_ids, one_response=not self.decoupled)
+        given = [(_read_prompt(inputs, row), _read_params(inputs, row, info)) for row in rows]
+        call = GenerationCall(inputs, given, info.eos_token_ids, one_response=not self.decoupled)
+        self.responder.serve(sender, call)
 
 
 def _read_prompt(inputs: Inputs, row: int) -> list[int]:
@@ -91,30 +92,33 @@ class GenerationCall(Call):
     """Whole answers hold every sequence of a row; a stream has a response for each sequence."""
 
     def __init__(
-        self, inputs: Inputs, generations: list[Generation], eos_ids: Sequence[int], *, one_response: bool
+        self,
+        inputs: Inputs,
+        rows: list[tuple[list[int], SamplingParams]],
+        eos_ids: Sequence[int],
+        *,
+        one_response: bool,
     ) -> None:
-        super().__init__(inputs, generations, stream=_shared_flag(inputs, "stream"))
-        self._eos_ids = eos_ids
-        self._one_response = one_response
-        self._echo = not (self.stream or _shared_flag(inputs, "exclude_input_in_output"))
-        for generation in generations:
-            generation.echo = self._echo  # Which makes the prompt count towards the answer's limit.
+        stream = _shared_flag(inputs, "stream")
+        echo = not (stream or _shared_flag(inputs, "exclude_input_in_output"))
+        super().__init__(inputs, [Request(new_id(), *row, echo) for row in rows], stream=stream)
+        self._echoed = [prompt if echo else [] for prompt, _ in rows]
+        self._eos_ids, self._one_response = eos_ids, one_response
         self._log_probs = _shared_flag(inputs, "return_log_probs")
         self._count_input = _shared_flag(inputs, "return_num_input_tokens")
         self._count_output = _shared_flag(inputs, "return_num_output_tokens")
         self._postprocess = _shared_flag(inputs, "postprocess")
-        if one_response and len({generation.params.n for generation in generations}) > 1:
+        if one_response and len({params.n for _, params in rows}) > 1:
             raise InvalidArgument("every row of a unary batch must ask for the same number of sequences")
 
     def render(self) -> list[Outputs]:
         if self._one_response:
-            return [self._outputs(list(range(len(self.generations))), None, last=True)]
+            return [self._outputs(list(range(len(self.submissions))), None, last=True)]
         parts: list[tuple[int, int | None]] = []
-        for row, generation in enumerate(self.generations):
-            changed = [index for index, choice in enumerate(generation.choices) if choice.changed]
-            if self.stream and generation.params.num_beams == 1:
-                parts += [(row, index) for index in changed]
-            elif generation.done and changed:
+        for row, submission in enumerate(self.submissions):
+            if self.stream and submission.params.num_beams == 1:
+                parts += [(row, index) for index in sorted(submission.changed)]
+            elif submission.result.done and submission.changed:
                 parts.append((row, None))
         return [
             self._outputs([row], index, last=self.done and (row, index) == parts[-1]) for row, index in parts
@@ -125,7 +129,7 @@ class GenerationCall(Call):
         # runs, and then cannot unload. So postprocessing raises the error, after the text before it.
         if not (self._postprocess and self.responded):
             return None
-        state = StreamState(stream=self.generations[0].id, last=True, error=(error.code, str(error)))
+        state = StreamState(stream=self.submissions[0].id, last=True, error=(error.code, str(error)))
         return {
             "output_ids": np.full((1, 1, 1), -1, np.int32),
             "sequence_length": np.zeros((1, 1), np.int32),
@@ -133,22 +137,20 @@ class GenerationCall(Call):
         }
 
     def _outputs(self, rows: list[int], index: int | None, *, last: bool) -> Outputs:
-        generations = [self.generations[row] for row in rows]
-        table = [each.choices if index is None else [each.choices[index]] for each in generations]
-        pairs = [
-            (each, choice) for each, choices in zip(generations, table, strict=True) for choice in choices
+        submissions = [self.submissions[row] for row in rows]
+        table = [
+            list(map(each.take, range(each.params.n) if index is None else [index])) for each in submissions
         ]
-        kept = [self._without_end(each, choice) for each, choice in pairs]
-        ids = [
-            [*each.prompt, *new] if self._echo else new for (each, _), new in zip(pairs, kept, strict=True)
-        ]
+        pairs = [(row, choice) for row, choices in zip(rows, table, strict=True) for choice in choices]
+        kept = [self._without_end(self.submissions[row].params, choice) for row, choice in pairs]
+        ids = [self._echoed[row] + new for (row, _), new in zip(pairs, kept, strict=True)]
         outputs = {
             "output_ids": padded(ids, -1, np.int32).reshape(len(rows), len(table[0]), -1),
             "sequence_length": _by_row(rows, [len(each) for each in ids]),
         }
         if self._log_probs:
             chosen = [
-                [finite(position[0].logprob) for position in choice.logprobs[: len(new)]]
+                [finite(position[0].logprob) for position in (choice.logprobs or [])[: len(new)]]
                 for (_, choice), new in zip(pairs, kept, strict=True)
             ]
             outputs["output_log_probs"] = padded(chosen, 0, np.float32).reshape(len(rows), len(table[0]), -1)
@@ -156,41 +158,41 @@ class GenerationCall(Call):
                 rows, [finite(c.cumulative_logprob) for _, c in pairs], np.float32
             )
         if self._count_input:
-            outputs["num_input_tokens"] = _by_row(rows, [each.prompt_tokens for each in generations])
+            outputs["num_input_tokens"] = _by_row(
+                rows, [each.result.num_prompt_tokens for each in submissions]
+            )
         if self._count_output:
             outputs["num_output_tokens"] = _by_row(
                 rows, [sum(len(c.token_ids) for c in row) for row in table]
             )
-        if len(self.generations) > 1:
+        if len(self.submissions) > 1:
             outputs["batch_index"] = _by_row(rows, rows)
-        if index is not None and generations[0].params.n > 1:
+        if index is not None and submissions[0].params.n > 1:
             outputs["sequence_index"] = _by_row(rows, [index])
         if self._postprocess:
-            states = (self._state(each, index, last) for each in generations)
+            states = (self._state(row, index, each[0], last) for row, each in zip(rows, table, strict=True))
             outputs["stream_state"] = strings(map(msgspec.json.encode, states)).reshape(-1, 1)
-        for _, choice in pairs:
-            choice.mark_sent()
         return outputs
 
-    def _without_end(self, generation: Generation, choice: Choice) -> list[int]:
+    def _without_end(self, params: SamplingParams, choice: Completion) -> list[int]:
         """TensorRT-LLM leaves out the token that ends a sequence."""
-        ids, params = choice.token_ids, generation.params
+        ids = choice.token_ids
         if choice.finish_reason != "stop" or not ids:
             return ids
         ends = ids[-1] in params.stop_token_ids or (ids[-1] in self._eos_ids and not params.ignore_eos)
         return ids[:-1] if ends else ids
 
-    def _state(self, generation: Generation, index: int | None, last: bool) -> StreamState:
-        params = generation.params
-        choice = generation.choices[index or 0]
-        sent_before = choice.length - len(choice.token_ids)
+    def _state(self, row: int, index: int | None, choice: Completion, last: bool) -> StreamState:
+        submission = self.submissions[row]
+        params = submission.params
+        sent_before = submission.lengths[index or 0] - len(choice.token_ids)
         return StreamState(
-            stream=self.generations[0].id,
-            request=generation.id,
+            stream=self.submissions[0].id,
+            request=submission.id,
             sequence=index or 0,
             unfinished=index is not None and choice.finish_reason is None,
             last=last,
-            prompt_tokens=len(generation.prompt) if self._echo else 0,
+            prompt_tokens=len(self._echoed[row]),
             stop=tuple(params.stop),
             stop_after=max(0, params.min_tokens - 1 - sent_before),
             include_stop=params.include_stop_str_in_output,

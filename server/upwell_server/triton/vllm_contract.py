@@ -7,11 +7,11 @@ import msgspec
 import numpy as np
 
 from upwell_engine.errors import InvalidArgument
-from upwell_engine.messages import Logprobs
-from upwell_engine.sampling_params import SamplingParams
-from upwell_server.triton.calls import Call, Generation
+from upwell_engine.options import json_object
+from upwell_engine.request import Completion, Logprobs, Prompt, Request, SamplingParams, new_id
+from upwell_server.triton.calls import Call
 from upwell_server.triton.models import GeneratingModel
-from upwell_server.triton.tensors import Inputs, Outputs, finite, json_object, strings
+from upwell_server.triton.tensors import Inputs, Outputs, finite, strings
 
 FLAGGED_OUTPUTS = (
     "finish_reason",
@@ -24,9 +24,9 @@ FLAGGED_OUTPUTS = (
 
 
 class VllmModel(GeneratingModel):
-    def read(self, inputs: Inputs) -> Call:
+    def begin(self, inputs: Inputs, sender: Any) -> None:
         params = SamplingParams.from_dict(given_params(inputs))
-        return VllmCall(inputs, _read_prompt(inputs), params, echo=_read_echo(inputs))
+        self.responder.serve(sender, VllmCall(inputs, _read_prompt(inputs), params, echo=read_echo(inputs)))
 
 
 def given_params(inputs: Inputs) -> dict[str, Any]:
@@ -52,30 +52,31 @@ def _read_prompt(inputs: Inputs) -> str | list[int]:
     return prompt
 
 
-def _read_echo(inputs: Inputs) -> bool:
+def read_echo(inputs: Inputs, default: bool = True) -> bool:
     stream, exclude = inputs.scalar("stream"), inputs.scalar("exclude_input_in_output")
     if stream and exclude is False:
         raise InvalidArgument("exclude_input_in_output must be true when stream is true")
-    return not (stream or exclude)
+    return default and not stream if exclude is None else not exclude
 
 
 class VllmCall(Call):
-    def __init__(
-        self, inputs: Inputs, prompt: str | list[int], params: SamplingParams, *, echo: bool
-    ) -> None:
+    def __init__(self, inputs: Inputs, prompt: Prompt, params: SamplingParams, *, echo: bool) -> None:
         self._flagged = {name for name in FLAGGED_OUTPUTS if inputs.scalar(f"return_{name}")}
         self._has_logprobs = params.logprobs is not None
         if "cumulative_logprob" in self._flagged and not self._has_logprobs:
             # vLLM answers NaN here, which is not JSON.
             params = dataclasses.replace(params, logprobs=0)
-        super().__init__(
-            inputs, [Generation(prompt, params, echo=echo)], stream=bool(inputs.scalar("stream"))
-        )
+        request = Request(new_id(), prompt, params, echo)
+        super().__init__(inputs, [request], stream=bool(inputs.scalar("stream")))
 
     def render(self) -> list[Outputs]:
-        (generation,) = self.generations
-        choices, flagged = generation.choices, self._flagged
-        prefix = generation.prompt_text if generation.echo else ""
+        (submission,) = self.submissions
+        return [self.outputs([submission.take(index) for index in range(submission.params.n)])]
+
+    def outputs(self, choices: list[Completion]) -> Outputs:
+        (submission,) = self.submissions
+        result, flagged = submission.result, self._flagged
+        prefix = submission.prompt_text if submission.request.echo else ""
         outputs = {"text_output": strings(prefix + choice.text for choice in choices)}
         if "finish_reason" in flagged:
             outputs["finish_reason"] = strings(str(choice.finish_reason) for choice in choices)
@@ -85,22 +86,20 @@ class VllmCall(Call):
             )
         if "logprobs" in flagged:
             outputs["logprobs"] = strings(
-                _spell(c.logprobs) if self._has_logprobs else "null" for c in choices
+                _spell(c.logprobs or []) if self._has_logprobs else "null" for c in choices
             )
         if "num_input_tokens" in flagged:
-            outputs["num_input_tokens"] = np.array([generation.prompt_tokens], np.uint32)
+            outputs["num_input_tokens"] = np.array([result.num_prompt_tokens], np.uint32)
         if "num_output_tokens" in flagged:
             outputs["num_output_tokens"] = np.array([len(choice.token_ids) for choice in choices], np.uint32)
         if "token_ids" in flagged:
             outputs["token_ids"] = np.array([id for choice in choices for id in choice.token_ids], np.int32)
-        if generation.prompt_logprobs is not None:
-            outputs["prompt_logprobs"] = strings([_spell(generation.prompt_logprobs)])
-            generation.prompt_logprobs = None
-        if generation.params.num_beams > 1 and generation.done:
+        if result.prompt_logprobs is not None:
+            outputs["prompt_logprobs"] = strings([_spell(result.prompt_logprobs)])
+            result.prompt_logprobs = None
+        if submission.params.num_beams > 1 and result.done:
             outputs["beam_score"] = np.array([finite(choice.score) for choice in choices], np.float32)
-        for choice in choices:
-            choice.mark_sent()
-        return [outputs]
+        return outputs
 
 
 def _spell(positions: list[Logprobs] | list[Logprobs | None]) -> bytes:

@@ -1,14 +1,15 @@
 import socket
 
+from upwell_engine.request import Request, SamplingParams
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import LENGTH, Channel
 
 
 def test_posting_never_waits_for_the_reader_and_keeps_order():
+    params = SamplingParams(seed=2**64 - 1, logit_bias={5: 1.0})
     writer, reader = (Channel(end, protocol.ToEngine) for end in socket.socketpair())
     sent = [
-        protocol.Submit(str(n), "猫" * 10_000, {"seed": 2**64 - 1, "logit_bias": {5: 1.0}})
-        for n in range(200)
+        protocol.Submit(str(n), protocol.pack(Request(str(n), "猫" * 10_000, params))) for n in range(200)
     ]
     for number, message in enumerate(sent):
         writer.post(message, urgent=number % 7 == 0)

@@ -116,9 +116,8 @@ def test_the_gateway_has_not_loaded_torch(small_server):
     ("message", "status"),
     [
         ("Exceeds maximum queue size", 429),
-        ("UNAVAILABLE: 64 long prompts or grammars are waiting already; try again later", 429),
-        ("UNAVAILABLE: 256 chat requests of this kind are open already; try again", 429),
-        ("UNAVAILABLE: this conversation has 8 requests open already; try again", 429),
+        ("UNAVAILABLE: whatever its words [OVERLOADED]", 429),
+        ("UNAVAILABLE: a proxy says that its queue is full", 503),
         ("Server exiting", 503),
     ],
 )

@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from upwell_engine.sampling_params import MAX_CHOICES, MAX_LOGPROBS, MAX_PHRASE_LENGTH
+from upwell_engine.request import MAX_CHOICES, MAX_LOGPROBS, MAX_PHRASE_LENGTH
 from upwell_server.apis.common.errors import HttpError, invalid
 
 LARGEST_COUNT = 2**31 - 1

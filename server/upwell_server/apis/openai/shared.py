@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from upwell_engine.sampling_params import MAX_BIASED_TOKENS, MAX_GRAMMAR_CHOICES
+from upwell_engine.request import MAX_BIASED_TOKENS, MAX_GRAMMAR_CHOICES
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import OPENAI
 from upwell_server.apis.common.errors import invalid

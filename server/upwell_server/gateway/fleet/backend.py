@@ -18,7 +18,7 @@ from upwell_client import (
     UnknownModel,
     UpwellError,
 )
-from upwell_client.errors import is_full, unreachable
+from upwell_client.errors import Overloaded, unreachable
 from upwell_client.watched import WatchedClient
 from upwell_server.apis.common.request import GenerationRequest
 
@@ -103,7 +103,7 @@ class Backend:
         try:
             yield
         except UpwellError as error:
-            if not (isinstance(error, InvalidArgument) or is_full(error)):
+            if not (isinstance(error, InvalidArgument | Overloaded)):
                 self._failures, self._last_failure = self._failures + 1, time.monotonic()
                 self.state.refresh()
             raise

@@ -20,7 +20,7 @@ from upwell_client import (
     Unreachable,
     UpwellError,
 )
-from upwell_client.errors import is_full
+from upwell_client.errors import Overloaded
 from upwell_server.apis.common.dialect import dialect_of
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import CONTEXT, RequestContext
@@ -161,6 +161,6 @@ def as_http_error(error: Exception) -> HttpError:
             log.warning("a request failed: %s", error)
             return HttpError(502, f"the model failed: {said}")
         case UpwellError():
-            return HttpError(429 if is_full(error) else 503, said)
+            return HttpError(429 if isinstance(error, Overloaded) else 503, said)
     log.error("a request failed", exc_info=error)
     return HttpError(500, "the gateway failed; its log says why")

@@ -12,8 +12,9 @@ from typing import Annotated
 
 from pydantic import Field
 
-from upwell_client.errors import UpwellError, is_full
+from upwell_client.errors import Overloaded, UpwellError
 from upwell_client.task_store import DEFAULT_TTL, TaskStore, task_stream
+from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import InvalidArgument
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import PLAIN
@@ -22,7 +23,6 @@ from upwell_server.apis.common.fields import JsonObject
 from upwell_server.apis.common.request import GenerationRequest
 from upwell_server.apis.openai.shared import Sampling
 from upwell_server.batch.recipe import checked_sampling
-from upwell_server.chat.messages import read_messages
 from upwell_server.gateway.service import Caller, CurrentGateway, Gateway
 
 MAX_TTL = 7 * DEFAULT_TTL
@@ -56,7 +56,7 @@ async def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -
     try:
         checked_sampling(request["sampling"])
         if "messages" in request:
-            read_messages(json.dumps(request["messages"]))
+            Chat(request["messages"])
     except InvalidArgument as error:
         raise HttpError(400, str(error)) from None
     task_id = secrets.token_hex(16)
@@ -106,7 +106,7 @@ def _reaching(url: str | None) -> Iterator[TaskStore]:
     try:
         yield _store(url)
     except UpwellError as error:
-        if is_full(error):
+        if isinstance(error, Overloaded):
             raise
         log.warning("%s", error)
         raise HttpError(503, "the tasks' Redis is not usable; the gateway's log says why") from None

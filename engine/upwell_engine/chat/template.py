@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,17 @@ import tokenizers
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from upwell_engine.chat.messages import Chat, Message, Tool, parse_json, to_json
+from upwell_engine.chat.tools import with_calls_as_text, with_instructions
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.options import text
-from upwell_engine.text.tokenizer import Tokenizer
+from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
+
+_QUESTION = {"role": "user", "content": "?"}
+_SAMPLE_TOOL = {
+    "type": "function",
+    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class ChatTokenizer(Tokenizer):
@@ -37,13 +46,27 @@ class ChatTokenizer(Tokenizer):
         longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-    def encode_chat(
-        self, messages: list[dict[str, Any]], tools: list[dict[str, Any]] | None = None
-    ) -> list[int]:
+    def render(self, chat: Chat, context: int) -> list[int] | None:
+        """None if it is too large to be worth tokenising.
+
+        Many templates pass over tools or tool calls in silence. For those, they are spelled out as text.
+        """
+        messages = [self._with_calls(each) if "tool_calls" in each else each for each in chat.messages]
+        tools = chat.tools
+        if tools and not self._shows_tools:
+            messages, tools = with_instructions(messages, tools), []
+        # Bytes also bound what a conversation stores in fields that the template skips.
+        spelled = to_json(messages) + to_json(tools)
+        if len(spelled.encode()) > context * MAX_BYTES_PER_TOKEN or self.is_far_too_long(spelled, context):
+            return None
+        return self.encode_chat(messages, tools)
+
+    def encode_chat(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
         """The prompt for the assistant's next turn.
 
         Only the template can write special tokens. One that is spelled out in a message stays text, so
-        a user cannot end their own turn and speak as the system.
+        a user cannot end their own turn and speak as the system. transformers' `sanitize_control_tokens`
+        does not do for this: it passes over keys, such as the names of a tool's parameters.
         """
         if not self.chat_template:
             raise InvalidArgument("this model has no chat template; start the server with --chat-template")
@@ -65,6 +88,27 @@ class ChatTokenizer(Tokenizer):
                 ids += self.encode(part, add_special_tokens=False)
         return ids
 
+    def _with_calls(self, message: Message) -> Message:
+        calls = [call | {"function": _with_arguments(call["function"])} for call in message["tool_calls"]]
+        message = message | {"tool_calls": calls}
+        return message if self._shows_calls else with_calls_as_text(message)
+
+    @functools.cached_property
+    def _shows_tools(self) -> bool:
+        return self._tells_apart(([_QUESTION], []), ([_QUESTION], [_SAMPLE_TOOL]))
+
+    @functools.cached_property
+    def _shows_calls(self) -> bool:
+        return self._tells_apart((_sample_call("f"), []), (_sample_call("g"), []))
+
+    def _tells_apart(self, *samples: tuple[list[Message], list[Tool]]) -> bool:
+        try:
+            first, second = (self.encode_chat(*sample) for sample in samples)
+        except InvalidArgument:
+            # The template has rules of its own for these, and will explain them to whoever breaks one.
+            return True
+        return first != second
+
     def _mark_special(self, value: Any, marker: str) -> Any:
         if isinstance(value, str):
             return self._special.sub(lambda match: marker + match[0].encode().hex() + marker, value)
@@ -79,6 +123,19 @@ class ChatTokenizer(Tokenizer):
         backend = tokenizers.Tokenizer.from_str(self.to_json())
         backend.encode_special_tokens = True
         return backend
+
+
+def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's clients send arguments as JSON text, but templates expect the object."""
+    arguments = function.get("arguments") or {}
+    with suppress(ValueError):
+        arguments = parse_json(arguments)
+    return {"name": function["name"], "arguments": arguments}
+
+
+def _sample_call(name: str) -> list[Message]:
+    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
+    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
 
 
 def _read_template(template_or_path: str) -> str:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from upwell_engine.kernels.transfer import to_device
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.request import SamplingParams
 
 if TYPE_CHECKING:
     from upwell_engine.sampling.grammar import Grammar
@@ -23,7 +23,7 @@ _Sparse = list[tuple[NDArray[Any], NDArray[Any]]]
 
 
 @dataclass(frozen=True)
-class Shaping:
+class LogitsProcessor:
     params: SamplingParams
     prompt_length: int
     stop_ids: frozenset[int]
@@ -52,10 +52,10 @@ class Edits:
         self._biases: _Sparse = []
         self._masks: list[tuple[int, NDArray[np.bool_]]] = []
 
-    def add(self, row: int, shaping: Shaping, length: int, history: list[int]) -> None:
-        """The row follows `length` tokens. They are `history`, if the shaping reads it."""
-        params, offset = shaping.params, row * self._vocab_size
-        output = history[shaping.prompt_length :]
+    def add(self, row: int, logits_processor: LogitsProcessor, length: int, history: list[int]) -> None:
+        """The row follows `length` tokens. They are `history`, if the logits_processor reads it."""
+        params, offset = logits_processor.params, row * self._vocab_size
+        output = history[logits_processor.prompt_length :]
         if params.repetition_penalty != 1:
             seen = np.unique(history)
             self._repetitions.append((seen + offset, np.full(len(seen), params.repetition_penalty)))
@@ -65,14 +65,17 @@ class Edits:
                 (seen + offset, -params.presence_penalty - params.frequency_penalty * counts)
             )
         biases = dict(params.logit_bias or {})
-        if length - shaping.prompt_length < params.min_tokens:
-            biases.update(dict.fromkeys(shaping.stop_ids, -math.inf))
-        for *start, last in shaping.bad_phrases:
+        if length - logits_processor.prompt_length < params.min_tokens:
+            biases.update(dict.fromkeys(logits_processor.stop_ids, -math.inf))
+        for *start, last in logits_processor.bad_phrases:
             if not start or output[-len(start) :] == start:
                 biases[last] = -math.inf
         if biases:
             self._biases.append((np.array(list(biases)) + offset, np.array(list(biases.values()))))
-        if shaping.grammar and (forbidden := shaping.grammar.forbidden_after(output)) is not None:
+        if (
+            logits_processor.grammar
+            and (forbidden := logits_processor.grammar.forbidden_after(output)) is not None
+        ):
             self._masks.append((row, forbidden))
 
     def apply(self, logits: Tensor) -> None:

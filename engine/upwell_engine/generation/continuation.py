@@ -1,12 +1,12 @@
 """One sampled or greedy continuation of a prompt."""
 
 from upwell_engine.generation.generation import Generation, write_token
-from upwell_engine.messages import Delta
+from upwell_engine.request import Delta
 from upwell_engine.sampling.sampler import Details
 from upwell_engine.scheduler.sequence import Sequence
 
 
-class Choice:
+class Continuation:
     __slots__ = ("_count", "_cumulative_logprob", "_index", "_screen", "_stream", "generation", "policy")
 
     def __init__(self, generation: Generation, index: int) -> None:
@@ -32,7 +32,7 @@ class Choice:
             delta.prompt_logprobs = generation.take_prompt_logprobs()
             # The prompt is computed once. The other choices redo its last token, to draw their own first.
             for index in range(1, job.params.n):
-                choice = Choice(generation, index)
+                choice = Continuation(generation, index)
                 generation.fork(sequence, len(job.prompt), [], choice, sequence.limit, index)
         if job.max_tokens == 0:
             gained, delta.finish_reason = [], "length"
@@ -60,6 +60,6 @@ class Choice:
         return [delta]
 
     def _check_grammar(self, sequence: Sequence, delta: Delta) -> None:
-        shaping = self.policy.shaping
-        if shaping and shaping.grammar and delta.token_ids:
-            shaping.grammar.check(sequence.tokens[shaping.prompt_length :][: self._count])
+        logits_processor = self.policy.logits_processor
+        if logits_processor and logits_processor.grammar and delta.token_ids:
+            logits_processor.grammar.check(sequence.tokens[logits_processor.prompt_length :][: self._count])

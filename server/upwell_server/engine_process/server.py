@@ -5,20 +5,19 @@ import os
 import socket
 import threading
 import time
-import traceback
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
-from upwell_engine.messages import Delta, Failure, Request
-from upwell_engine.sampling_params import SamplingParams
+from upwell_engine.chat.messages import Chat
+from upwell_engine.errors import Cancelled, Overloaded, Unavailable, as_engine_error
+from upwell_engine.request import Delta, Failure, Request
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
-from upwell_server.engine_process.limits import FAR, is_far_too_long, within_answer_limit
+from upwell_server.engine_process.limits import within_answer_limit
 from upwell_server.engine_process.watchdog import PULSES_PER_TIMEOUT
 
 if TYPE_CHECKING:
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
 REPORT_SECONDS = 0.2
 QUICK_PROMPT_LENGTH = 16_384
 MAX_SLOW_JOBS = 256
+
+Work = protocol.Submit | protocol.Question
 
 
 class Lane:
@@ -39,11 +40,11 @@ class Lane:
 
     def run(self, work: Callable[..., None], *arguments: Any) -> None:
         if not self._room.acquire(blocking=False):
-            raise Unavailable(f"{MAX_SLOW_JOBS} {self._name} are waiting already; try again later")
+            raise Overloaded(f"{MAX_SLOW_JOBS} {self._name} are waiting already; try again later")
         self._pool.submit(work, *arguments).add_done_callback(lambda _: self._room.release())
 
 
-class Host:
+class EngineServer:
     """The calling thread steps the engine; a thread for each model reads that model's messages."""
 
     def __init__(
@@ -136,64 +137,56 @@ class Host:
             self._owners[message.id] = model
             self._serve(model, message)
 
-    def _serve(
-        self, model: Channel, message: protocol.Submit | protocol.Question, lane: Lane | None = None
-    ) -> None:
+    def _serve(self, model: Channel, message: Work, lane: Lane | None = None) -> None:
         """`lane` is the one whose thread this is."""
         try:
             if message.id not in self._owners:
                 return
-            if slower := self._next_lane(message, lane):
+            request = protocol.unpack(message) if isinstance(message, protocol.Submit) else None
+            if slower := self._next_lane(message, request, lane):
                 slower.run(self._serve, model, message, slower)
-            elif isinstance(message, protocol.Submit):
-                self._submit(model, message)
+            elif request:
+                self._submit(model, request)
             else:
                 model.post(protocol.Answer(message.id, self._answer(message)))
                 self._owners.pop(message.id, None)
-        except Exception as error:
-            if not isinstance(error, EngineError):
-                traceback.print_exc()
-                error = EngineError(f"{type(error).__name__}: {error}")
+        except Exception as raised:
+            error = as_engine_error(raised)
             self._fail(message.id, error.code, str(error))
 
-    def _next_lane(self, message: protocol.Submit | protocol.Question, lane: Lane | None) -> Lane | None:
+    def _next_lane(self, message: Work, request: Request | None, lane: Lane | None) -> Lane | None:
         """What needs none is served in order of arrival."""
         if lane is None:
-            if isinstance(message, protocol.Submit) and "structured_outputs" in message.params:
+            if request and _has_grammar(request):
                 return self._grammars
         elif lane is not self._grammars:
             return None
-        elif isinstance(message, protocol.Submit) and _has_costly_grammar(message):
+        elif request and _has_costly_grammar(request):
             return self._costly_grammars
-        return self._long_prompts if _is_long(message) else None
+        return self._long_prompts if _is_long(message, request) else None
 
-    def _submit(self, model: Channel, message: protocol.Submit) -> None:
-        id, prompt, params = message.id, message.prompt, SamplingParams.from_dict(message.params)
-        if isinstance(prompt, str) and self._is_far_too_long(prompt):
-            context = self._engine.info.max_model_len
-            limit = f"the limit is {context} tokens (max_model_len)"
-            raise InvalidArgument(f"the prompt has over {FAR * context} tokens, but {limit}")
-        echoed = message.echo or params.prompt_logprobs is not None
-        ids = self._engine.intake.prompt_ids(prompt, params) if echoed else []
-        params = within_answer_limit(params, len(ids), message.echo, self._settings.max_answer_tokens)
+    def _submit(self, model: Channel, request: Request) -> None:
+        id, prompt, params, engine = request.id, request.prompt, request.params, self._engine
+        echoed = request.echo or params.prompt_logprobs is not None
+        ids = engine.processor.prompt_ids(prompt, params) if echoed else []
+        request.params = within_answer_limit(params, len(ids), request.echo, self._settings.max_answer_tokens)
+        if ids:
+            request.prompt = prompt.with_messages(prompt.messages, ids) if isinstance(prompt, Chat) else ids
         self._awaiting_first.add(id)
         try:
-            prompt_tokens = self._engine.submit(Request(id, ids or prompt, params))
+            prompt_tokens = engine.submit(request)
         finally:
             if id not in self._owners:
                 # Cancelled while it was being tokenised, before the engine knew of it.
                 self._cancel(id)
-        text = (
-            self._engine.tokenizer.decode(prompt, True) if message.echo and isinstance(prompt, list) else None
-        )
+        text = engine.tokenizer.decode(ids) if request.echo and not isinstance(prompt, str) else None
         model.post(protocol.Accepted(id, prompt_tokens, text))
 
-    def _answer(self, question: protocol.Question) -> Any:
+    def _answer(self, question: Work) -> Any:
         if isinstance(question, protocol.EncodeChat):
-            if self._is_far_too_long(question.messages + question.tools):
-                return None
-            messages, tools = json.loads(question.messages), json.loads(question.tools)
-            return self._engine.tokenizer.encode_chat(messages, tools)
+            chat = protocol.unpack(question).prompt
+            assert isinstance(chat, Chat)
+            return self._engine.tokenizer.render(chat, self._engine.info.max_model_len)
         if isinstance(question, protocol.GetTokenizer):
             return self._engine.tokenizer.to_json()
         # This is the readiness check, so traffic turns away before the watchdog fires.
@@ -201,11 +194,8 @@ class Host:
             raise Unavailable(f"the engine has been in one step for {seconds:.0f} s")
         return json.dumps(asdict(self._engine.info) | {"max_answer_tokens": self._settings.max_answer_tokens})
 
-    def _is_far_too_long(self, text: str) -> bool:
-        return is_far_too_long(text, self._engine.tokenizer, self._engine.info.max_model_len)
-
     def _cancel(self, id: str) -> None:
-        self._fail(id, protocol.Cancelled.code, str(protocol.Cancelled()))
+        self._fail(id, Cancelled.code, str(Cancelled()))
         self._engine.cancel(id)
 
     def _fail(self, id: str, code: str, message: str) -> None:
@@ -237,18 +227,22 @@ class Host:
             time.sleep(REPORT_SECONDS)
 
 
-def _has_costly_grammar(message: protocol.Submit) -> bool:
+def _has_grammar(request: Request) -> bool:
+    prompt = request.prompt
+    return bool(request.params.structured_outputs) or (isinstance(prompt, Chat) and prompt.must_call)
+
+
+def _has_costly_grammar(request: Request) -> bool:
     from upwell_engine.sampling.grammar import is_costly  # Late, as the engine runs without llguidance.
 
-    params = SamplingParams.from_dict(message.params)
-    return params.structured_outputs is not None and is_costly(params.structured_outputs, params.n)
+    return is_costly(request.decoding_params().structured_outputs or {}, request.params.n)
 
 
-def _is_long(message: protocol.Submit | protocol.Question) -> bool:
-    if isinstance(message, protocol.Submit):
-        return len(message.prompt) > QUICK_PROMPT_LENGTH
-    if isinstance(message, protocol.EncodeChat):
-        return len(message.messages) + len(message.tools) > QUICK_PROMPT_LENGTH
+def _is_long(message: Work, request: Request | None) -> bool:
+    if request and not isinstance(request.prompt, Chat):
+        return len(request.prompt) > QUICK_PROMPT_LENGTH
+    if isinstance(message, protocol.Submit | protocol.EncodeChat):
+        return len(message.request) > QUICK_PROMPT_LENGTH
     return isinstance(message, protocol.GetTokenizer)
 
 

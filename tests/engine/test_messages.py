@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from tests.support.checkpoints import byte_tokenizer
+from upwell_engine.chat.messages import Chat
+from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.errors import InvalidArgument
-from upwell_server.chat.messages import read_messages, read_tools
-from upwell_server.chat.prompts import Prompter
 
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
 TOOL = {"type": "function", "function": {"name": "weather"}}
@@ -18,12 +19,16 @@ def test_openai_forms_become_plain_strings():
         {"role": "tool", "tool_call_id": "1", "content": "rain"},
         {"role": "assistant", "content": "Rain.", "tool_calls": []},
     ]
-    assert read_messages(json.dumps(given)) == [
-        {"role": "system", "content": "a\nb"},
-        {"role": "assistant", "content": "", "tool_calls": [CALL]},
-        given[2],
-        {"role": "assistant", "content": "Rain."},
-    ]
+    assert (
+        Chat(json.dumps(given)).messages
+        == Chat(given).messages
+        == [
+            {"role": "system", "content": "a\nb"},
+            {"role": "assistant", "content": "", "tool_calls": [CALL]},
+            given[2],
+            {"role": "assistant", "content": "Rain."},
+        ]
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,29 +52,41 @@ def test_openai_forms_become_plain_strings():
 )
 def test_bad_messages_are_refused_by_name(spelled, reason):
     with pytest.raises(InvalidArgument, match=reason):
-        read_messages(spelled)
+        Chat(spelled)
 
 
 def test_tools():
+    def read_tools(tools):
+        return Chat([{"role": "user", "content": "Hi"}], tools).tools
+
     assert read_tools(None) == read_tools("[]") == []
     assert read_tools(json.dumps([TOOL, TOOL["function"]])) == [TOOL, TOOL["function"]]
     with pytest.raises(InvalidArgument, match=r"tools\[1\] must be a function with a name"):
         read_tools(json.dumps([TOOL, {"type": "web_search"}]))
 
 
+def rendered(template, messages, tools):
+    tokenizer = ChatTokenizer(None, template, byte_tokenizer())
+    return json.loads(tokenizer.decode(tokenizer.render(Chat(messages, tools), 4096)))
+
+
 def test_a_template_that_knows_tools_gets_them_with_arguments_as_objects():
-    prompter = Prompter(lambda *parts: [json.loads(part) for part in parts], context=100)
-    (message,), tools = prompter.encode([{"role": "assistant", "content": "", "tool_calls": [CALL]}], [TOOL])
+    called = [{"role": "assistant", "content": "", "tool_calls": [CALL]}]
+    (message,), tools = rendered("{{ [messages, tools] | tojson }}", called, [TOOL])
     assert message["tool_calls"] == [CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}]
     assert tools == [TOOL]
 
 
 def test_a_template_that_skips_tools_gets_them_as_text():
-    prompter = Prompter(lambda messages, _: [each["content"] for each in json.loads(messages)], context=100)
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "assistant", "content": "", "tool_calls": [CALL]},
     ]
-    system, call = prompter.encode(messages, [TOOL])
+    system, call = rendered("{{ messages | map(attribute='content') | list | tojson }}", messages, [TOOL])
     assert system.startswith("Be brief.\n\n") and json.dumps(TOOL) in system
     assert call == '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+
+
+def test_a_key_in_a_tool_cannot_spell_a_special_token():
+    tool = {"name": "f", "parameters": {"properties": {"<|start|>": {}}}}
+    assert rendered("{{ tools | tojson }}", [{"role": "user", "content": "Hi"}], [tool]) == [tool]

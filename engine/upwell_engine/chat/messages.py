@@ -1,0 +1,139 @@
+"""A chat request's messages and tools, in OpenAI's shapes."""
+
+import copy
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.options import boolean, json_object, one_of, refusal, text
+
+Message = dict[str, Any]
+Tool = dict[str, Any]
+
+MAX_NESTING = 64
+_role = one_of("system", "developer", "user", "assistant", "tool")
+
+
+@dataclass
+class Chat:
+    """A prompt made of messages. It takes any field as JSON text too, and leaves each content one string."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: str | dict[str, Any] | None = None
+    """OpenAI's. Without one the template sees the tools, but the reply stays plain text."""
+    parallel_tool_calls: bool = True
+    token_ids: list[int] | None = field(default=None, init=False)
+    """Set where a conversation's window has been rendered already."""
+
+    def __post_init__(self) -> None:
+        messages = _json_list("messages", self.messages)
+        if not messages:
+            raise InvalidArgument("messages must hold at least one message", "messages")
+        self.messages = [_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
+        self.tools = _json_list("tools", self.tools or [])
+        # Templates also take a function's schema without OpenAI's wrapper.
+        functions = [_function(f"tools[{index}]", tool, bare=True) for index, tool in enumerate(self.tools)]
+        self.parallel_tool_calls = boolean("parallel_tool_calls", self.parallel_tool_calls)
+        self.must_call = self.tool_choice not in (None, "none", "auto")
+        self.functions = [] if self.tool_choice is None else self._choose(functions)
+        """Those that the reply may call."""
+
+    def with_messages(self, messages: list[Message], token_ids: list[int] | None = None) -> Self:
+        """For messages that have been checked."""
+        other = copy.copy(self)
+        other.messages, other.token_ids = messages, token_ids
+        return other
+
+    def _choose(self, functions: list[Tool]) -> list[Tool]:
+        choice = self.tool_choice
+        if choice == "none":
+            functions = []
+        if choice == "auto" and any(function.get("strict") for function in functions):
+            problem = "can be strict only when tool_choice is required, or names a function"
+            raise InvalidArgument(f"tools {problem}", "tools")
+        shown = ({key: value for key, value in each.items() if key != "strict"} for each in functions)
+        self.tools = [{"type": "function", "function": function} for function in shown]
+        if self.must_call and choice != "required":
+            if not str(choice).lstrip().startswith("{"):
+                raise refusal(
+                    "tool_choice", "none, auto, required or an object that names a function", choice
+                )
+            name = _function("tool_choice.function", json_object("tool_choice", choice))["name"]
+            functions = [function for function in functions if function["name"] == name]
+        if self.must_call and not functions:
+            raise InvalidArgument("tool_choice asks for a function that is not in tools", "tool_choice")
+        return functions
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def parse_json(given: Any) -> Any:
+    """Parses text. It takes only what can be written again: no NaN, lone surrogate or deep nesting."""
+    try:
+        parsed = json.loads(given) if isinstance(given, str) else given
+        _check_nesting(parsed, MAX_NESTING)
+        to_json(parsed).encode()
+    except RecursionError:
+        raise ValueError(f"it nests more than {MAX_NESTING} deep") from None
+    except UnicodeEncodeError:
+        raise ValueError("it holds half of a surrogate pair") from None
+    return parsed
+
+
+def _check_nesting(value: Any, room: int) -> None:
+    if isinstance(value, dict | list):
+        if not room:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_nesting(item, room - 1)
+
+
+def _json_list(name: str, given: Any) -> list[Any]:
+    try:
+        parsed = parse_json(given)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"{name} must be a list in valid JSON: {error}", name) from None
+    return _list(name, parsed)
+
+
+def _message(name: str, given: Any) -> Message:
+    if not isinstance(given, dict):
+        raise refusal(name, "an object with a role and content", given)
+    # OpenAI's libraries send a reply back with all of its unset fields, and templates test for presence.
+    message = {key: value for key, value in given.items() if value is not None and value != []}
+    role = _role(f"{name}.role", given.get("role"))
+    for index, call in enumerate(_list(f"{name}.tool_calls", message.get("tool_calls", []))):
+        _function(f"{name}.tool_calls[{index}].function", call)
+    content = message.get("content", "") if role == "assistant" else given.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
+    if not isinstance(content, str):
+        raise refusal(f"{name}.content", "a string or a list of text parts", content)
+    if message.get("images"):
+        raise InvalidArgument(f"{name} has images, but this server reads only text")
+    return message | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _part(name: str, part: Any) -> str:
+    if not isinstance(part, dict) or not isinstance(part.get("type"), str):
+        raise refusal(name, 'an object such as {"type": "text", "text": "Hello"}', part)
+    if part["type"] != "text":
+        raise InvalidArgument(f"{name} has the type {part['type'][:40]!r}, but this server reads only text")
+    return text(f"{name}.text", part.get("text"))
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    if not isinstance(value, list):
+        raise refusal(name, "a list", value)
+    return value
+
+
+def _function(name: str, holder: Any, *, bare: bool = False) -> Tool:
+    function = holder.get("function", holder if bare else None) if isinstance(holder, dict) else holder
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise refusal(name, "a function with a name", function)
+    return function

@@ -1,0 +1,271 @@
+"""What goes into the engine and what comes out, from any API. It imports no torch."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from upwell_engine.chat.messages import Chat
+from upwell_engine.chat.reply import ReplyParser, ToolCall, parser_for
+from upwell_engine.chat.tools import CLOSING, call_schema
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.options import (
+    Options,
+    boolean,
+    integer,
+    json_object,
+    number,
+    option,
+    refusal,
+    schema_of,
+    several,
+    takes,
+    text,
+)
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_PHRASE_LENGTH = 256
+MAX_BIASED_TOKENS = 1024
+MAX_GRAMMAR_CHOICES = 1024
+GRAMMAR_KINDS = ("json", "json_object", "regex", "choice")
+_bias = number(-100, 100)
+
+
+@takes(type="string", minLength=1, maxLength=MAX_PHRASE_LENGTH)
+def _phrase(name: str, value: Any) -> str:
+    if not 0 < len(text(name, value)) <= MAX_PHRASE_LENGTH:
+        raise refusal(name, f"made of strings of 1 to {MAX_PHRASE_LENGTH} characters", value)
+    return str(value)
+
+
+@takes(type="object", maxProperties=MAX_BIASED_TOKENS, additionalProperties=schema_of(_bias))
+def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
+    biases = json_object(name, value)
+    if len(biases) > MAX_BIASED_TOKENS:
+        raise InvalidArgument(f"{name} may hold at most {MAX_BIASED_TOKENS} tokens, not {len(biases)}")
+    token = integer(0)
+    return {token(f"a key of {name}", k): _bias(f"a value of {name}", v) for k, v in biases.items()} or None
+
+
+@takes(type="object")
+def _structured_outputs(name: str, value: Any) -> dict[str, Any]:
+    # vLLM's clients serialise their whole object, unset fields included.
+    given = {key: item for key, item in json_object(name, value).items() if item not in (None, False)}
+    if len(given) != 1 or next(iter(given)) not in GRAMMAR_KINDS:
+        raise refusal(name, f"an object with exactly one of the keys {', '.join(GRAMMAR_KINDS)}", list(given))
+    ((kind, spec),) = given.items()
+    place = f"{name}.{kind}"
+    if kind == "json":
+        # As text, a schema crosses any wire with its key order and its large numbers intact.
+        try:
+            return {kind: json.dumps(json_object(place, spec), allow_nan=False)}
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidArgument(f"{place} must be a JSON schema: {error}") from None
+    if kind == "choice":
+        if not spec:
+            raise refusal(place, "a list of at least one string", spec)
+        return {kind: several(text, MAX_GRAMMAR_CHOICES)(place, spec)}
+    if kind == "json_object" and not boolean(place, spec):
+        raise refusal(place, "true", spec)
+    return {kind: text(place, spec) if kind == "regex" else True}
+
+
+@takes(enum=[True, False, "never"])
+def _early_stopping(name: str, value: Any) -> bool | str:
+    return "never" if value == "never" else boolean(name, value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams(Options):
+    """How to generate. Names and defaults are vLLM's."""
+
+    max_tokens: int | None = option(16, integer(0), "Most tokens for each choice.", nullable=True)
+    min_tokens: int = option(0, integer(0), "No end token or stop string counts before this many.")
+    n: int = option(1, integer(1, MAX_CHOICES), "Choices to return.")
+    temperature: float = option(1.0, number(0, 1000), "0 is greedy.")
+    top_k: int = option(0, integer(-1), "Keep this many tokens. 0 and -1 keep all.")
+    top_p: float = option(1.0, number(0, 1, above=True), "Keep the likeliest tokens up to this total.")
+    min_p: float = option(0.0, number(0, 1), "Drop tokens under this share of the likeliest one.")
+    repetition_penalty: float = option(1.0, number(0.01, 100), "Scales down tokens seen so far.")
+    presence_penalty: float = option(0.0, number(-2, 2), "Subtracted from tokens in the output.")
+    frequency_penalty: float = option(0.0, number(-2, 2), "Subtracted for each use in the output.")
+    seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
+    stop: str | Sequence[str] = option((), several(_phrase, 64), "Ends at the first match in the text.")
+    stop_token_ids: Sequence[int] = option((), several(integer(0), 256), "More end tokens.")
+    ignore_eos: bool = option(False, boolean, "Run past the checkpoint's end tokens.")
+    include_stop_str_in_output: bool = option(False, boolean, "Keep the stop string in the text.")
+    skip_special_tokens: bool = option(True, boolean, "Leave special tokens out of the text.")
+    logprobs: int | None = option(None, integer(0, MAX_LOGPROBS), "Score each token, and this many rivals.")
+    prompt_logprobs: int | None = option(None, integer(0, MAX_LOGPROBS), "Logprobs for the prompt.")
+    logit_bias: Mapping[int, float] | None = option(None, _logit_bias, "Added to logits, by token id.")
+    bad_words: str | Sequence[str] = option((), several(_phrase, 256), "Never generated.")
+    structured_outputs: Mapping[str, Any] | None = option(None, _structured_outputs, "A grammar to follow.")
+    num_beams: int = option(1, integer(1, MAX_CHOICES), "The width of beam search.")
+    length_penalty: float = option(1.0, number(-10, 10), "The power of a beam's length in its score.")
+    early_stopping: bool | str = option(False, _early_stopping, "When beam search ends, as in transformers.")
+    priority: int = option(0, integer(-1000, 1000), "Lower goes first.")
+    tenant: str | None = option(None, _phrase, "Whose request it is, for fair sharing.")
+    global_priority: bool = option(False, boolean, "Counts priority against other tenants too.")
+    timeout: float | None = option(None, number(0, 86400, above=True), "Seconds until it fails.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise InvalidArgument("max_tokens must be at least 1, unless prompt_logprobs is set")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if 1 < self.num_beams < self.n:
+            raise refusal("n", f"at most num_beams ({self.num_beams})", self.n)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Also takes `best_of` and `use_beam_search`, which older vLLM clients send."""
+        current = dict(values)
+        best_of, use_beams = current.pop("best_of", None), current.pop("use_beam_search", None)
+        choices = integer(1, MAX_CHOICES)
+        n = 1 if current.get("n") is None else choices("n", current["n"])
+        width = n if best_of is None else choices("best_of", best_of)
+        if use_beams is not None and boolean("use_beam_search", use_beams):
+            current.setdefault("num_beams", width)
+        elif width != n:
+            raise refusal("best_of", f"equal to n ({n}) unless use_beam_search is set", best_of)
+        return super().from_dict(current)
+
+
+Prompt = str | list[int] | Chat
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+@dataclass(slots=True)
+class Request:
+    """Its parts check themselves when they are built, and it checks that they go together."""
+
+    id: str
+    prompt: Prompt
+    params: SamplingParams
+    echo: bool = False
+    """Each choice's answer will repeat the prompt."""
+
+    def __post_init__(self) -> None:
+        chat, params = self.prompt, self.params
+        if isinstance(chat, Chat) and chat.functions and params.structured_outputs:
+            problem = "cannot go with response_format or structured_outputs, unless tool_choice is none"
+            raise InvalidArgument(f"tools {problem}", "tools")
+        if isinstance(chat, Chat) and chat.must_call and (params.stop or params.stop_token_ids):
+            raise InvalidArgument("stop cannot go with a forced tool call, which it could cut short", "stop")
+
+    def decoding_params(self) -> SamplingParams:
+        """`params`, with what a chat's tools add to them."""
+        chat, params = self.prompt, self.params
+        if isinstance(chat, Chat) and chat.must_call:
+            return replace(params, structured_outputs={"json": call_schema(chat.functions)})
+        if isinstance(chat, Chat) and chat.functions and not chat.parallel_tool_calls:
+            return replace(params, stop=(*params.stop, CLOSING))
+        return params
+
+
+@dataclass(slots=True)
+class Logprob:
+    """One token's log-probability under the model, before any penalty, temperature or filter."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    token_bytes: bytes
+
+    @property
+    def decoded_token(self) -> str:
+        return self.token_bytes.decode(errors="replace")
+
+
+Logprobs = list[Logprob]
+"""One position: the token that stands there, then the most likely others in rank order."""
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice of a request gained since its previous delta."""
+
+    request_id: str
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: str | None = None
+    """Set on a choice's last delta: `stop`, `length` or `content_filter`."""
+    last: bool = False
+    """No delta of this request follows."""
+    logprobs: list[Logprobs] | None = None
+    cumulative_logprob: float | None = None
+    score: float | None = None
+    """A beam's cumulative logprob after the length penalty."""
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """On the request's first delta only. The prompt's first token has none."""
+
+
+@dataclass(slots=True)
+class Failure:
+    """Ends a request that the engine had accepted. `code` is an EngineError's."""
+
+    request_id: str
+    code: str
+    message: str
+
+
+@dataclass
+class Completion:
+    """What one choice's deltas add up to."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    logprobs: list[Logprobs] | None = None
+    cumulative_logprob: float | None = None
+    score: float | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parser: ReplyParser | None = field(default=None, repr=False, compare=False)
+
+    def add(self, delta: Delta) -> None:
+        self.finish_reason, self.score = delta.finish_reason, delta.score
+        if self.parser is None:
+            self.text += delta.text
+        else:
+            self.text += self.parser.feed(delta.text, delta.finish_reason, self.tool_calls)
+            if delta.finish_reason == "stop" and self.parser.calls:
+                self.finish_reason = "tool_calls"
+        self.token_ids += delta.token_ids
+        if delta.cumulative_logprob is not None:
+            self.cumulative_logprob = delta.cumulative_logprob
+        if delta.logprobs is not None:
+            self.logprobs = self.logprobs or []
+            self.logprobs += delta.logprobs
+
+
+@dataclass
+class Result:
+    """What a request's deltas add up to. Replies are parsed here, by the reader, so no step waits for it."""
+
+    prompt: Prompt
+    outputs: list[Completion]
+    """One for each of the `n` choices. Beams come best first."""
+    num_prompt_tokens: int = 0
+    prompt_logprobs: list[Logprobs | None] | None = None
+    done: bool = field(default=False, repr=False)
+
+    @staticmethod
+    def of(request: Request) -> "Result":
+        prompt = request.prompt
+        return Result(prompt, [Completion(parser=parser_for(prompt)) for _ in range(request.params.n)])
+
+    @property
+    def text(self) -> str:
+        return self.outputs[0].text
+
+    def add(self, delta: Delta) -> None:
+        self.outputs[delta.index].add(delta)
+        self.prompt_logprobs = self.prompt_logprobs or delta.prompt_logprobs
+        self.done = delta.last
