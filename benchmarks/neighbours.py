@@ -56,6 +56,7 @@ def neighbours() -> dict[str, Neighbour]:
         "the same, priority -1": Neighbour([text(16, n=64, max_tokens=4000, priority=-1)]),
         "a long prompt": Neighbour([text(4000, max_tokens=1)]),
         "another key's backlog": Neighbour([backlog], key=KEYS[1]),
+        "its own key's backlog": Neighbour([backlog]),
         "a huge echo answer": Neighbour(
             [text(8000, n=128, **echo), text(500, n=64, **echo)], refused=1, seconds=PATIENCE_SECONDS
         ),

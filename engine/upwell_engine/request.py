@@ -40,7 +40,12 @@ def _phrase(name: str, value: Any) -> str:
     return str(value)
 
 
-@takes(type="object", maxProperties=MAX_BIASED_TOKENS, additionalProperties=schema_of(_bias))
+@takes(
+    type="object",
+    maxProperties=MAX_BIASED_TOKENS,
+    propertyNames={"pattern": "^[0-9]{1,10}$"},
+    additionalProperties=schema_of(_bias),
+)
 def _logit_bias(name: str, value: Any) -> dict[int, float] | None:
     biases = json_object(name, value)
     if len(biases) > MAX_BIASED_TOKENS:

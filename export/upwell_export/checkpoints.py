@@ -80,6 +80,8 @@ def load_checkpoint(model: str, task: str | None, max_length: int | None) -> Sou
 
 
 def _load(model: str, task: Any, max_length: int | None) -> Source:
+    if model.lower().endswith(".gguf") or "quantization_config" in (read_json(model, "config.json") or {}):
+        raise ExportError(f"{model} is quantised. Export its float original, or use `upwell serve {model}`.")
     task = task or _detect_task(model)
     network = _load_network(model, task)
     config = network.config
@@ -130,7 +132,8 @@ def _detect_task(model: str) -> str:
     if task is None:
         raise ExportError(
             f"{model} is a {architecture}, not a sequence classifier, an embedding model or a causal LM. "
-            "Name one of those with --task, or wrap it in a module and export file.py:factory."
+            "Name one of those with --task, or wrap it in a module and export file.py:factory. "
+            "For a chat model, use `upwell serve`."
         )
     return task
 
@@ -142,7 +145,10 @@ def _load_network(model: str, task: str) -> Any:
     )
     missing = sorted(key for key in loading["missing_keys"] if task != "embed" or "pooler" not in key)
     if missing:
-        raise ExportError(f"{model} lacks weights that the task {task} needs, such as {missing[0]}.")
+        raise ExportError(
+            f"{model} lacks weights that the task {task} needs, such as {missing[0]}. "
+            "Leave --task out to export it as the kind that it is. For a chat model, use `upwell serve`."
+        )
     network.config.use_cache = False
     return network
 

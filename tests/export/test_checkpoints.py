@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.export.sources import write_encoder
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
-from upwell_export import ExportError
+from upwell_export import ExportError, export
 
 
 def encoder_inputs(rows, length):
@@ -116,3 +116,11 @@ def test_a_head_is_never_made_up_or_dropped(exported, tmp_path):
 def test_a_folder_that_is_no_checkpoint_is_named(exported, tmp_path):
     with pytest.raises(ExportError, match=f"Cannot load {tmp_path}"):
         exported(tmp_path)
+
+
+def test_a_quantised_language_model_is_pointed_to_serve(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "quantization_config": {}}')
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for model in (tmp_path, tmp_path / "model.gguf"):
+        with pytest.raises(ExportError, match=f"^[^\n]*`upwell serve {model}`.$"):
+            export(model, name="wrong", repository=tmp_path / "repository")

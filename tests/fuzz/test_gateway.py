@@ -14,17 +14,13 @@ from benchmarks.soak_traffic import MODEL
 from tests.fuzz.examples import for_each
 from tests.fuzz.values import VOCABULARY, mostly
 from tests.server.gateway.support import gateway
-from upwell_server.gateway.http.app import ROUTERS
+from upwell_server.apis.common.dialect import dialects
+from upwell_server.gateway.http.app import OWN_ROUTES
 
 pytestmark = pytest.mark.slow
 
-OPERATIONS = sorted(
-    (method, route.path_format)
-    for router in ROUTERS
-    for route in router.routes
-    for method in route.methods
-    if route.include_in_schema
-)
+ROUTES = [*OWN_ROUTES, *(route for dialect in dialects() for route in dialect.routes)]
+OPERATIONS = sorted((route.method, route.path.replace(":path", "")) for route in ROUTES)
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,

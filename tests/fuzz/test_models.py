@@ -17,6 +17,7 @@ from tests.fuzz.routes import Outcome
 from upwell_engine import SamplingParams
 from upwell_engine.errors import InvalidArgument
 
+pytestmark = pytest.mark.slow
 BUILT_IN = sorted(
     path.parent.name for path in Path(__file__).parents[2].glob("model_repository/*/config.pbtxt")
 )

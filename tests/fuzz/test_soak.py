@@ -10,6 +10,8 @@ from benchmarks import soak, soak_traffic
 from benchmarks.soak_verdict import ALLOWED_GROWTH, Report, Sample
 from upwell_client import Client
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(server, monkeypatch, capsys):

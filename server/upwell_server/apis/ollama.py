@@ -7,37 +7,41 @@ import time
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
-from starlette.responses import PlainTextResponse, Response
 
 from upwell_client import Completion
-from upwell_server.apis.common import fields, tools
-from upwell_server.apis.common.dialect import OLLAMA, Json
+from upwell_engine.chat.messages import Chat
+from upwell_server.apis.common import fields, logprobs
+from upwell_server.apis.common.dialect import (
+    JSON_LINES,
+    Dialect,
+    Events,
+    Route,
+    Stream,
+    json_line,
+)
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
-from upwell_server.apis.common.logprobs import token_entries
-from upwell_server.apis.common.request import GenerationRequest
-from upwell_server.gateway.fleet.backend import Info
-from upwell_server.gateway.http.streaming import Frames, Stream
-from upwell_server.gateway.service import Caller, Chunks, CurrentGateway, Gateway, whole
+from upwell_server.apis.common.request import ApiRequest, sampling_params
+from upwell_server.apis.common.service import Catalog, Chunks, Info, Service, whole
 
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 DEFAULT_TAG = ":latest"
 
-router = OLLAMA.router()
+
+_Options: Any = fields.sampling_body(
+    *DEFAULTS,
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "seed",
+    "stop",
+    repetition_penalty="repeat_penalty",
+)
 
 
-class Options(Body):
+class Options(_Options):
     num_predict: Annotated[int, Field(ge=-2, le=fields.LARGEST_COUNT), fields.Whole] | None = None
     num_ctx: fields.PositiveCount | None = None
-    temperature: fields.Temperature | None = None
-    top_k: fields.TopK | None = None
-    top_p: fields.Share | None = None
-    min_p: fields.Share | None = None
-    repeat_penalty: fields.RepetitionPenalty | None = None
-    presence_penalty: fields.Penalty | None = None
-    frequency_penalty: fields.Penalty | None = None
-    seed: fields.Seed | None = None
-    stop: fields.Phrases | None = None
 
     mirostat: Annotated[Any, Only(0)] = None
     repeat_last_n: Annotated[Any, Only(-1)] = None
@@ -45,10 +49,12 @@ class Options(Body):
     typical_p: Annotated[Any, Only(1)] = None
 
     def sampling(self) -> dict[str, Any]:
-        same = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "stop")
-        sampling = DEFAULTS | self.given(*same, repetition_penalty="repeat_penalty")
         limit = self.num_predict if self.num_predict and self.num_predict > 0 else None
-        return sampling | {"max_tokens": limit, "seed": None if self.seed == -1 else self.seed}
+        return (
+            DEFAULTS
+            | super().sampling()
+            | {"max_tokens": limit, "seed": None if self.seed == -1 else self.seed}
+        )
 
 
 class ModelBody(Body):
@@ -74,7 +80,7 @@ class GenerateBody(ModelBody):
 
 class ChatBody(ModelBody):
     messages: fields.ChatMessages | None = None
-    offered_tools: tools.Tools | None = Field(None, alias="tools")
+    tools: fields.Tools | None = None
 
 
 class ShowBody(Body):
@@ -88,8 +94,8 @@ class ShowBody(Body):
 
 
 class ReplyWriter:
-    def __init__(self, body: ModelBody, reader: tools.ReplyReader) -> None:
-        self._body, self._reader = body, reader
+    def __init__(self, body: ModelBody) -> None:
+        self._body = body
         self._began = time.perf_counter_ns()
         self._first_token: int | None = None
         self._prompt_tokens = self._new_tokens = 0
@@ -103,7 +109,7 @@ class ReplyWriter:
             yield chunk
 
     async def part(self, chunk: Completion | None) -> JsonObject:
-        content, calls = self._reader.feed(chunk.text, chunk.finish_reason) if chunk else ("", [])
+        content, calls = (chunk.text, chunk.choices[0].tool_calls) if chunk else ("", [])
         part: JsonObject = {"model": self._body.model, "created_at": _date(time.time()), "done": False}
         if isinstance(self._body, GenerateBody):
             part["response"] = content
@@ -115,7 +121,7 @@ class ReplyWriter:
             ]
             part["message"]["tool_calls"] = [{"function": function} for function in functions]
         if chunk and chunk.logprobs:
-            part["logprobs"] = await token_entries(chunk.logprobs, self._body.top_logprobs or 0)
+            part["logprobs"] = await logprobs.token_entries(chunk.logprobs, self._body.top_logprobs or 0)
         return part
 
     async def last(self, chunk: Completion | None = None) -> JsonObject:
@@ -123,7 +129,7 @@ class ReplyWriter:
         first_token = self._first_token or now
         return await self.part(chunk) | {
             "done": True,
-            "done_reason": self._finish_reason,
+            "done_reason": "stop" if self._finish_reason == "tool_calls" else self._finish_reason,
             "total_duration": now - self._began,
             "load_duration": 0,
             "prompt_eval_count": self._prompt_tokens,
@@ -133,58 +139,49 @@ class ReplyWriter:
         }
 
 
-@router.post("/api/generate", responses=OLLAMA.may_stream)
-async def generate(body: GenerateBody, gateway: CurrentGateway, caller: Caller) -> Response:
-    request = await _translate(body, gateway, caller)
+async def generate(service: Service, body: GenerateBody) -> Any:
     if body.raw and body.system:
         raise invalid("system", "cannot go with raw, which skips the chat template")
-    if body.raw:
-        request.prompt = body.prompt
-    elif body.prompt:
-        system = [{"role": "system", "content": body.system}] if body.system else []
-        request.messages = [*system, {"role": "user", "content": body.prompt}]
-    return await _answer(body, gateway, request, tools.ReplyReader())
+    if body.raw or not body.prompt:
+        return await _answer(service, body, body.prompt)
+    system = [{"role": "system", "content": body.system}] if body.system else []
+    return await _answer(service, body, Chat([*system, {"role": "user", "content": body.prompt}]))
 
 
-@router.post("/api/chat", responses=OLLAMA.may_stream)
-async def chat(body: ChatBody, gateway: CurrentGateway, caller: Caller) -> Response:
-    request = await _translate(body, gateway, caller)
-    # Ollama's library leaves out content that is empty.
-    request.messages = [{"content": ""} | message for message in fields.as_dicts(body.messages or [])]
-    if not body.offered_tools:
-        return await _answer(body, gateway, request, tools.ReplyReader())
-    if body.format or any(tool.function.strict for tool in body.offered_tools):
+async def chat(service: Service, body: ChatBody) -> Any:
+    if body.tools and (body.format or any(tool.function.strict for tool in body.tools)):
         raise invalid("tools", "cannot be strict, or go with format")
-    request.tools = tools.for_template(body.offered_tools)
-    return await _answer(body, gateway, request, tools.TaggedCallReader(body.offered_tools))
+    # Ollama's library leaves out content that is empty.
+    messages = [{"content": ""} | message for message in fields.as_dicts(body.messages)]
+    tools = fields.as_dicts(body.tools)
+    return await _answer(
+        service, body, Chat(messages, tools, "auto" if tools else None) if messages else None
+    )
 
 
-@router.get("/api/tags")
-@router.get("/api/ps")
-async def list_loaded(gateway: CurrentGateway) -> JsonObject:
+async def list_loaded(service: Catalog) -> JsonObject:
     def entry(info: Info) -> JsonObject:
         name = info["model"] if ":" in info["model"] else info["model"] + DEFAULT_TAG
         return {
             "name": name,
             "model": name,
-            "modified_at": _date(gateway.started),
+            "modified_at": _date(service.started),
             "size": 0,
             "digest": hashlib.sha256(info["revision"].encode()).hexdigest(),
             "details": _details(info),
             "context_length": info["max_model_len"],
         }
 
-    return {"models": [entry(info) for info in await gateway.fleet.llms()]}
+    return {"models": [entry(info) for info in await service.llms()]}
 
 
-@router.post("/api/show")
-async def show(body: ShowBody, gateway: CurrentGateway) -> JsonObject:
+async def show(service: Catalog, body: ShowBody) -> JsonObject:
     if not (name := body.model or body.name):
         raise invalid("model", "is required")
-    info = await _describe(gateway, name)
+    info = await _describe(service, name)
     family = info["architecture"]
     return {
-        "modified_at": _date(gateway.started),
+        "modified_at": _date(service.started),
         "parameters": "\n".join(f"{name} {value}" for name, value in DEFAULTS.items()),
         "details": _details(info),
         "model_info": {
@@ -196,61 +193,44 @@ async def show(body: ShowBody, gateway: CurrentGateway) -> JsonObject:
     }
 
 
-@router.get("/api/version")
-async def version(gateway: CurrentGateway) -> JsonObject:
-    return {"version": gateway.version}
+async def version(service: Catalog) -> JsonObject:
+    return {"version": service.version}
 
 
-@router.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-async def greet() -> Response:
-    """Ollama's clients look here to see whether a server is running."""
-    return PlainTextResponse("Upwell is running")
-
-
-async def _describe(gateway: Gateway, name: str) -> Info:
+async def _describe(service: Service, name: str) -> Info:
     try:
-        return await gateway.fleet.describe(name.removesuffix(DEFAULT_TAG) or name)
+        return await service.describe(name.removesuffix(DEFAULT_TAG) or name)
     except HttpError:
         # The served name may itself end with the tag.
-        return await gateway.fleet.describe(name)
+        return await service.describe(name)
 
 
-async def _translate(body: ModelBody, gateway: Gateway, caller: str) -> GenerationRequest:
-    info, options = await _describe(gateway, body.model), body.options or Options()
+async def _answer(service: Service, body: ModelBody, prompt: str | Chat | None) -> Any:
+    info, options = await _describe(service, body.model), body.options or Options()
     if (options.num_ctx or 0) > info["max_model_len"]:
         raise invalid("options.num_ctx", f"may be at most {info['max_model_len']}, the server's context")
-    if body.top_logprobs and not body.logprobs:
-        raise invalid("top_logprobs", "needs logprobs to be true")
-    sampling = options.sampling()
-    if body.logprobs:
-        sampling["logprobs"] = body.top_logprobs or 0
+    sampling = options.sampling() | logprobs.requested(body.logprobs, body.top_logprobs)
     if body.format not in (None, ""):
         sampling["structured_outputs"] = (
             {"json_object": True} if body.format == "json" else {"json": body.format}
         )
-    # Even a whole answer reports the time of its first token.
-    return GenerationRequest(model=info["model"], caller=caller, sampling=sampling, stream=True)
-
-
-async def _answer(
-    body: ModelBody, gateway: Gateway, request: GenerationRequest, reader: tools.ReplyReader
-) -> Response:
-    writer = ReplyWriter(body, reader)
-    if not (request.prompt or request.messages):
+    writer = ReplyWriter(body)
+    if not prompt:
         # With nothing to answer, Ollama loads the model, or unloads it.
         if body.keep_alive in (0, "0", "0s", "0m", "0h"):
             raise invalid("keep_alive", "cannot unload the model, which stays for as long as the server runs")
-        return Response(OLLAMA.frame(await writer.last()), media_type=Json.media_type)
-    chunks = gateway.generate(request)
+        return await writer.last()
+    # Even a whole answer reports the time of its first token.
+    chunks = service.generate(ApiRequest(prompt, sampling_params(sampling), model=info["model"], stream=True))
     if body.stream is False:
-        return Json(await writer.last(await whole(writer.watch(chunks))))
-    return Stream(OLLAMA, chunks, _frames(chunks, writer))
+        return await writer.last(await whole(writer.watch(chunks)))
+    return Stream(chunks, _events(chunks, writer))
 
 
-async def _frames(chunks: Chunks, writer: ReplyWriter) -> Frames:
+async def _events(chunks: Chunks, writer: ReplyWriter) -> Events:
     async for chunk in writer.watch(chunks):
-        yield OLLAMA.frame(await writer.part(chunk))
-    yield OLLAMA.frame(await writer.last())
+        yield [await writer.part(chunk)]
+    yield [await writer.last()]
 
 
 def _details(info: Info) -> JsonObject:
@@ -264,3 +244,19 @@ def _details(info: Info) -> JsonObject:
 
 def _date(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat().replace("+00:00", "Z")
+
+
+DIALECT = Dialect(
+    "Ollama",
+    [
+        Route("POST", "/api/generate", generate, may_stream=True),
+        Route("POST", "/api/chat", chat, may_stream=True),
+        Route("POST", "/api/show", show),
+        Route("GET", "/api/tags", list_loaded),
+        Route("GET", "/api/ps", list_loaded),
+        Route("GET", "/api/version", version),
+    ],
+    other_paths=["/api/*"],
+    stream_type=JSON_LINES,
+    frame=json_line,
+)

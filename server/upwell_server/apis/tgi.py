@@ -4,22 +4,35 @@ from codecs import utf_8_decode
 from collections import deque
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
-from starlette.responses import Response
+from pydantic import BaseModel, Field
 
 from upwell_client import Completion, Logprob
 from upwell_client.pacing import paced
 from upwell_client.results import Position
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import EVENT_STREAM, TGI, Json, encode_each
-from upwell_server.apis.common.errors import invalid
+from upwell_server.apis.common.dialect import (
+    Dialect,
+    Events,
+    Route,
+    Stream,
+    encode_each,
+)
+from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
 from upwell_server.apis.common.logprobs import likeliest
-from upwell_server.apis.common.request import GenerationRequest
-from upwell_server.gateway.http.streaming import Frames, Stream
-from upwell_server.gateway.service import Caller, Chunks, CurrentGateway, Gateway, whole
+from upwell_server.apis.common.request import ApiRequest, sampling_params
+from upwell_server.apis.common.service import Catalog, Chunks, Service, whole
 
-router = TGI.router()
+
+class TgiError(BaseModel):
+    error: str
+    error_type: str
+
+    @classmethod
+    def of(cls, failure: HttpError) -> "TgiError":
+        kinds = {401: "unauthorized", 429: "overloaded", 503: "unhealthy"}
+        kind = kinds.get(failure.status, "validation" if failure.status < 500 else "generation")
+        return cls(error=failure.message, error_type=kind)
 
 
 class Grammar(Body):
@@ -32,16 +45,15 @@ class Grammar(Body):
         return {"regex" if self.type == "regex" else "json": self.value}
 
 
-class Parameters(Body):
+_Parameters: Any = fields.sampling_body(
+    "temperature", "top_p", "repetition_penalty", "frequency_penalty", "seed", "stop"
+)
+
+
+class Parameters(_Parameters):
     max_new_tokens: fields.PositiveCount | None = None
     do_sample: bool | None = None
-    temperature: fields.Temperature | None = None
     top_k: fields.PositiveCount | None = None
-    top_p: fields.Share | None = None
-    repetition_penalty: fields.RepetitionPenalty | None = None
-    frequency_penalty: fields.Penalty | None = None
-    seed: fields.Seed | None = None
-    stop: fields.Phrases | None = None
     grammar: Grammar | None = None
     truncate: fields.PositiveCount | None = None
     return_full_text: bool | None = None
@@ -60,8 +72,7 @@ class Parameters(Body):
         return bool(self.do_sample or shaped) and self.temperature != 0
 
     def sampling(self) -> dict[str, Any]:
-        sampling = self.given("top_k", "top_p", "temperature", "repetition_penalty", "frequency_penalty")
-        sampling |= self.given("seed", "stop") | {"max_tokens": self.max_new_tokens}
+        sampling = super().sampling() | self.given("top_k", max_tokens="max_new_tokens")
         if self.grammar:
             sampling["structured_outputs"] = self.grammar.structured_outputs()
         # TGI leaves a stop sequence in the text.
@@ -76,30 +87,22 @@ class GenerateBody(Body):
     stream: bool | None = Field(None, description="Chooses on `/`. The other routes' names decide for them.")
 
 
-@router.post("/generate")
-async def generate(body: GenerateBody, gateway: CurrentGateway, caller: Caller) -> Response:
-    return Json(await _whole(body, gateway, caller))
-
-
-@router.post("/generate_stream", response_class=Response, responses={200: {"content": {EVENT_STREAM: {}}}})
-async def generate_stream(body: GenerateBody, gateway: CurrentGateway, caller: Caller) -> Response:
+async def generate_stream(service: Service, body: GenerateBody) -> Any:
     if body.parameters and body.parameters.decoder_input_details:
         raise invalid("parameters.decoder_input_details", "is not supported in a stream")
-    request, writer = await _translate(body, gateway, caller, stream=True)
-    chunks = gateway.generate(request)
-    return Stream(TGI, chunks, _frames(chunks, writer))
+    request, writer = await _translate(service, body, stream=True)
+    chunks = service.generate(request)
+    return Stream(chunks, _events(chunks, writer))
 
 
-@router.post("/", responses=TGI.may_stream)
-async def generate_either(body: GenerateBody, gateway: CurrentGateway, caller: Caller) -> Response:
+async def generate_either(service: Service, body: GenerateBody) -> Any:
     if body.stream:
-        return await generate_stream(body, gateway, caller)
-    return Json([await _whole(body, gateway, caller)])
+        return await generate_stream(service, body)
+    return [await generate(service, body)]
 
 
-@router.get("/info")
-async def describe_server(gateway: CurrentGateway) -> JsonObject:
-    info = await gateway.fleet.describe(None)
+async def describe_server(service: Catalog) -> JsonObject:
+    info = await service.describe(None)
     return {
         "model_id": info["model"],
         "model_sha": info["revision"],
@@ -110,14 +113,14 @@ async def describe_server(gateway: CurrentGateway) -> JsonObject:
         "max_input_tokens": info["max_model_len"] - 1,
         "max_total_tokens": info["max_model_len"],
         "router": "upwell",
-        "version": gateway.version,
+        "version": service.version,
     }
 
 
 class TokenWriter:
     """Shares a reply's text out among its tokens. A chunk may hold several, and its text may lag them."""
 
-    def __init__(self, parameters: Parameters, prefix: str, request: GenerationRequest) -> None:
+    def __init__(self, parameters: Parameters, prefix: str, request: ApiRequest) -> None:
         self.parameters, self.generated_text = parameters, prefix
         self._seed, self._request = parameters.seed if parameters.samples else None, request
         self._waiting: deque[Position] = deque()
@@ -179,30 +182,26 @@ class TokenWriter:
         return {"id": token.token_id, "text": text, "logprob": token.logprob, "special": special}
 
 
-async def _translate(
-    body: GenerateBody, gateway: Gateway, caller: str, stream: bool
-) -> tuple[GenerationRequest, TokenWriter]:
+async def _translate(service: Service, body: GenerateBody, stream: bool) -> tuple[ApiRequest, TokenWriter]:
     parameters = body.parameters or Parameters()
     sampling = parameters.sampling()
     if stream or parameters.details or parameters.decoder_input_details:
         sampling["logprobs"] = parameters.top_n_tokens or 0
     if parameters.decoder_input_details:
         sampling["prompt_logprobs"] = 0
-    request = GenerationRequest(
-        model=None, caller=caller, prompt=body.inputs, sampling=sampling, stream=stream
-    )
+    request = ApiRequest(body.inputs, sampling_params(sampling), stream=stream)
     if parameters.truncate or parameters.decoder_input_details:
-        ids = await (await gateway.fleet.pick(request)).tokenize(body.inputs)
+        ids = await service.tokenize(request, body.inputs)
         request.prompt = ids[-parameters.truncate :] if parameters.truncate else ids
     prefix = body.inputs if parameters.return_full_text else ""
     return request, TokenWriter(parameters, prefix, request)
 
 
-async def _whole(body: GenerateBody, gateway: Gateway, caller: str) -> JsonObject:
-    request, writer = await _translate(body, gateway, caller, stream=False)
-    answer = await whole(gateway.generate(request))
+async def generate(service: Service, body: GenerateBody) -> JsonObject:
+    request, writer = await _translate(service, body, stream=False)
+    answer = await whole(service.generate(request))
     events = await writer.events(answer)
-    if "logprobs" not in request.sampling:
+    if request.params.logprobs is None:
         return {"generated_text": writer.generated_text}
     details = writer.details(answer.finish_reason) | {
         "prefill": [],
@@ -211,7 +210,7 @@ async def _whole(body: GenerateBody, gateway: Gateway, caller: str) -> JsonObjec
     if writer.parameters.top_n_tokens:
         details["top_tokens"] = await encode_each(each["top_tokens"] for each in events)
     if answer.prompt_logprobs and isinstance(request.prompt, list):
-        first_text = await (await gateway.fleet.pick(request)).detokenize(request.prompt[:1])
+        first_text = await service.detokenize(request, request.prompt[:1])
         scored = (position[0] for position in answer.prompt_logprobs if position)
         details["prefill"] = [
             {"id": request.prompt[0], "text": first_text, "logprob": None},
@@ -222,8 +221,8 @@ async def _whole(body: GenerateBody, gateway: Gateway, caller: str) -> JsonObjec
     return {"generated_text": writer.generated_text, "details": details}
 
 
-async def _frames(chunks: Chunks, writer: TokenWriter) -> Frames:
-    last = b""
+async def _events(chunks: Chunks, writer: TokenWriter) -> Events:
+    last = []
     async for chunk in chunks:
         events = await writer.events(chunk)
         if chunk.finish_reason:
@@ -233,7 +232,21 @@ async def _frames(chunks: Chunks, writer: TokenWriter) -> Frames:
                 events[-1]["details"] = writer.details(chunk.finish_reason) | {
                     "input_length": chunk.num_input_tokens
                 }
-            last = TGI.frame(events.pop())
-        yield b"".join(map(TGI.frame, events))
+            last = [events.pop()]
+        yield events
     # Clients may leave at this event, so it waits until the request is over and its answer cached.
     yield last
+
+
+DIALECT = Dialect(
+    "TGI",
+    [
+        Route("POST", "/generate", generate),
+        Route("POST", "/generate_stream", generate_stream, may_stream=True),
+        Route("POST", "/", generate_either, may_stream=True),
+        Route("GET", "/info", describe_server),
+    ],
+    other_paths=["/health"],
+    error=TgiError,
+    statuses={400: 422, 502: 424},
+)

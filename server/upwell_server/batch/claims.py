@@ -62,11 +62,11 @@ class Claim(NamedTuple):
 
 
 class Claims:
-    def __init__(self, store: TaskStore, model: Model, claim_seconds: float) -> None:
+    def __init__(self, store: TaskStore, model: Model, claim_seconds: float, has_llm: bool = True) -> None:
         self._store, self._redis = store, store.redis
         self._claim_milliseconds = round(claim_seconds * 1000)
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
-        self._streams = {TASKS, task_stream(model.name), ROWS, row_stream(model)}
+        self._streams = {task_stream(model.name), row_stream(model), *([TASKS, ROWS] if has_llm else [])}
         self._tenants_key = tenants_key(task_stream(model.name))
         self._member = json.dumps([self.name, *model])
 

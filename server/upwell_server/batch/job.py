@@ -13,7 +13,7 @@ from upwell_server.batch.backend import Backend, cancel_all, race
 from upwell_server.batch.errors import BatchError, Outcome, failure
 from upwell_server.batch.output import Output, begun_with
 from upwell_server.batch.progress import Progress
-from upwell_server.batch.recipe import SETTINGS, Recipe, Request
+from upwell_server.batch.recipe import SETTINGS, Recipe, StoredRequest
 from upwell_server.batch.records import folded
 from upwell_server.batch.rows import Row, Rows
 from upwell_server.batch.source import Format, Source
@@ -25,7 +25,7 @@ WINDOW_ROWS = 8192
 WINDOW_CHARACTERS = 2**25
 ROWS_BETWEEN_PAUSES = 64
 
-Answer = Callable[[str, Request], Awaitable[Outcome]]
+Answer = Callable[[str, StoredRequest], Awaitable[Outcome]]
 """Takes a row's id and its request."""
 
 log = logging.getLogger(__name__)
@@ -51,8 +51,11 @@ class Job:
                     remaining = output.resume(rows, source.digest, self._options(), recipe.settings)
                     for note in [*source.notes, *_columns_told(list(rows.names), recipe)]:
                         log.info("%s", note)
-                    await self._start(answerer, output, output.written == rows.count)
-                    return await self._finish(answerer, rows.count, remaining, output)
+                    await self._start(answerer, output, rows)
+                    summary = await self._finish(answerer, rows.count, remaining, output)
+        if output.failed == rows.count > 0:
+            raise BatchError(f"every row failed. {summary}")
+        return summary
 
     def _options(self) -> dict[str, object]:
         """All that decides what the output holds, but for the input and the model."""
@@ -61,8 +64,9 @@ class Job:
         reading = {"format": self.format, "encoding": self.encoding}
         return wording | recipe.sampling | reading | {"data": sorted(map(folded, recipe.data)) or None}
 
-    async def _start(self, answerer: Backend | Submitter, output: Output, is_finished: bool) -> None:
+    async def _start(self, answerer: Backend | Submitter, output: Output, rows: Rows) -> None:
         """Even a finished job needs this, or it would pass one model's answers off as another's."""
+        is_finished = output.written == rows.count
         if isinstance(answerer, Submitter):
             model = await answerer.start(output.model if output.written else None, is_finished)
             try_out = answerer.try_out
@@ -73,7 +77,7 @@ class Job:
             return
         # A schema that does not compile, or a missing chat template, would otherwise fail every row.
         trial = self.recipe.ask("Hi", self.recipe.sampling | {"max_tokens": 1, "min_tokens": 0})
-        if error := (await try_out(trial)).get("error"):
+        if rows.needs_llm and (error := (await try_out(trial)).get("error")):
             raise BatchError(f"{model.name} cannot answer with these options: {error['message']}")
         output.record_model(model)
 
@@ -85,7 +89,7 @@ class Job:
         if output.written:
             log.info("Resuming after row %s of %s.", f"{output.written:,}", f"{total:,}")
 
-        def answer(id: str, request: Request) -> Awaitable[Outcome]:
+        def answer(id: str, request: StoredRequest) -> Awaitable[Outcome]:
             if isinstance(answerer, Submitter):
                 return answerer.answer(f"{output.job_id}-{id}", request)
             return answerer.answer(request)
@@ -110,7 +114,7 @@ class Job:
 def _columns_told(names: Sequence[str], recipe: Recipe) -> Iterator[str]:
     applied = [name for name in names if folded(name) in recipe.settings]
     yield f"Columns applied as each row's own settings: {', '.join(applied) or 'none'}."
-    if data := [name for name in names if folded(name) in SETTINGS - recipe.settings]:
+    if data := [name for name in names if folded(name) in SETTINGS.keys() - recipe.settings]:
         yield f"Columns that stay data in this job: {', '.join(data)}."
 
 

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from upwell_server.apis.common.dialect import on_one_line
 from upwell_server.batch import openai_rows
 from upwell_server.batch.errors import BatchError, Outcome
 from upwell_server.batch.records import to_json
@@ -59,15 +60,15 @@ class JsonLines(Layout):
         return _one_line(row.kept.spelled[:-1] + ", " if row.kept.fields else "{")
 
     def _tail(self, row: Row, outcome: Outcome) -> bytes:
-        if row.openai_url is None:
+        if not row.is_openai:
             ours = {self.prefix + name: value for name, value in outcome.items()}
         else:
-            ours = openai_rows.write_outcome(row.openai_url, outcome)
+            ours = openai_rows.write_outcome(outcome)
         return _one_line(to_json(ours)[1:]) + b"\n"
 
     def has_failed(self, row: Row, tail: bytes) -> bool:
         ours = json.loads(b"{" + tail)
-        prefix = self.prefix if row.openai_url is None else ""
+        prefix = "" if row.is_openai else self.prefix
         if not any(prefix + name in ours for name in OUR_FIELDS):
             raise ValueError
         return bool(ours.get(prefix + "error"))
@@ -86,6 +87,8 @@ class Table(Layout):
         return self._join(map(row.kept.fields.get, self._names), "") + self._delimiter.encode()
 
     def _tail(self, row: Row, outcome: Outcome) -> bytes:
+        if row.is_openai and (result := outcome.get("result")):
+            outcome = {"result": result | openai_rows.as_cells(result["response"])}
         return self._join((outcome.get(kind, {}).get(name) for kind, name in self._ours), "\r\n")
 
     def has_failed(self, row: Row, tail: bytes) -> bool:
@@ -140,7 +143,4 @@ def _cell(value: Any) -> str | int | float:
 
 
 def _one_line(spelled: str) -> bytes:
-    # JSON leaves these as they are, but Python's splitlines and some editors end a line at each.
-    for character in "\x85\u2028\u2029":
-        spelled = spelled.replace(character, f"\\u{ord(character):04x}")
-    return spelled.encode(errors="backslashreplace")
+    return on_one_line(spelled.encode(errors="backslashreplace"))

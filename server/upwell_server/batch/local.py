@@ -1,22 +1,19 @@
 """Answers from an engine in this process. It steps on a thread of its own, while requests come and go."""
 
 import asyncio
-import itertools
 import logging
 import threading
 from concurrent.futures import Future
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
-from upwell_client import Choice, Completion
+from upwell_client import Choice, Completion, Embeddings, Logprob, ToolCall
 from upwell_client.task_store import Model
 from upwell_engine import errors
-from upwell_engine import request as messages
-from upwell_engine.chat.messages import Chat
-from upwell_engine.request import SamplingParams
+from upwell_engine.request import Delta, Failure, Request, Result
 from upwell_engine.settings import EngineSettings
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import EngineFailed
-from upwell_server.batch.recipe import Request
 
 if TYPE_CHECKING:
     from upwell_engine.engine import Engine
@@ -27,8 +24,7 @@ log = logging.getLogger(__name__)
 class Local(Backend):
     def __init__(self, settings: EngineSettings) -> None:
         self._settings = settings
-        self._ids = map(str, itertools.count())
-        self._open: dict[str, tuple[Completion, Future[None]]] = {}
+        self._open: dict[str, tuple[list[Delta], Future[None]]] = {}
         self._loaded: Future[Engine] = _under_way()
         self._ended: Future[None] = _under_way()
         self._closing = False
@@ -40,6 +36,7 @@ class Local(Backend):
         for warning in engine.info.warnings:
             log.warning("Warning: %s", warning)
         self.model = Model(engine.info.model, engine.info.revision)
+        self.info = asdict(engine.info) | {"max_answer_tokens": self._settings.max_answer_tokens}
         # A second batch waits in the engine's queue, so a place is filled in the step after it frees.
         self.capacity = min(2 * engine.info.max_num_seqs, engine.capacity)
         self._room = asyncio.Semaphore(self.capacity)
@@ -53,22 +50,42 @@ class Local(Backend):
         if self._loaded.done():
             self._thread.join()
 
-    async def _complete(self, request: Request, params: SamplingParams) -> Completion:
+    async def complete(self, request: Request) -> Completion:
         async with self._room:
-            id, finished = next(self._ids), _under_way()
-            completion = Completion([Choice(index) for index in range(params.n)], 0)
-            self._open[id] = completion, finished
+            deltas, finished = self._open[request.id] = list[Delta](), _under_way()
             try:
-                prompt = Chat(request["messages"]) if "messages" in request else request["prompt"]
-                submitted = messages.Request(id, prompt, params)
-                completion.num_input_tokens = self._engine.submit(submitted)
+                prompt_tokens = self._engine.submit(request)
                 await asyncio.wrap_future(finished)
             except asyncio.CancelledError:
-                self._engine.cancel(id)
+                self._engine.cancel(request.id)
                 raise
             finally:
-                del self._open[id]
-            return completion
+                del self._open[request.id]
+        # Parsed here, where no step waits for it.
+        result = Result.of(request)
+        for delta in deltas:
+            result.add(delta)
+        choices = [
+            Choice(
+                index,
+                each.text,
+                each.token_ids,
+                each.finish_reason,
+                _positions(each.logprobs),
+                tool_calls=[ToolCall(**asdict(call)) for call in each.tool_calls],
+            )
+            for index, each in enumerate(result.outputs)
+        ]
+        return Completion(choices, prompt_tokens, _positions(result.prompt_logprobs))
+
+    async def tokenize(self, request: Request, text: str) -> list[int]:
+        return self._engine.tokenizer.encode(text)
+
+    async def detokenize(self, request: Request, ids: list[int]) -> str:
+        return self._engine.tokenizer.decode(ids)
+
+    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
+        raise errors.InvalidArgument("embeddings need a server with an exported model; see `upwell export`")
 
     def _run(self) -> None:
         """Loads here too, because OpenMP keeps a team of threads for each thread that computes."""
@@ -91,19 +108,25 @@ class Local(Backend):
         finally:
             engine.close()
 
-    def _gather(self, output: messages.Delta | messages.Failure) -> None:
+    def _gather(self, output: Delta | Failure) -> None:
         if not (waiting := self._open.get(output.request_id)):
             return
-        completion, finished = waiting
-        if isinstance(output, messages.Failure):
+        deltas, finished = waiting
+        if isinstance(output, Failure):
             finished.set_exception(errors.from_code(output.code, output.message))
             return
-        choice = completion.choices[output.index]
-        choice.text += output.text
-        choice.token_ids += output.token_ids
-        choice.finish_reason = output.finish_reason
+        deltas.append(output)
         if output.last:
             finished.set_result(None)
+
+
+def _positions(scored: Any) -> Any:
+    """The engine's logprobs, as the client has them."""
+    return scored and [
+        position
+        and [Logprob(t.token_id, t.logprob, t.rank, t.decoded_token, t.token_bytes) for t in position]
+        for position in scored
+    ]
 
 
 def _under_way() -> Future:

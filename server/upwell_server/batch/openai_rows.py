@@ -1,25 +1,23 @@
-"""Rows of OpenAI's batch format, and their results."""
+"""Rows of OpenAI's batch format. The gateway's own routes read their bodies and word their responses."""
 
+import inspect
 import secrets
-import time
 from typing import Any
+
+import msgspec
 
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import refusal
+from upwell_server.apis.common.dialect import encode
+from upwell_server.apis.common.fields import validated
+from upwell_server.apis.common.request import CONTEXT, SCHEDULING, RequestContext
+from upwell_server.apis.common.service import Service
+from upwell_server.apis.openai import DIALECT
 from upwell_server.batch.errors import Outcome
-from upwell_server.batch.recipe import Recipe, Request, checked_messages, engine_names
+from upwell_server.batch.recipe import Recipe, StoredRequest
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-_LABELS = {"model", "user", "metadata", "safety_identifier", "prompt_cache_key"}
-_NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "stream": [False],
-    "store": [False],
-    "echo": [False],
-    "logprobs": [False],
-    "top_logprobs": [0],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-}
+EMBEDDINGS = "/v1/embeddings"
+_HANDLERS = {route.path: route.handler for route in DIALECT.routes if route.method == "POST"}
 
 
 def is_openai(fields: dict[str, Any]) -> bool:
@@ -27,51 +25,44 @@ def is_openai(fields: dict[str, Any]) -> bool:
     return has_body + has_route + ("custom_id" in fields) > 1
 
 
-def read_request(fields: dict[str, Any], recipe: Recipe) -> Request:
+def read_request(fields: dict[str, Any], recipe: Recipe) -> StoredRequest:
     url, body = fields.get("url"), fields.get("body")
-    if url not in (CHAT, COMPLETIONS):
-        raise refusal("url", f"{CHAT} or {COMPLETIONS}", url)
+    if str(url) not in _HANDLERS:
+        raise refusal("url", f"one of {', '.join(_HANDLERS)}", url)
     if fields.get("method", "POST") != "POST":
         raise refusal("method", "POST", fields["method"])
     if not isinstance(body, dict):
         raise refusal("body", "a JSON object", body)
-    given = {name: value for name, value in body.items() if value is not None and name not in _LABELS}
-    for name, neutral in _NEUTRAL_VALUES.items():
-        value = given.pop(name, neutral[0])
-        if not any(value == each and type(value) is type(each) for each in neutral):
-            raise InvalidArgument(f"{name} is not supported in a batch")
-    if url == CHAT:
-        content = checked_messages(given.pop("messages", None))
-    else:
-        content = given.pop("prompt", None)
-        if isinstance(content, list) and not all(isinstance(token, int) for token in content):
-            raise refusal("prompt", "one text or one list of token ids", content)
-    defaults = {"max_tokens": None if url == CHAT else 16}
-    return recipe.ask(content, defaults | recipe.sampling | engine_names(given))
+    if body.get("stream"):
+        raise InvalidArgument("stream is not supported in a batch")
+    # A row is its operator's own, and may set what a gateway's caller may not.
+    sampling = recipe.sampling | {name: body[name] for name in SCHEDULING if name in body}
+    body = {name: value for name, value in body.items() if name not in SCHEDULING}
+    return {"url": url, "body": body, "sampling": sampling, "system": recipe.system, "chat": recipe.chat}
 
 
-def write_outcome(url: str, outcome: Outcome) -> dict[str, Any]:
+async def respond(service: Service, request: StoredRequest) -> dict[str, Any]:
+    """The body of the response."""
+    if not (handler := _HANDLERS.get(request["url"])):
+        raise InvalidArgument(f"this worker does not know {request['url']}; upgrade it")
+    body = validated(inspect.signature(handler).parameters["body"].annotation, request["body"])
+    CONTEXT.set(RequestContext(request["sampling"]))
+    return msgspec.json.decode(encode(await handler(service, body)))
+
+
+def write_outcome(outcome: Outcome) -> dict[str, Any]:
     """All of an output row but its `custom_id`."""
     key, response = secrets.token_hex(12), None
     if result := outcome.get("result"):
-        response = {"status_code": 200, "request_id": f"req_{key}", "body": _body(url == CHAT, key, result)}
+        response = {"status_code": 200, "request_id": f"req_{key}", "body": result["response"]}
     return {"id": f"batch_req_{key}", "response": response, "error": outcome.get("error")}
 
 
-def _body(is_chat: bool, key: str, result: dict[str, Any]) -> dict[str, Any]:
-    def said(text: str) -> dict[str, Any]:
-        message = {"role": "assistant", "content": text, "refusal": None}
-        return {"message": message} if is_chat else {"text": text}
-
-    usage = {name: result[name] for name in ("prompt_tokens", "completion_tokens")}
-    return {
-        "id": f"chatcmpl-{key}" if is_chat else f"cmpl-{key}",
-        "object": "chat.completion" if is_chat else "text_completion",
-        "created": int(time.time()),
-        "model": result["model"],
-        "choices": [
-            {"index": index, **said(each["text"]), "logprobs": None, "finish_reason": each["finish_reason"]}
-            for index, each in enumerate(result.get("choices", [result]))
-        ],
-        "usage": usage | {"total_tokens": sum(usage.values())},
-    }
+def as_cells(response: dict[str, Any]) -> dict[str, Any]:
+    """For a table, whose `choices` column takes all that the others have no room for."""
+    if "data" in response:
+        return {"choices": response["data"]}
+    choices = [{"text": each.get("message", {}).get("content")} | each for each in response["choices"]]
+    first, *others = choices
+    has_more = others or first["logprobs"] or "tool_calls" in first.get("message", ())
+    return first | {"choices": choices if has_more else None}

@@ -1,6 +1,5 @@
 """How a job's options and a row's fields make a request."""
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
@@ -11,18 +10,25 @@ from typing import Any
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import refusal, text
 from upwell_engine.request import SamplingParams
+from upwell_server.apis.common.errors import HttpError
+from upwell_server.apis.common.fields import validated
+from upwell_server.apis.common.request import SCHEDULING
+from upwell_server.apis.openai.shared import GenerationBody
 from upwell_server.batch.errors import BatchError
 from upwell_server.batch.records import find_name, folded, to_json
 
-Request = dict[str, Any]
-"""`sampling`, and one of `prompt` and `messages`. Redis holds it in this form."""
+StoredRequest = dict[str, Any]
+"""`sampling`, and `prompt`, `messages`, or the `url` and `body` of an OpenAI row. Redis holds this form."""
 
 DEFAULT_SAMPLING = {"max_tokens": 256, "temperature": 0}
-SETTINGS = (
-    {each.name for each in dataclasses.fields(SamplingParams)}
-    | {"sampling_parameters", "system", "max_completion_tokens", "response_format", "best_of", "tools"}
-) - {"priority", "timeout", "tenant", "global_priority"}
-"""The fields of a row that are applied or refused. The last four alter no answer, and are common in data."""
+_NAMES = {
+    *SamplingParams.schema(),
+    *("sampling_parameters", "system", "max_completion_tokens", "response_format", "best_of", "tools"),
+} - {"priority", *SCHEDULING}
+"""The fields of a row that are applied or refused. Those left out alter no answer, and are common in data."""
+SETTINGS = {name.replace("_", gap): name for name in _NAMES for gap in "_- "}
+"""By each way to spell them."""
+_AS_OPENAI_ROW = "in a row of OpenAI's batch format"
 _JSON_CELL = re.compile(r"""\s*(\[\s*["'{]|\[[\d\s,]*\]\s*$|\{\s*["'}])""")
 _DECIMAL_COMMA = re.compile(r"\s*-?\d+,\d\d?\s*")
 # Braces around anything but a name, as in an example of JSON, are text.
@@ -62,26 +68,27 @@ class Recipe:
     def settings(self) -> set[str]:
         if self.begun_with is not None:
             return set(self.begun_with)
-        return SETTINGS - set(map(folded, [*self.columns, *self.data]))
+        return SETTINGS.keys() - set(map(folded, [*self.columns, *self.data]))
 
-    def request(self, fields: dict[str, Any]) -> Request:
+    def request(self, fields: dict[str, Any]) -> StoredRequest:
         content, sampling = self._content(fields), DEFAULT_SAMPLING | self.sampling
-        names = [name for name in fields if folded(name) in self.settings]
+        names = [name for name in dict.fromkeys(map(folded, fields)) if name in self.settings]
         try:
-            cells = {name: _setting(name, _optional(fields, name)) for name in map(folded, names)}
-            own = {name: value for name, value in cells.items() if value is not None}
+            cells = ((SETTINGS[name], _setting(SETTINGS[name], _optional(fields, name))) for name in names)
+            if len(own := dict(given := [cell for cell in cells if cell[1] is not None])) < len(given):
+                raise InvalidArgument(f"two of the fields {', '.join(names)} name one setting")
             system = text("system", own.pop("system")) if "system" in own else None
             if not isinstance(nested := own.pop("sampling_parameters", {}), dict):
                 raise refusal("sampling_parameters", "a JSON object", nested)
             if "tools" in own:
-                raise InvalidArgument("tools are not supported in a batch")
+                raise InvalidArgument(f"tools are supported only {_AS_OPENAI_ROW}")
             if nested or own:
-                checked_sampling(sampling := sampling | nested | engine_names(own))
-        except InvalidArgument as error:
+                checked_sampling(sampling := sampling | nested | _engine_names(own))
+        except (InvalidArgument, HttpError) as error:
             raise Misfit(f"{error}. If a field is not a setting, name it with --data") from None
         return self.ask(content, sampling, system)
 
-    def ask(self, content: Any, sampling: dict[str, Any], system: str | None = None) -> Request:
+    def ask(self, content: Any, sampling: dict[str, Any], system: str | None = None) -> StoredRequest:
         """`content` is text, token ids or messages."""
         system = self.system if system is None else system
         if not isinstance(content, str | list):
@@ -114,24 +121,19 @@ class Recipe:
 def checked_sampling(sampling: dict[str, Any]) -> SamplingParams:
     params = SamplingParams.from_dict(sampling)
     if params.logprobs is not None or params.prompt_logprobs is not None:
-        raise InvalidArgument("logprobs and prompt_logprobs are not supported in a batch or a task")
+        raise InvalidArgument(f"logprobs and prompt_logprobs are supported only {_AS_OPENAI_ROW}")
     return params
 
 
-def engine_names(given: dict[str, Any]) -> dict[str, Any]:
+def _engine_names(given: dict[str, Any]) -> dict[str, Any]:
     """Sampling parameters, of which two may have OpenAI's names."""
     sampling = dict(given)
     if "max_completion_tokens" in sampling:
         sampling["max_tokens"] = sampling.pop("max_completion_tokens")
-    match sampling.pop("response_format", None):
-        case None | {"type": "text"}:
-            return sampling
-        case {"type": "json_object"}:
-            return sampling | {"structured_outputs": {"json_object": True}}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return sampling | {"structured_outputs": {"json": schema}}
-    kinds = "of type text, json_object, or json_schema with a schema"
-    raise refusal("response_format", kinds, given["response_format"])
+    if "response_format" in sampling:
+        body = validated(GenerationBody, {"response_format": sampling.pop("response_format")})
+        sampling |= body.sampling()
+    return sampling
 
 
 def checked_messages(messages: Any) -> list[Any]:
@@ -143,6 +145,8 @@ def checked_messages(messages: Any) -> list[Any]:
 
 def _setting(name: str, value: Any) -> Any:
     """None if it is empty. A table's cells are all text, so they hold lists and objects as JSON."""
+    if name.endswith("logprobs") and str(value).lower() == "false":
+        return None
     if isinstance(value, str) and name != "system" and _JSON_CELL.match(value):
         try:
             value = json.loads(value)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch import openai_rows
 from upwell_server.batch.errors import BatchError
-from upwell_server.batch.recipe import Misfit, Recipe, Request
+from upwell_server.batch.recipe import Misfit, Recipe, StoredRequest
 from upwell_server.batch.records import Record, record_of
 from upwell_server.batch.source import Source
 
@@ -18,8 +18,8 @@ class Row(NamedTuple):
     id: str
     """Its line, and its place on that line if it is not the first there."""
     size: int
-    request: Request | InvalidArgument
-    openai_url: str | None
+    request: StoredRequest | InvalidArgument
+    is_openai: bool
 
 
 class Rows:
@@ -29,11 +29,13 @@ class Rows:
         self._may_be_openai = recipe.column is None and recipe.template is None
         self._has_openai = False
         self.count = 0
+        self.needs_llm = False
         self.names: dict[str, None] = {}
         """Of the fields that the output repeats, in the order in which they first appear."""
         lost, fits = None, False
         for record in source.records():
             self.count += 1
+            self.needs_llm |= not record.problem and record.fields.get("url") != openai_rows.EMBEDDINGS
             if self._is_openai(record):
                 self._has_openai = fits = True
                 self.names["custom_id"] = None
@@ -57,7 +59,7 @@ class Rows:
     def _row(self, record: Record, id: str) -> Row:
         fields = record.fields
         is_openai = self._is_openai(record) or (self._has_openai and record.problem is not None)
-        request: Request | InvalidArgument
+        request: StoredRequest | InvalidArgument
         try:
             if record.problem:
                 raise InvalidArgument(record.problem)
@@ -67,6 +69,6 @@ class Rows:
         except InvalidArgument as error:
             request = error.with_traceback(None)
         if not is_openai:
-            return Row(record, id, len(record.spelled), request, None)
+            return Row(record, id, len(record.spelled), request, False)
         kept = record_of(record.line, {"custom_id": fields.get("custom_id")})
-        return Row(kept, id, len(record.spelled), request, str(fields.get("url")))
+        return Row(kept, id, len(record.spelled), request, True)

@@ -5,18 +5,20 @@ import itertools
 import logging
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import TypeVar
 
-from upwell_client import Completion, DeadlineExceeded, InvalidArgument, UpwellError
+from upwell_client import Completion, DeadlineExceeded, Embeddings, InvalidArgument, UnknownModel, UpwellError
 from upwell_client.errors import Overloaded
 from upwell_client.task_store import Model
-from upwell_client.watched import WatchedClient
-from upwell_engine.request import SamplingParams
+from upwell_engine.chat.messages import Chat
+from upwell_engine.request import Prompt, Request, SamplingParams, new_id
+from upwell_server.apis.common.service import whole
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import BatchError, difference
-from upwell_server.batch.recipe import Request
 from upwell_server.batch.throttle import Throttle
+from upwell_server.model_client import ModelClient, called
 
 RETRY_SECONDS = 0.25
 WATCH_SECONDS = 10.0
@@ -25,10 +27,10 @@ FRESH_SECONDS = 1.0
 LEAST_TIMEOUT_SECONDS = 10.0
 TRIES_IN_COMPANY = 2
 TRIES = 4
-_PROBES: dict[bool, Request] = {
-    False: {"prompt": "Hi"},
-    True: {"messages": [{"role": "user", "content": "Hi"}]},
-}
+EMBEDDINGS_AT_ONCE = 32
+_PROBES: dict[str, Prompt] = {"llm": "Hi", "chat": Chat([{"role": "user", "content": "Hi"}])}
+
+Reply = TypeVar("Reply")
 
 log = logging.getLogger(__name__)
 
@@ -36,18 +38,18 @@ log = logging.getLogger(__name__)
 class Served(Backend):
     def __init__(self, url: str, patience: float) -> None:
         """`patience` is how many seconds the server may stay away."""
-        self._client, self._patience = WatchedClient(url), patience
+        self._client, self._patience = ModelClient(url), patience
         self._timeout = min(max(patience, LEAST_TIMEOUT_SECONDS), 86400)
         self._turns = itertools.count()
         self._probing = asyncio.Lock()
-        self._last_worked: defaultdict[bool, float] = defaultdict(float)
-        self._batch_size = 0
+        self._last_worked: defaultdict[str, float] = defaultdict(float)
+        self._embedders: list[str] = []
         self._gave_up: str | None = None
         self._checked: float | None = None
 
     async def start(self) -> Model:
-        await self._wait_for_server(None)
-        self._throttle = Throttle(self._batch_size)
+        await self._wait_for_server()
+        self._throttle = Throttle(self.info.get("max_num_seqs", EMBEDDINGS_AT_ONCE))
         self.capacity = self._throttle.ceiling
         return self.model
 
@@ -60,19 +62,41 @@ class Served(Backend):
     async def aclose(self) -> None:
         await self._client.close()
 
-    async def _complete(self, request: Request, params: SamplingParams) -> Completion:
+    async def complete(self, request: Request) -> Completion:
+        return await self._insist(
+            lambda: self._send(request), "chat" if isinstance(request.prompt, Chat) else "llm"
+        )
+
+    async def tokenize(self, request: Request, text: str) -> list[int]:
+        return await self._insist(lambda: self._client.tokenize(text))
+
+    async def detokenize(self, request: Request, ids: list[int]) -> str:
+        return await self._insist(lambda: self._client.detokenize(ids))
+
+    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
+        async def ask() -> tuple[Embeddings, str]:
+            if len(found := called(model, self._embedders or await self._find_embedders())) != 1:
+                listed = ", ".join(self._embedders) or "none"
+                raise InvalidArgument(
+                    f"model must name one of the server's embedding models: it has {listed}"
+                )
+            return await self._client.embed(found[0], texts), found[0]
+
+        return await self._insist(ask)
+
+    async def _insist(self, call: Callable[[], Awaitable[Reply]], probe: str = "") -> Reply:
         """A request is blamed only if it keeps failing alone, on a server that answers others in between."""
         turn, failures = next(self._turns), 0
         while True:
             async with self._throttle.place(turn, alone=failures >= TRIES_IN_COMPANY):
                 await self._confirm_model()
                 try:
-                    completion = await self._send(request, params)
+                    reply = await call()
                 except (InvalidArgument, DeadlineExceeded):
                     raise
                 except UpwellError as error:
                     if not isinstance(error, Overloaded):
-                        await self._confirm_working("messages" in request)
+                        await self._confirm_working(probe)
                         if (failures := failures + 1) == TRIES:
                             raise type(error)(f"the request failed {TRIES} times: {error}") from None
                         continue
@@ -82,28 +106,30 @@ class Served(Backend):
                         await asyncio.sleep(RETRY_SECONDS)
                 else:
                     self._throttle.answered()
-                    return completion
+                    return reply
 
-    async def _send(self, request: Request, params: SamplingParams) -> Completion:
-        sampling: dict[str, Any] = params.to_dict() | {"max_tokens": params.max_tokens}
-        if "messages" in request:
-            return await self._client.chat(request["messages"], **sampling)
-        return await self._client.generate(request["prompt"], **sampling)
+    async def _send(self, request: Request) -> Completion:
+        return await whole(self._client.send(request))
+
+    async def _find_embedders(self) -> list[str]:
+        tasks = await self._client.text_models(self._timeout)
+        self._embedders = [name for name, task in tasks.items() if task == "embed"]
+        return self._embedders
 
     async def _confirm_model(self) -> None:
         async with self._probing:
             if self._gave_up or time.monotonic() - (self._checked or 0) > FRESH_SECONDS:
-                await self._wait_for_server(None)
+                await self._wait_for_server()
 
-    async def _confirm_working(self, is_chat: bool) -> None:
+    async def _confirm_working(self, probe: str) -> None:
         """One probe serves all the requests that failed before it."""
         failed = time.monotonic()
         async with self._probing:
-            if self._last_worked[is_chat] <= failed:
-                await self._wait_for_server(_PROBES[is_chat])
-                self._last_worked[is_chat] = time.monotonic()
+            if self._last_worked[probe] <= failed:
+                await self._wait_for_server(_PROBES.get(probe))
+                self._last_worked[probe] = time.monotonic()
 
-    async def _wait_for_server(self, probe: Request | None) -> None:
+    async def _wait_for_server(self, probe: Prompt | None = None) -> None:
         began = time.monotonic()
         for attempt in itertools.count():
             if self._gave_up:
@@ -121,13 +147,23 @@ class Served(Backend):
         if attempt:
             log.info("The server answers.")
 
-    async def _check_server(self, probe: Request | None) -> None:
-        info = await self._client.info(timeout=self._timeout)
-        model = Model(info["model"], info["revision"])
+    async def _check_server(self, probe: Prompt | None) -> None:
+        try:
+            info = await self._client.info(timeout=self._timeout)
+            model = Model(info["model"], info["revision"])
+        except UnknownModel:
+            if (self._checked and self.info) or not (names := await self._find_embedders()):
+                raise
+            # A server without an LLM is known by its embedding models.
+            versions = [
+                (await self._client.metadata(name, timeout=self._timeout))["versions"] for name in names
+            ]
+            info, model = {}, Model(",".join(names), ",".join(each[-1] for each in versions))
         if self._checked is not None and model != self.model:
             self._gave_up = f"the server has changed: it began with {difference(self.model, model)}"
             raise BatchError(self._gave_up)
-        self.model, self._batch_size, self._checked = model, info["max_num_seqs"], time.monotonic()
+        self.model, self.info, self._checked = model, info, time.monotonic()
         if probe:
             with suppress(InvalidArgument):
-                await self._send(probe, SamplingParams(max_tokens=1, priority=-1000, timeout=self._timeout))
+                params = SamplingParams(max_tokens=1, priority=-1000, timeout=self._timeout)
+                await self._send(Request(new_id(), probe, params))

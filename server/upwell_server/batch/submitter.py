@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from upwell_client import Unavailable
 from upwell_client.task_store import Model, Task, TaskStore, row_stream, task_stream
 from upwell_server.batch.errors import BatchError, Outcome
-from upwell_server.batch.recipe import Request
+from upwell_server.batch.recipe import StoredRequest
 
 ROUND_SIZE = 512
 POLL_SECONDS = 0.1
@@ -33,7 +33,7 @@ class Submitter:
     def __init__(self, store: TaskStore, ttl: int, patience: float, name: str | None = None) -> None:
         """`patience` is how many seconds Redis may stay away. `name` is the model's, if the user gave one."""
         self._store, self._ttl, self._patience, self._name = store, ttl, patience, name
-        self._open: dict[str, tuple[str, asyncio.Future[Outcome]]] = {}
+        self._open: dict[str, tuple[StoredRequest, asyncio.Future[Outcome]]] = {}
         self._unsent: dict[str, None] = {}
         self._in_redis: list[str] = []
 
@@ -59,7 +59,7 @@ class Submitter:
             log.warning("Workers with other weights or engine flags take no rows, and there are %d.", others)
         return self.model
 
-    async def try_out(self, request: Request) -> Outcome:
+    async def try_out(self, request: StoredRequest) -> Outcome:
         """As a task, so that it does not wait behind other jobs' rows."""
         id, stream = f"trial-{secrets.token_hex(16)}", task_stream(self.model.name)
         while True:
@@ -71,9 +71,9 @@ class Submitter:
                 return _outcome(task)
             await asyncio.sleep(POLL_SECONDS)
 
-    async def answer(self, id: str, request: Request) -> Outcome:
+    async def answer(self, id: str, request: StoredRequest) -> Outcome:
         outcome = asyncio.get_running_loop().create_future()
-        self._open[id], self._unsent[id] = (json.dumps(request), outcome), None
+        self._open[id], self._unsent[id] = (request, outcome), None
         self._in_redis.append(id)
         return await outcome
 
@@ -106,9 +106,7 @@ class Submitter:
         if any(task is None and id not in self._unsent for id, task in zip(ids, tasks, strict=True)):
             self._unsent = dict.fromkeys(self._open)
         finished = [task for task in tasks if task and task.status != "queued"]
-        # Any worker answers the rows that a job of version 1 left queued.
-        name = self.model.name
-        if foreign := [task.id for task in finished if task.result and task.result["model"] != name]:
+        if foreign := [task.id for task in finished if self._is_foreign(task)]:
             await asyncio.to_thread(self._store.forget, foreign)
             return False
         for task in finished:
@@ -124,9 +122,17 @@ class Submitter:
                 raise
         return bool(finished)
 
+    def _is_foreign(self, task: Task) -> bool:
+        """Any worker answers the rows that a job of version 1 left queued, and gives no OpenAI response."""
+        if not (result := task.result):
+            return False
+        return result["model"] != self.model.name or ("url" in self._open[task.id][0]) != (
+            "response" in result
+        )
+
     async def _submit(self) -> None:
         while ids := list(itertools.islice(self._unsent, ROUND_SIZE)):
-            requests = {id: self._open[id][0] for id in ids}
+            requests = {id: json.dumps(self._open[id][0]) for id in ids}
             await asyncio.to_thread(self._store.submit, row_stream(self.model), requests, self._ttl)
             for id in ids:
                 del self._unsent[id]

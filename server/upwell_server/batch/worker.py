@@ -40,7 +40,7 @@ class Worker:
                 with suppress(Unavailable):  # A wrong password shows before the model is loaded.
                     await asyncio.to_thread(self._store.models)
                 model = await self._backend.start()
-                self._claims = Claims(self._store, model, self._claim_seconds)
+                self._claims = Claims(self._store, model, self._claim_seconds, bool(self._backend.info))
                 await self._redis(self._claims.join)
                 log.info("Worker %s is ready, with %s (revision %s).", self._claims.name, *model)
                 try:
@@ -109,7 +109,11 @@ class Worker:
         with suppress(ValueError, RecursionError):
             request = json.loads(claim.request)
         match request:
-            case {"sampling": dict(), "prompt": _} | {"sampling": dict(), "messages": _}:
+            case (
+                {"sampling": dict(), "prompt": _}
+                | {"sampling": dict(), "messages": _}
+                | {"sampling": dict(), "url": str(), "body": _, "system": str() | None, "chat": _}
+            ):
                 return await self._backend.answer(request)
         return failure("INVALID_ARG", "the task's request in Redis is damaged")
 

@@ -5,7 +5,7 @@ import importlib.metadata
 import importlib.util
 import shlex
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import typer
 
@@ -33,8 +33,8 @@ COMMANDS = {
     "worker": Command("Work on batch jobs and tasks from Redis."),
 }
 MODULES_OF_EXTRA = {
-    "engine": ("torch", "transformers", "msgspec", "psutil", "redis"),
-    "server": ("torch", "transformers", "msgspec", "psutil", "fastapi", "uvicorn", "cachetools"),
+    "engine": ("torch", "transformers", "psutil", "redis"),
+    "server": ("torch", "transformers", "psutil", "fastapi", "uvicorn", "cachetools"),
     "export": ("torch", "transformers", "onnx", "onnxruntime"),
 }
 
@@ -69,4 +69,9 @@ def main() -> None:
         if extra:
             require_extra(extra, f"upwell {name}")
         app.command(name)(importlib.import_module(f"{__name__}.{name}").command)
-    app(prog_name="upwell")
+    group: Any = typer.main.get_command(app)
+    for command in [group, *group.commands.values()]:
+        for parameter in command.get_params(typer.Context(command)):
+            if getattr(parameter, "is_flag", False):
+                parameter.metavar = ""  # Or typer shows `<bool>`, as if a switch took a value.
+    group(prog_name="upwell")

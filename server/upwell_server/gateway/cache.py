@@ -12,9 +12,9 @@ import msgspec
 
 from upwell_client import Completion
 from upwell_engine.errors import Unavailable
-from upwell_server.apis.common.request import SCHEDULING, GenerationRequest
+from upwell_server.apis.common.request import SCHEDULING, ApiRequest
+from upwell_server.apis.common.service import Info
 from upwell_server.gateway import metrics
-from upwell_server.gateway.fleet.backend import Info
 from upwell_server.gateway.settings import GatewaySettings
 from upwell_server.redis_client import RedisClient
 
@@ -56,11 +56,12 @@ redis.call('expireat', index, redis.call('zrange', index, -1, -1, 'withscores')[
 log = logging.getLogger(__name__)
 
 
-def cache_key(request: GenerationRequest, variant: str, info: Info) -> str:
-    # Only the top level is sorted: the order of a schema's or a tool's keys changes the answer.
-    sampling = sorted(item for item in request.sampling.items() if item[0] not in SCHEDULING)
-    asked = [request.prompt, request.messages, request.tools, sampling]
-    spelled = msgspec.json.encode([request.caller, variant, info["model"], info["revision"], *asked])
+def cache_key(request: ApiRequest, variant: str, info: Info) -> str:
+    # Nothing is sorted: the order of a schema's or a tool's keys changes the answer.
+    sampling = [item for item in request.params.to_dict().items() if item[0] not in SCHEDULING]
+    spelled = msgspec.json.encode(
+        [request.context.caller, variant, info["model"], info["revision"], request.prompt, sampling]
+    )
     return KEY_PREFIX + hashlib.sha256(spelled).hexdigest()
 
 

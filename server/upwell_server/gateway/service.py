@@ -1,19 +1,16 @@
-"""Answers a `GenerationRequest`, from the cache or from a server. Until the first token, from any server."""
+"""Answers an `ApiRequest`, from the cache or from a server. Until the first token, from any server."""
 
 import asyncio
 import importlib.metadata
 import json
 import logging
 import time
-from collections.abc import AsyncGenerator
 from contextlib import aclosing, nullcontext
-from typing import Annotated
 
-from fastapi import Depends, Request
-
-from upwell_client import Completion, InvalidArgument, Unreachable, UpwellError
+from upwell_client import Completion, Embeddings, InvalidArgument, Unreachable, UpwellError
 from upwell_client.protocol import is_grpc
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.request import ApiRequest
+from upwell_server.apis.common.service import Chunks
 from upwell_server.gateway import metrics
 from upwell_server.gateway.cache import MAX_ENTRY_BYTES, ResponseCache, cache_key, least_bytes
 from upwell_server.gateway.config import FleetConfig
@@ -24,17 +21,19 @@ from upwell_server.gateway.quota import Quota, max_connections
 from upwell_server.gateway.ratings import Ratings
 from upwell_server.gateway.settings import GatewaySettings
 
-Chunks = AsyncGenerator[Completion, None]
-
 log = logging.getLogger(__name__)
 
 
 class Gateway:
+    """The `Catalog` that the dialects run on."""
+
     def __init__(self, config: FleetConfig, settings: GatewaySettings) -> None:
         self.settings = settings
         self.version = _installed_version()
         self.started = time.time()
         self.fleet = Fleet(config, settings.redis)
+        self.describe, self.llms = self.fleet.describe, self.fleet.llms
+        self.exported_names = self.fleet.exported_names
         self.ratings = Ratings(config, settings.redis)
         self._cache = ResponseCache(settings) if settings.cache_ttl else None
         has_http_servers = not all(is_grpc(backend.client.url) for backend in self.fleet.backends)
@@ -56,14 +55,22 @@ class Gateway:
         await asyncio.gather(*self._chores, return_exceptions=True)
         await self.fleet.close()
 
-    def generate(self, request: GenerationRequest) -> Chunks:
-        """One chunk, unless the request streams. Closing it cancels the request."""
-        chunks = self._generate(request)
-        return _holding(self._http_calls, request.caller, chunks) if self._http_calls else chunks
+    async def tokenize(self, request: ApiRequest, text: str) -> list[int]:
+        return await (await self.fleet.pick(request)).client.tokenize(text)
 
-    async def _generate(self, request: GenerationRequest) -> Chunks:
+    async def detokenize(self, request: ApiRequest, ids: list[int]) -> str:
+        return await (await self.fleet.pick(request)).client.detokenize(ids)
+
+    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
+        return await self.fleet.ask_exported(model, "embed", lambda client, name: client.embed(name, texts))
+
+    def generate(self, request: ApiRequest) -> Chunks:
+        chunks = self._generate(request)
+        return _holding(self._http_calls, request.context.caller, chunks) if self._http_calls else chunks
+
+    async def _generate(self, request: ApiRequest) -> Chunks:
         if self.settings.log_prompts:
-            log.info("prompt: %s", json.dumps(request.messages or request.prompt))
+            log.info("prompt: %s", json.dumps(getattr(request.prompt, "messages", request.prompt)))
         pools, was_refused = await self.fleet.pools(request), False
         for pool in pools:
             has_fallback, has_begun = pool is not pools[-1], False
@@ -92,7 +99,7 @@ class Gateway:
                 return
 
     async def _begin(
-        self, pool: Pool, request: GenerationRequest, meter: Meter, has_fallback: bool
+        self, pool: Pool, request: ApiRequest, meter: Meter, has_fallback: bool
     ) -> tuple[Completion | None, Chunks]:
         """The first chunk and the rest, from the first of a variant's servers to give one."""
         balancer = self.fleet.balancer
@@ -111,7 +118,7 @@ class Gateway:
                     raise
                 metrics.VARIANT_RETRIES.labels(pool.variant).inc()
 
-    async def _ask(self, backend: Backend, request: GenerationRequest, meter: Meter) -> Chunks:
+    async def _ask(self, backend: Backend, request: ApiRequest, meter: Meter) -> Chunks:
         with backend.busy():
             cache = self._cache if request.repeatable else None
             # A remembered revision could file a new model's answer under the old one.
@@ -128,7 +135,7 @@ class Gateway:
                     yield answer
                     return
             kept, size = [], 0
-            async with aclosing(backend.generate(request)) as chunks:
+            async with aclosing(backend.client.send(request, request.stream, request.session_id)) as chunks:
                 async for chunk in chunks:
                     if cache and (size := size + least_bytes(chunk)) <= MAX_ENTRY_BYTES:
                         kept.append(chunk)
@@ -146,25 +153,8 @@ async def _holding(quota: Quota, caller: str, chunks: Chunks) -> Chunks:
                 yield chunk
 
 
-async def whole(chunks: Chunks) -> Completion:
-    async with aclosing(chunks):
-        return Completion.join([chunk async for chunk in chunks])
-
-
 def _installed_version() -> str:
     try:
         return importlib.metadata.version("upwell")
     except importlib.metadata.PackageNotFoundError:
         return "0.0.0"  # It runs from a checkout that is only on the path.
-
-
-async def _gateway(request: Request) -> Gateway:
-    return request.app.state.gateway
-
-
-async def _caller(request: Request) -> str:
-    return request.scope["caller"]
-
-
-CurrentGateway = Annotated[Gateway, Depends(_gateway)]
-Caller = Annotated[str, Depends(_caller)]

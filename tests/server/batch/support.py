@@ -7,6 +7,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import httpx
+import pytest
+
 from tests.support.serving import UPWELL, ended_if_we_die
 from upwell_server.batch.job import Job
 from upwell_server.batch.recipe import Recipe
@@ -49,6 +52,35 @@ def run_job(source, answerer, output=None, **recipe):
     job = Job(source, output, Recipe(**{"sampling": SHORT} | recipe))
     asyncio.run(job.run(Served(answerer, 120) if isinstance(answerer, str) else answerer))
     return read_rows(output)
+
+
+def openai_row(url, **body):
+    return {"custom_id": url, "method": "POST", "url": url, "body": body}
+
+
+def assert_rows_equal_routes(server, folder, answerer):
+    def leaves(value):
+        """But for those that differ each time."""
+        if isinstance(value, dict):
+            value = [item for item in value.items() if item[0] not in ("id", "created")]
+        return (
+            [leaf for each in value for leaf in leaves(each)] if isinstance(value, list | tuple) else [value]
+        )
+
+    said = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0}
+    parameters = {"properties": {"ok": {"const": 1}}, "required": ["ok"], "additionalProperties": False}
+    tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
+    given = [
+        openai_row("/v1/chat/completions", tools=[tool], tool_choice="required", **said),
+        openai_row("/v1/chat/completions", logprobs=True, top_logprobs=2, **said | SHORT),
+        openai_row("/v1/completions", prompt=["ab", "cd"], echo=True, logprobs=1, temperature=0, **SHORT),
+    ]
+    rows = run_job(write_rows(folder / "openai.jsonl", given), answerer, folder / "openai.out", sampling={})
+    assert rows[0]["response"]["body"]["choices"][0]["finish_reason"] == "tool_calls"
+    with httpx.Client(base_url=server.gateway_url, timeout=120, trust_env=False) as http:
+        for asked, row in zip(given, rows, strict=True):
+            expected = http.post(asked["url"], json=asked["body"]).json()
+            assert leaves(row["response"]["body"]) == pytest.approx(leaves(expected), abs=1e-3)
 
 
 @contextlib.contextmanager

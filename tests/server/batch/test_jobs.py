@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing
 
@@ -16,8 +17,10 @@ from tests.client.cable import cable_to
 from tests.server.batch.support import (
     SHORT,
     assert_all_answered,
+    assert_rows_equal_routes,
     count_lines,
     numbered,
+    openai_row,
     read_rows,
     run_job,
     upwell,
@@ -90,6 +93,34 @@ def test_openai_rows_get_openai_results(tiny_server, tmp_path):
     assert run_job(tmp_path / "in.jsonl", tiny_server.grpc_url, sampling={}) == rows
 
 
+def test_an_openai_row_gets_what_its_route_gives(answerer, tiny_server, tmp_path):
+    assert_rows_equal_routes(tiny_server, tmp_path, answerer)
+
+
+def test_flags_lie_between_openais_defaults_and_a_rows_body(tiny_server, tmp_path):
+    given = [
+        openai_row("/v1/completions", prompt="Hello"),
+        openai_row("/v1/chat/completions", messages=HELLO, n=1, max_tokens=1, tenant="me"),
+        openai_row("/v1/chat/completions", messages=HELLO, temperature=float("nan")),
+        openai_row("/v1/embeddings", input="a"),
+    ]
+    source, output = write_rows(tmp_path / "in.jsonl", given), tmp_path / "out.csv"
+    rows = run_job(source, tiny_server.grpc_url, output, sampling=SHORT | {"n": 2}, system="Be brief.")
+    with Client(tiny_server.grpc_url) as client:
+        prompt = client.chat([{"role": "system", "content": "Be brief."}, *HELLO], max_tokens=1)
+    assert [row["result.prompt_tokens"] for row in rows[:2]] == [str(prompt.num_input_tokens)] * 2
+    assert [row["result.completion_tokens"] for row in rows] == ["8", "1", "", ""]
+    assert len(json.loads(rows[0]["result.choices"])) == 2 and rows[1]["result.choices"] == ""
+    assert "JSON" in rows[2]["error.message"] and "it has none" in rows[3]["error.message"]
+
+
+def test_a_job_in_which_every_row_failed_has_failed(tiny_server, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [{"prompt": "x" * 3000}] * 2)
+    for _ in range(2):
+        with pytest.raises(BatchError, match=r"every row failed.*0 answered, 2 failed"):
+            run_job(source, tiny_server.grpc_url)
+
+
 def test_the_command_applies_a_template_a_system_message_and_a_schema(tiny_server, tmp_path):
     source, schema, output = tmp_path / "in.csv", tmp_path / "schema.json", tmp_path / "out.jsonl"
     source.write_text("Id;Review;Temperature;N\n007;fine;31;2\n")
@@ -144,7 +175,7 @@ def test_a_server_that_comes_back_with_other_weights_gets_no_request(tiny_server
 
 
 def test_the_commands_import_nothing_that_a_bare_install_lacks():
-    extras = {"torch", "transformers", "msgspec", "redis", "pydantic", "fastapi", "psutil", "tqdm", "regex"}
+    extras = {"torch", "transformers", "redis", "fastapi", "starlette", "psutil", "tqdm", "regex"}
     code = "import sys, upwell_server.cli.batch, upwell_server.cli.worker; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert extras.isdisjoint(loaded.stdout.split())
@@ -158,33 +189,35 @@ def test_options_that_would_fail_every_row_stop_the_job_first(tiny_server, tmp_p
 
 
 def test_a_local_engine_is_refilled_while_a_slow_row_runs(tiny_llama, tmp_path, monkeypatch):
-    ended, step = [], Engine.step
+    ended, tokens, step = [], Counter(), Engine.step
 
     def recorded(engine):
         outputs = step(engine)
         ended.extend(each.request_id for each in outputs if each.last)
+        tokens.update(each.request_id for each in outputs)
         return outputs
 
     monkeypatch.setattr(Engine, "step", recorded)
     given = [{"prompt": "slow", "max_tokens": 600}] + [{"prompt": "quick", "max_tokens": 1}] * 12
     run_job(write_rows(tmp_path / "in.jsonl", given), Local(EngineSettings(model=tiny_llama, max_num_seqs=2)))
-    # Request 0 is the job's trial. In waves, the slow row would end among the first four.
-    assert ended.index("1") > 8
+    # In waves, the slow row would end among the first four.
+    assert ended.index(max(tokens, key=tokens.get)) > 8
     assert "engine" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_a_row_that_always_breaks_the_server_is_the_only_one_blamed(tiny_server, tmp_path):
     class Brittle(Served):
-        async def _send(self, request, params):
-            if request["prompt"] == "row 3":
+        async def _send(self, request):
+            if request.prompt == "row 3":
                 raise InternalError("it broke")
-            return await super()._send(request, params)
+            return await super()._send(request)
 
     rows = run_job(numbered(tmp_path / "in.jsonl", 8), Brittle(tiny_server.grpc_url, 120))
     assert [row["id"] for row in rows if "error" in row] == [3]
     assert rows[3]["error"]["message"] == "the request failed 4 times: it broke"
 
 
+@pytest.mark.slow
 def test_a_small_queue_and_a_restart_fail_no_row_and_a_dead_server_stops_the_job(tiny_llama, tmp_path):
     source, output = numbered(tmp_path / "in.jsonl", 150, max_tokens=20), tmp_path / "out.jsonl"
     flags = ["--max-num-seqs", 4, "--max-queue-size", 1]
@@ -213,10 +246,10 @@ def test_a_small_queue_and_a_restart_fail_no_row_and_a_dead_server_stops_the_job
 @pytest.mark.parametrize("url", ["grpc_url", "http_url"])
 def test_rows_that_a_server_fell_silent_on_are_sent_again(url, tiny_server, tmp_path, monkeypatch, caplog):
     class Unlucky(Served):
-        async def _send(self, request, params):
-            if request["prompt"] == "row 5" and not caplog.text:
+        async def _send(self, request):
+            if request.prompt == "row 5" and not caplog.text:
                 cable.cut()
-            return await super()._send(request, params)
+            return await super()._send(request)
 
     source = numbered(tmp_path / "in.jsonl", 12)
     with ThreadPoolExecutor() as pool, cable_to(getattr(tiny_server, url), monkeypatch) as cable:
@@ -239,6 +272,6 @@ def test_a_slow_row_holds_back_only_a_bounded_window(monkeypatch, size, most):
             await asyncio.sleep(0)
         return line
 
-    rows = (Row(None, line, size, {}, None) for line in range(1000))
+    rows = (Row(None, line, size, {}, False) for line in range(1000))
     asyncio.run(job.answer_in_order(rows, answer, lambda row, outcome: written.append(outcome)))
     assert written == list(range(1000)) and max(ahead) == most

@@ -110,7 +110,7 @@ def test_jsonl_keeps_its_own_spelling_and_isolates_bad_lines(read):
         ("in.json", '[\n{"prompt": "a"},\n{"prompt": b}\n]', "line 3 is not valid JSON"),
         ("in.json", '["a"]\n["b"]\n', "line 1 is not valid JSON"),
         ("in.csv", "prompt,temperature\na,hot\nb,cold\n", "temperature must be a number.*--data"),
-        ("in.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}', "tools are not supported.*--data"),
+        ("in.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}', "tools are supported only.*--data"),
         ("in.csv", "prompt,stop\na,['x']\n", "stop must be valid JSON"),
         ("in.jsonl", '{"text": "a"}\n', r"no field 'prompt', only \['text'\].*--column"),
         ("in.jsonl", '{"prompt": "a", "messages": []}\n', "both a prompt and messages"),
@@ -263,3 +263,11 @@ def test_a_column_that_the_template_or_data_names_is_no_setting(read):
     content = "Temperature,max_tokens,system,top_k\n31,5,solar,2\n"
     (request,), _ = read("in.csv", content, template="{temperature} {max_tokens}", data=["System"])
     assert request == {"prompt": "31 5", "sampling": {"max_tokens": 256, "temperature": 0, "top_k": "2"}}
+
+
+def test_a_settings_name_may_have_spaces_or_hyphens(read):
+    (request,), _ = read("in.csv", "prompt,Max Tokens,top-p,logprobs\na,5,0.5,FALSE\n")
+    assert request["sampling"] == {"max_tokens": "5", "temperature": 0, "top_p": "0.5"}
+    assert Recipe().request({"prompt": "a", "logprobs": False}) == Recipe().request({"prompt": "a"})
+    with pytest.raises(BatchError, match="max_tokens, max tokens name one setting"):
+        read("in.csv", "prompt,max_tokens,Max Tokens\na,5,6\n")

@@ -12,8 +12,11 @@ from redis.exceptions import OutOfMemoryError
 from tests.server.batch.support import (
     SHORT,
     assert_all_answered,
+    assert_rows_equal_routes,
     count_lines,
     numbered,
+    openai_row,
+    read_rows,
     run_job,
     upwell,
     write_rows,
@@ -96,6 +99,7 @@ def idle_worker(redis, model):
     return claims
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_worker_redis_and_its_submitter(redis, tiny_server, model, tmp_path):
     rows = row_stream(model)
     source, output = numbered(tmp_path / "in.jsonl", 900, max_tokens=2), tmp_path / "out.jsonl"
@@ -213,6 +217,20 @@ def test_a_row_left_by_version_1_is_asked_again_if_another_model_answered(redis,
     assert_all_answered(output, 2)
 
 
+def test_an_openai_row_gets_from_a_worker_what_its_route_gives(redis, work_until, tiny_server, tmp_path):
+    work_until(lambda: assert_rows_equal_routes(tiny_server, tmp_path, submitter(redis)))
+
+
+def test_an_openai_row_left_by_version_1_is_asked_again(redis, work_until, model, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [openai_row("/v1/completions", prompt="a")] * 2)
+    work_until(lambda: run_job(source, submitter(redis)))
+    (output := tmp_path / "out.jsonl").write_bytes(output.read_bytes().splitlines(keepends=True)[0])
+    job_id = json.loads((tmp_path / "out.jsonl.progress").read_text())["job"]
+    TaskStore(redis.url).submit(ROWS, {f"{job_id}-2": json.dumps({"prompt": "a", "sampling": SHORT})}, 600)
+    work_until(lambda: run_job(source, submitter(redis)))
+    assert [row["response"]["body"]["usage"]["total_tokens"] for row in read_rows(output)] == [5, 5]
+
+
 def test_an_unsupported_schema_is_refused_before_any_row(redis, work_until, tmp_path):
     (schema := tmp_path / "schema.json").write_text('{"type": "nothing"}')
     source, output = numbered(tmp_path / "in.jsonl", 3), tmp_path / "out.jsonl"
@@ -289,7 +307,7 @@ def test_a_task_that_outlives_four_workers_is_set_aside_but_not_its_neighbour(re
 )
 def test_only_a_workers_crash_counts_against_its_task(redis, tiny_server, error, deaths):
     class Failing(Served):
-        async def _send(self, request, params):
+        async def _send(self, request):
             raise error
 
     with Tasks(redis.url) as tasks, pytest.raises(type(error)):

@@ -111,6 +111,7 @@ def test_a_canary_that_makes_no_sense_is_refused(url, http, plan, status, cause)
     assert response.status_code == status and cause in response.json()["error"]
 
 
+@pytest.mark.slow
 def test_a_failing_variant_is_rolled_back_and_no_request_is_dropped(url, http, spare_server):
     with without_chat(spare_server), chats(http, url) as answered:
         code, printed = canary(url, "new", "--steps=25,100", *QUICK)
@@ -122,6 +123,7 @@ def test_a_failing_variant_is_rolled_back_and_no_request_is_dropped(url, http, s
     assert {variant_of(chat(http, url)) for _ in range(10)} == {"old"}
 
 
+@pytest.mark.slow
 def test_a_slow_variant_is_rolled_back_even_if_its_clients_give_up(url, http, spare_server):
     def give_up():
         with pytest.raises(httpx.ReadTimeout):
@@ -167,6 +169,7 @@ def test_a_standby_does_not_make_the_gateway_ready_until_it_has_traffic(tmp_path
         assert verdict(http, running.url)["status"] == "promoted" and in_service() == ["new"]
 
 
+@pytest.mark.slow
 def test_a_good_variant_is_promoted_in_steps_across_restarts(tmp_path, http, tiny_server, spare_server):
     flags, (port,) = ["--config", write_config(tmp_path, old=tiny_server, new=spare_server)], free_ports(1)
     with contextlib.ExitStack() as stack:

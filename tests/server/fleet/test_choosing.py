@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from upwell_client import InternalError
+from upwell_engine import SamplingParams
+from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import InvalidArgument
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.request import ApiRequest
 from upwell_server.gateway.config import FleetConfig, Route
 from upwell_server.gateway.fleet import backend, splits
 from upwell_server.gateway.fleet.balancer import Balancer
@@ -32,8 +34,8 @@ def read(folder, text, encoding="utf-8"):
     return FleetConfig.read(folder / "fleet.toml")
 
 
-def request(**fields):
-    return GenerationRequest(model=None, caller="", **fields)
+def request(prompt="a", messages=None, tools=(), **fields):
+    return ApiRequest(Chat(messages, list(tools)) if messages else prompt, SamplingParams(), **fields)
 
 
 @pytest.fixture
@@ -94,7 +96,9 @@ def test_affinity_follows_the_longest_beginning_until_its_replica_is_much_busier
     balancer = Balancer(shared_conversations=False)
 
     def choose(*texts):
-        return balancer.order(replicas, request(messages=[{"content": text} for text in texts]))[0]
+        return balancer.order(
+            replicas, request(messages=[{"role": "user", "content": text} for text in texts])
+        )[0]
 
     system = "s" * 500
     first = choose(system, "a" * 500)

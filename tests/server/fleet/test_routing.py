@@ -200,6 +200,7 @@ def test_a_bad_request_is_not_tried_again(url, http, count):
     assert count("variant_retries") == retries and count("variant_requests", outcome="invalid") == 2
 
 
+@pytest.mark.slow
 def test_a_request_outlives_a_replica_that_falls_silent(url, http, spare_server, count, running):
     retries = count("variant_retries", variant="pair")
     with frozen(spare_server), ThreadPoolExecutor() as pool:
@@ -211,6 +212,7 @@ def test_a_request_outlives_a_replica_that_falls_silent(url, http, spare_server,
         wait_for(lambda: f"{spare_server.grpc_url} is down" in running.log())
 
 
+@pytest.mark.slow
 def test_a_stream_that_has_begun_is_not_moved_and_later_requests_are(url, http, spare_server, count):
     user = next(
         name for name in "abcdefgh" if variant_of(chat(http, url, model="split", user=name)) == "spare"
@@ -229,6 +231,7 @@ def test_a_stream_that_has_begun_is_not_moved_and_later_requests_are(url, http, 
     assert variant_of(chat(http, url, model="split", user=user)) == "spare"
 
 
+@pytest.mark.slow
 def test_a_replica_that_fails_before_the_first_token_costs_no_request(url, http, spare_server, count):
     retries, errors = count("variant_retries"), count("variant_requests", outcome="error")
     with without_chat(spare_server):

@@ -4,14 +4,17 @@ import os
 import socket
 import subprocess
 import tempfile
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import openai
+import uvicorn
 
 from tests.support.serving import UPWELL, free_ports, read_metric, wait_for
+from upwell_client import Choice, Completion, Logprob
 from upwell_server.gateway.config import FleetConfig
 from upwell_server.gateway.http.app import create_app
 from upwell_server.gateway.keys import Keys
@@ -112,3 +115,49 @@ async def gateway_in_process(url, **settings):
         httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://gateway") as http,
     ):
         yield http
+
+
+class Script:
+    """Stands in for a gateway's servers. It answers with `chunks`, and keeps what it was `asked`."""
+
+    def __init__(self):
+        self.info = {"model": SMALL, "max_model_len": 8192, "max_num_seqs": 8, "max_answer_tokens": 2**20}
+        self.chunks, self.asked = [chunk("Hi", "stop")], []
+
+    async def describe(self, model):
+        return self.info
+
+    async def generate(self, request):
+        self.asked.append(request)
+        for each in self.chunks if request.stream else [Completion.join(self.chunks)]:
+            yield each
+
+
+def chunk(text="", finish_reason=None, token_bytes=None, **more):
+    """One token, after a prompt of 5."""
+    scores = token_bytes and [[Logprob(7, -1.0, 1, token_bytes.decode(errors="replace"), token_bytes)]]
+    return Completion([Choice(0, text, [7], finish_reason, scores, **more)], 5)
+
+
+@contextlib.contextmanager
+def scripted_gateway():
+    """The real HTTP stack, on a thread of this process. Yields its URL, and a maker of its `Script`."""
+    app, (port,) = create_app(FleetConfig.of_urls([nowhere()]), GatewaySettings(), Keys(None)), free_ports(1)
+
+    def new_script():
+        script = Script()
+        app.state.gateway.describe, app.state.gateway.generate = script.describe, script.generate
+        return script
+
+    server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, ws="none", loop="asyncio"))
+    (thread := threading.Thread(target=server.run)).start()
+    try:
+        wait_for(lambda: server.started)
+        yield f"http://127.0.0.1:{port}", new_script
+    finally:
+        server.should_exit = True
+        thread.join()
+
+
+def nowhere():
+    return f"grpc://127.0.0.1:{free_ports(1)[0]}"

@@ -4,12 +4,12 @@ from upwell_client import Client
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
 
-def test_a_conversation_gets_an_id_and_remembers_until_it_is_deleted(smollm_server, http):
-    url = f"{smollm_server.gateway_url}/conversation"
+def test_a_conversation_gets_an_id_and_remembers_until_it_is_deleted(tiny_server, http):
+    url = f"{tiny_server.gateway_url}/conversation"
     first = http.post(url, json=GREEDY | {"message": "My name is Ada.", "system": "Be brief."}).json()
     session_id = first["session_id"]
     assert http.post(url, json={"message": "Hi", "max_tokens": 1}).json()["session_id"] != session_id
-    assert http.post(url, json={"message": "a b " * 9000, "session_id": session_id}).status_code == 400
+    assert http.post(url, json={"message": "a b " * 900, "session_id": session_id}).status_code == 400
     second = events(
         http.post(url, json=GREEDY | {"message": "Who am I?", "session_id": session_id, "stream": True}).text
     )
@@ -20,9 +20,12 @@ def test_a_conversation_gets_an_id_and_remembers_until_it_is_deleted(smollm_serv
         {"role": "assistant", "content": first["text"]},
         {"role": "user", "content": "Who am I?"},
     ]
-    with Client(smollm_server.grpc_url) as direct:
+    with Client(tiny_server.grpc_url) as direct:
         reply = {"role": "assistant", "content": direct.chat(history, **GREEDY).text}
     assert "".join(each["text"] for each in second) == reply["content"]
     assert http.get(f"{url}/{session_id}").json()["messages"] == [*history, reply]
     assert http.delete(f"{url}/{session_id}").status_code == 204
     assert http.get(f"{url}/{session_id}").status_code == 404
+    # Its caller counts on a history. An id of the caller's own starts afresh.
+    for id, status in [(session_id, 404), ("my-own-id", 200)]:
+        assert http.post(url, json=GREEDY | {"message": "Hi", "session_id": id}).status_code == status

@@ -7,11 +7,15 @@ import torch
 import transformers
 
 from tests.export.sources import write_encoder
+from tests.server.batch.support import openai_row, run_job, upwell, write_rows
 from tests.server.gateway.support import openai_client
 from tests.support.checkpoints import byte_tokenizer
+from tests.support.redis_server import redis_server
 from tests.support.serving import serve
-from upwell_client import Client, Unreachable
+from upwell_client import Client, Tasks, Unreachable
+from upwell_client.task_store import TaskStore
 from upwell_export import export
+from upwell_server.batch.submitter import Submitter
 from upwell_server.gateway.config import FleetConfig
 from upwell_server.gateway.fleet.fleet import Fleet
 
@@ -54,6 +58,19 @@ def test_embeddings_in_both_encodings(server):
             client.embeddings.create(model="vectors", **options)
     with pytest.raises(openai.NotFoundError, match="there is vectors_text"):
         client.embeddings.create(model="mood", input="a")
+
+
+def test_a_job_embeds_on_a_server_without_an_llm_and_through_its_worker(server, http, tmp_path):
+    given = [openai_row("/v1/embeddings", model=name, input=TEXTS) for name in ("vectors", "mood")]
+    source = write_rows(tmp_path / "in.jsonl", given)
+    expected = http.post(f"{server.gateway_url}/v1/embeddings", json=given[0]["body"]).json()
+    with redis_server() as redis, Tasks(redis.url) as tasks:
+        for_any_llm = tasks.submit("Hi")
+        with upwell("worker", "--url", server.http_url, "--redis", redis.url):
+            for name, answerer in [("a", server.grpc_url), ("b", Submitter(TaskStore(redis.url), 600, 60))]:
+                good, bad = run_job(source, answerer, tmp_path / name)
+                assert good["response"]["body"] == expected and "has vectors_text" in bad["error"]["message"]
+        assert tasks.get(for_any_llm).status == "queued"
 
 
 def test_predict_ranks_the_labels_as_transformers_does(server, classifier, http):

@@ -1,7 +1,10 @@
+import pytest
+
 from tests.server.gateway.support import ENDLESS, SMALL, events, wait_until_idle
 from tests.support.serving import wait_for
 
 
+@pytest.mark.slow
 def test_a_dead_engine_ends_streams_with_an_error_and_fails_readiness_until_it_is_back(small_server, http):
     url = small_server.gateway_url
     wait_until_idle(small_server)

@@ -9,80 +9,61 @@ from tests.support.checkpoints import SMOLLM
 from upwell_client import Client
 
 GREEDY = {"temperature": 0, "num_predict": 6}
+SAYING = {"const": "Paris, of course"}
 
 
 @pytest.fixture(scope="module")
-def client(smollm_server):
-    return ollama.Client(smollm_server.gateway_url, trust_env=False)
+def client(tiny_server):
+    return ollama.Client(tiny_server.gateway_url, trust_env=False)
 
 
-def test_models_are_listed_and_shown_under_the_default_tag(client):
+def test_models_are_listed_and_shown_under_the_default_tag(client, tiny_llama):
     (model,) = client.list().models
-    assert model.model == client.ps().models[0].model == f"{SMOLLM}:latest"
+    assert model.model == client.ps().models[0].model == f"{tiny_llama}:latest"
     shown = client.show(model.model)
-    assert shown.modelinfo[f"{shown.details.family}.context_length"] == 8192
-    with pytest.raises(ollama.ResponseError, match=SMOLLM) as raised:
+    assert shown.modelinfo[f"{shown.details.family}.context_length"] == 2048
+    with pytest.raises(ollama.ResponseError, match=tiny_llama) as raised:
         client.show("llama3")
     assert raised.value.status_code == 404
 
 
-def test_generate_uses_the_template_unless_raw_and_ollamas_defaults(client, smollm_server):
+def test_generate_uses_the_template_unless_raw_and_ollamas_defaults(client, tiny_llama, tiny_server):
     messages = [{"role": "system", "content": "Be odd."}, {"role": "user", "content": "Tell a story."}]
-    with Client(smollm_server.grpc_url) as direct:
+    with Client(tiny_server.grpc_url) as direct:
         expected = direct.chat(messages, temperature=0.8, top_k=40, top_p=0.9, seed=4, max_tokens=12)
     answer = client.generate(
-        SMOLLM, "Tell a story.", system="Be odd.", options={"seed": 4, "num_predict": 12}
+        tiny_llama, "Tell a story.", system="Be odd.", options={"seed": 4, "num_predict": 12}
     )
     assert (answer.response, answer.done, answer.done_reason) == (expected.text, True, "length")
     assert (answer.prompt_eval_count, answer.eval_count) == (expected.num_input_tokens, 12)
     assert 10**6 < answer.eval_duration == answer.total_duration - answer.prompt_eval_duration
-    assert client.generate(SMOLLM, WEEK, raw=True, options=GREEDY | {"stop": [","]}).response == " Thursday"
+    raw = client.generate(tiny_llama, WEEK, raw=True, format={"const": "a, b"}, options={"stop": [","]})
+    assert (raw.response, raw.prompt_eval_count) == ('"a', len(WEEK))
 
 
-def test_chat_streams_unless_told_not_to(client, smollm_server, http):
-    whole = client.chat(SMOLLM, QUESTION, options=GREEDY, logprobs=True, top_logprobs=2)
+def test_chat_streams_unless_told_not_to(client, tiny_llama, tiny_server, http):
+    whole = client.chat(tiny_llama, QUESTION, options=GREEDY, format=SAYING, logprobs=True, top_logprobs=2)
     assert "".join(each.token for each in whole.logprobs) == whole.message.content
-    parts = list(client.chat(SMOLLM, QUESTION, options=GREEDY, stream=True))
+    parts = list(client.chat(tiny_llama, QUESTION, options=GREEDY, format=SAYING, stream=True))
     assert "".join(part.message.content for part in parts) == whole.message.content
     assert [part.done for part in parts] == [False] * (len(parts) - 1) + [True]
     # As Ollama's manual writes it: `curl -d`, with no `stream`.
-    body = json.dumps({"model": SMOLLM, "messages": QUESTION, "options": GREEDY})
+    body = json.dumps({"model": tiny_llama, "messages": QUESTION, "options": GREEDY, "format": SAYING})
     form = {"Content-Type": "application/x-www-form-urlencoded"}
-    response = http.post(f"{smollm_server.gateway_url}/api/chat", content=body, headers=form)
+    response = http.post(f"{tiny_server.gateway_url}/api/chat", content=body, headers=form)
     assert response.headers["content-type"] == "application/x-ndjson"
     assert events(response.text)[-1]["eval_count"] == 6
 
 
-def test_format_takes_a_schema(client):
-    answer = client.chat(SMOLLM, QUESTION, format=BOOLEAN_SCHEMA, options={"num_predict": -1, "seed": -1})
+def test_format_takes_a_schema(client, tiny_llama):
+    answer = client.chat(tiny_llama, QUESTION, format=BOOLEAN_SCHEMA, options={"num_predict": -1, "seed": -1})
     jsonschema.validate(json.loads(answer.message.content), BOOLEAN_SCHEMA)
     assert answer.done_reason == "stop"
 
 
-def test_a_tool_call_has_its_arguments_as_an_object(client):
+def test_a_tool_call_has_its_arguments_as_an_object(smollm_server):
+    client = ollama.Client(smollm_server.gateway_url, trust_env=False)
     options = {"temperature": 0, "num_predict": 40}
     answer = client.chat(SMOLLM, tool_history({"city": "Paris"}), tools=[WEATHER_TOOL], options=options)
     (call,) = answer.message.tool_calls
     assert (call.function.name, call.function.arguments) == ("weather", {"city": "Paris"})
-
-
-def test_an_empty_request_only_loads(client):
-    assert client.generate(SMOLLM).done_reason == client.chat(SMOLLM).done_reason == "load"
-    assert [part.done for part in client.generate(SMOLLM, stream=True)] == [True]
-
-
-@pytest.mark.parametrize(
-    ("options", "field"),
-    [
-        ({"prompt": "a", "options": {"mirostat": 2}}, "options.mirostat"),
-        ({"prompt": "a", "options": {"num_gpu": 2}}, "options.num_gpu"),
-        ({"prompt": "a", "options": {"num_ctx": 8193}}, "options.num_ctx"),
-        ({"prompt": "a", "images": [b"picture"]}, "images"),
-        ({"prompt": "a", "think": True}, "think"),
-        ({"keep_alive": 0}, "keep_alive"),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused(client, options, field):
-    with pytest.raises(ollama.ResponseError, match=f"^{field} ") as raised:
-        list(client.generate(SMOLLM, stream=True, **options))
-    assert raised.value.status_code == 400

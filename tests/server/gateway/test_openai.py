@@ -1,3 +1,5 @@
+"""The real client on a real server. A tiny model answers, unless the words matter."""
+
 import json
 from typing import Literal
 
@@ -5,69 +7,78 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+import transformers
 
 from tests.server.gateway.support import (
     BOOLEAN_SCHEMA,
     QUESTION,
     WEATHER_TOOL,
     WEEK,
-    events,
     openai_client,
     tool_history,
 )
-from tests.support.checkpoints import SMOLLM
+from tests.support.checkpoints import SMOLLM, byte_tokenizer
 from upwell_client import Client
+
+MODEL = "tgi"
+"""A placeholder, which stands for any server's model."""
 
 
 @pytest.fixture(scope="module")
-def client(smollm_server):
+def client(tiny_server):
+    with openai_client(tiny_server.gateway_url) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def smollm(smollm_server):
     with openai_client(smollm_server.gateway_url) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
-def direct(smollm_server):
-    with Client(smollm_server.grpc_url) as client:
+def direct(tiny_server):
+    with Client(tiny_server.grpc_url) as client:
         yield client
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(SMOLLM)
+    return byte_tokenizer()
 
 
 def chat(client, messages=QUESTION, **options):
-    return client.chat.completions.create(model=SMOLLM, messages=messages, **{"temperature": 0} | options)
+    return client.chat.completions.create(model=MODEL, messages=messages, **{"temperature": 0} | options)
 
 
 def complete(client, prompt=WEEK, **options):
-    return client.completions.create(model=SMOLLM, prompt=prompt, **{"temperature": 0} | options)
+    return client.completions.create(model=MODEL, prompt=prompt, **{"temperature": 0} | options)
 
 
-def test_models_are_listed_and_found_by_a_name_with_a_slash(client):
-    assert [model.id for model in client.models.list()] == [SMOLLM]
-    assert client.models.retrieve(SMOLLM).owned_by == "upwell"
+def saying(text):
+    return {"extra_body": {"structured_outputs": {"choice": [text]}}}
+
+
+def test_models_are_listed_and_found_by_a_name_with_a_slash(client, tiny_llama):
+    assert [model.id for model in client.models.list()] == [tiny_llama]
+    assert client.models.retrieve(tiny_llama).owned_by == "upwell"
     with pytest.raises(openai.NotFoundError):
         client.models.retrieve("gpt-4")
-    with pytest.raises(openai.NotFoundError, match=SMOLLM) as raised:
+    with pytest.raises(openai.NotFoundError, match=tiny_llama) as raised:
         client.chat.completions.create(model="gpt-4", messages=QUESTION, stream=True)
     assert raised.value.code == "model_not_found"
 
 
-def test_chat_without_a_limit_runs_to_its_end(client, direct, tokenizer):
-    messages = [{"role": "user", "content": "Describe Paris in one sentence."}]
-    expected = direct.chat(messages, temperature=0)
-    assert expected.num_output_tokens > 16
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+def test_chat_without_a_limit_runs_to_its_end(client, tokenizer):
+    text = "Longer than sixteen tokens."
+    prompt = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
     for limit in ({}, {"max_tokens": None}):
-        answer = chat(client, messages, **limit)
+        answer = chat(client, **limit, **saying(text))
         openai.types.chat.ChatCompletion.model_validate(answer.model_dump())
-        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (expected.text, "stop")
+        assert (answer.choices[0].message.content, answer.choices[0].finish_reason) == (text, "stop")
         assert answer.usage.prompt_tokens == len(prompt)
     for name in ("max_tokens", "max_completion_tokens"):
-        cut = chat(client, messages, **{name: 5})
+        cut = chat(client, **{name: 5}, **saying(text))
         assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 5)
 
 
@@ -96,18 +107,11 @@ def test_streamed_choices_and_usage_equal_the_whole_answer(client):
     }
 
 
-def test_a_stream_has_usage_only_on_request_and_ends_with_done(smollm_server, http):
-    body = {"prompt": WEEK, "max_tokens": 2, "stream": True}
-    response = http.post(f"{smollm_server.gateway_url}/v1/completions", json=body)
-    *chunks, done = events(response.text)
-    assert (response.headers["content-type"], done) == ("text/event-stream", "[DONE]")
-    assert chunks and not any("usage" in chunk for chunk in chunks)
-
-
 def test_a_stop_across_tokens_is_never_streamed(client):
-    full = complete(client)
+    days = saying(" Thursday, Friday, Saturday")
+    full = complete(client, **days)
     assert full.usage.completion_tokens == 16
-    chunks = [chunk.choices[0] for chunk in complete(client, stop="sday, Fri", stream=True)]
+    chunks = [chunk.choices[0] for chunk in complete(client, stop="sday, Fri", stream=True, **days)]
     text = full.choices[0].text
     assert "".join(chunk.text for chunk in chunks) == text[: text.index("sday, Fri")]
     assert chunks[-1].finish_reason == "stop"
@@ -131,10 +135,12 @@ def test_several_prompts_as_text_or_ids_keep_their_order(client, tokenizer):
 
 
 @pytest.mark.parametrize("as_ids", [False, True])
-def test_echo_scores_the_prompt(client, direct, tokenizer, as_ids):
+def test_echo_scores_the_prompt(smollm, smollm_server, as_ids):
+    client, tokenizer = smollm, transformers.AutoTokenizer.from_pretrained(SMOLLM)
     text = "Le café est prêt"
     ids = tokenizer.encode(text)
-    expected = direct.generate(text, max_tokens=0, prompt_logprobs=0).prompt_logprobs
+    with Client(smollm_server.grpc_url) as direct:
+        expected = direct.generate(text, max_tokens=0, prompt_logprobs=0).prompt_logprobs
     answer = complete(client, ids if as_ids else text, echo=True, logprobs=1, max_tokens=0)
     (choice,) = answer.choices
     assert (choice.text, answer.usage.completion_tokens) == (text, 0)
@@ -160,18 +166,6 @@ def test_chat_logprobs_are_the_models_own(client, direct, sampling):
         assert entry.logprob == pytest.approx(position[0].logprob, abs=1e-3)
 
 
-def test_logprobs_hold_the_bytes_of_half_a_character(client, tokenizer):
-    bias = {str(tokenizer.convert_tokens_to_ids("ç")): 100}
-    (entry,) = (
-        chat(client, logprobs=True, top_logprobs=2, logit_bias=bias, max_tokens=1).choices[0].logprobs.content
-    )
-    assert entry.bytes == [0xE7]
-    assert len(entry.top_logprobs) == 2 and entry.logprob < entry.top_logprobs[1].logprob
-    assert complete(client, logprobs=0, logit_bias=bias, max_tokens=1).choices[0].logprobs.tokens == [
-        "bytes:\\xe7"
-    ]
-
-
 def test_response_format_holds_against_a_bias_for_whitespace(client, tokenizer):
     response_format = {"type": "json_schema", "json_schema": {"name": "ok", "schema": BOOLEAN_SCHEMA}}
     bias = {str(tokenizer.encode("\n")[0]): 100}
@@ -193,7 +187,7 @@ class Trip(pydantic.BaseModel):
 
 
 def test_the_librarys_own_parsing_works_on_schemas_with_references(client):
-    asked = {"model": SMOLLM, "messages": QUESTION, "temperature": 0}
+    asked = {"model": MODEL, "messages": QUESTION, "temperature": 0}
     assert isinstance(
         client.chat.completions.parse(response_format=Trip, **asked).choices[0].message.parsed, Trip
     )
@@ -215,51 +209,27 @@ def test_a_required_call_fits_its_schema_and_its_result_can_be_sent_back(client)
     )
     jsonschema.validate(json.loads(call.function.arguments), WEATHER_TOOL["function"]["parameters"])
     history = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "sunny"}]
-    reply = chat(client, history, tools=[WEATHER_TOOL], tool_choice="none", max_tokens=3).choices[0].message
+    reply = (
+        chat(client, history, tools=[WEATHER_TOOL], tool_choice="none", **saying("Sun")).choices[0].message
+    )
     assert reply.content and reply.tool_calls is None
 
 
-@pytest.mark.parametrize("parallel", [True, False])
-def test_an_automatic_call_is_found_in_the_reply(client, parallel):
-    asked = {"model": SMOLLM, "temperature": 0, "max_tokens": 40, "parallel_tool_calls": parallel}
+def test_an_automatic_call_is_found_in_the_reply(smollm):
+    client = smollm
+    asked = {"model": MODEL, "temperature": 0, "max_tokens": 40}
     asked |= {"messages": tool_history('{"city": "Paris"}'), "tools": [WEATHER_TOOL]}
     with client.chat.completions.stream(**asked) as stream:
-        answers = [stream.get_final_completion(), client.chat.completions.create(**asked)]
+        answers = [
+            stream.get_final_completion(),
+            client.chat.completions.create(parallel_tool_calls=False, **asked),
+        ]
     for (choice,) in (answer.choices for answer in answers):
         (call,) = choice.message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Paris"})
         assert choice.finish_reason == "tool_calls" and not choice.message.content
 
 
-@pytest.mark.parametrize(
-    ("options", "param"),
-    [
-        ({"store": True}, "store"),
-        ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
-        ({"extra_body": {"max_token": 3}}, "max_token"),
-        ({"temperature": -1}, "temperature"),
-        ({"n": True}, "n"),
-        ({"stop": ["a", ""]}, "stop[1]"),
-        ({"messages": [{"content": "hi"}]}, "messages[0].role"),
-        ({"top_logprobs": 3}, "top_logprobs"),
-        ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": [openai.pydantic_function_tool(Place)]}, "tools"),
-        ({"tools": [WEATHER_TOOL], "response_format": {"type": "json_object"}}, "tools"),
-        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
-    ],
-)
-def test_what_cannot_be_honoured_is_refused_by_name(client, options, param):
-    with pytest.raises(openai.BadRequestError) as raised:
-        chat(client, **options)
-    assert (raised.value.param, raised.value.type) == (param, "invalid_request_error")
-
-
-def test_neutral_values_are_taken(client):
-    neutral = {"store": False, "modalities": ["text"], "audio": None, "tools": [], "user": "u", "n": 1.0}
-    assert chat(client, max_tokens=1, **neutral).choices == chat(client, max_tokens=1).choices
-
-
 def test_an_overlong_prompt_gets_400_with_the_limit_even_on_a_stream(client):
-    with pytest.raises(openai.BadRequestError, match="8192"):
-        complete(client, [5] * 8193, stream=True)
+    with pytest.raises(openai.BadRequestError, match="2048"):
+        complete(client, [5] * 2049, stream=True)

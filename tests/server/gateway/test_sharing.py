@@ -55,7 +55,9 @@ def test_every_generation_names_its_tenant_and_no_caller_can(tiny_server, monkey
     with redis_server() as redis:
         asyncio.run(run(redis))
     tenant = hashlib.sha256(key.encode()).hexdigest() if key else "anonymous"
-    assert [(each["tenant"], each["global_priority"]) for each in sent] == [(tenant, is_global)] * 7
+    assert [(each["tenant"], each.get("global_priority", False)) for each in sent] == [
+        (tenant, is_global)
+    ] * 7
 
 
 @pytest.mark.parametrize(

@@ -12,33 +12,33 @@ from prometheus_client import REGISTRY
 from tests.server.gateway.support import (
     ALICE,
     BOB,
+    QUESTION,
     SMALL,
+    WEATHER_TOOL,
     bearer,
     events,
     gateway,
     gateway_metric,
+    nowhere,
     openai_client,
 )
-from tests.support.checkpoints import SMOLLM
 from tests.support.redis_server import redis_server
-from tests.support.serving import UPWELL, free_ports, serve, wait_for
+from tests.support.serving import UPWELL, serve, wait_for
+from upwell_engine import SamplingParams
+from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import InvalidArgument
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.request import ApiRequest
 from upwell_server.gateway import cache
 from upwell_server.gateway.cache import MemoryStore, cache_key
 from upwell_server.gateway.http.server import exposure_warning
 from upwell_server.gateway.keys import Keys
 
 
-def nowhere():
-    return f"grpc://127.0.0.1:{free_ports(1)[0]}"
-
-
 @pytest.fixture(scope="module")
-def keyed(tmp_path_factory, small_server, smollm_server):
+def keyed(tmp_path_factory, small_server, tiny_server):
     keys = tmp_path_factory.mktemp("keys") / "keys.txt"
     keys.write_text(f"# Bob\n{BOB}\n")
-    urls = [f"--url={url}" for url in (nowhere(), small_server.grpc_url, smollm_server.http_url)]
+    urls = [f"--url={url}" for url in (nowhere(), small_server.grpc_url, tiny_server.http_url)]
     with gateway(*urls, "--api-key-file", keys, "--cache-ttl", 600, env={"UPWELL_API_KEY": ALICE}) as running:
         yield running
 
@@ -62,14 +62,15 @@ def test_a_key_is_required_everywhere_but_on_probes(keyed, http):
     assert "sk-" not in keyed.log() + http.get(f"{keyed.url}/metrics").text
 
 
-def test_each_model_is_answered_by_its_own_server_beside_a_dead_one(keyed):
+def test_each_model_is_answered_by_its_own_server_beside_a_dead_one(keyed, tiny_llama):
     for key in (ALICE, BOB):
         client = openai_client(keyed.url, key)
-        assert [model.id for model in client.models.list()] == [SMALL, SMOLLM]
-    answers = [
-        client.completions.create(model=name, prompt="Monday", max_tokens=1) for name in (SMALL, SMOLLM)
-    ]
-    assert [answer.usage.prompt_tokens for answer in answers] == [6, 1]
+        assert [model.id for model in client.models.list()] == [SMALL, tiny_llama]
+    # Only the first has room for it.
+    asked = {"prompt": "a" * 2100, "max_tokens": 1}
+    assert client.completions.create(model=SMALL, **asked).usage.prompt_tokens == 2100
+    with pytest.raises(openai.BadRequestError, match="2048"):
+        client.completions.create(model=tiny_llama, **asked)
 
 
 def test_one_key_cannot_reach_anothers_conversation(keyed, http):
@@ -98,21 +99,17 @@ def test_only_a_repeat_of_a_repeatable_request_by_the_same_key_is_a_hit(keyed, h
 
 
 def test_the_cache_key_holds_the_variant_the_model_its_revision_and_the_order_of_a_schema():
-    request = GenerationRequest(
-        model="m", caller="", prompt="a", sampling={"seed": 1, "json": {"a": 1, "b": 2}}
-    )
-    info = {"model": "m", "revision": "1"}
-    changes = [
-        {"prompt": "b"},
-        {"tools": [{}]},
-        {"messages": [{}]},
-        {"sampling": {"seed": 1, "json": {"b": 2, "a": 1}}},
-    ]
+    def params(**schema):
+        return SamplingParams(seed=1, structured_outputs={"json": schema})
+
+    request, info = ApiRequest("a", params(a=1, b=2)), {"model": "m", "revision": "1"}
+    chats = [(QUESTION,), (QUESTION, [WEATHER_TOOL]), (QUESTION, [], "auto"), (QUESTION, [], "auto", False)]
+    changes = [{"prompt": "b"}, {"params": params(b=2, a=1)}, *({"prompt": Chat(*each)} for each in chats)]
     keys = [cache_key(dataclasses.replace(request, **change), "a", info) for change in changes]
     keys += [cache_key(request, "a", info | change) for change in ({}, {"model": "n"}, {"revision": "2"})]
     keys += [cache_key(request, "b", info)]
     assert len(set(keys)) == len(keys)
-    request.sampling |= {"tenant": "other", "global_priority": True}
+    request.params = dataclasses.replace(request.params, tenant="other", global_priority=True)
     assert cache_key(request, "b", info) == keys[-1]
 
 
@@ -210,6 +207,7 @@ def test_serve_refuses_a_missing_key_file_before_it_loads_anything(tmp_path):
     assert done.returncode and done.stderr.startswith("upwell: cannot read the key file")
 
 
+@pytest.mark.slow
 def test_serve_passes_on_its_settings_with_no_secret_on_a_command_line(tiny_llama, tmp_path, http):
     (tmp_path / "keys").write_text(BOB)
     with redis_server(password="hunter2") as redis:

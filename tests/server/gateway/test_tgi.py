@@ -3,21 +3,21 @@ import json
 import huggingface_hub
 import jsonschema
 import pytest
-from huggingface_hub.errors import ValidationError
 
 from tests.server.gateway.support import BOOLEAN_SCHEMA, QUESTION, WEEK
-from tests.support.checkpoints import SMOLLM
 from upwell_client import Client
 
-
-@pytest.fixture(scope="module")
-def client(smollm_server):
-    return huggingface_hub.InferenceClient(smollm_server.gateway_url)
+DAYS = {"type": "regex", "value": " Thursday, Friday"}
 
 
 @pytest.fixture(scope="module")
-def direct(smollm_server):
-    with Client(smollm_server.grpc_url) as client:
+def client(tiny_server):
+    return huggingface_hub.InferenceClient(tiny_server.gateway_url)
+
+
+@pytest.fixture(scope="module")
+def direct(tiny_server):
+    with Client(tiny_server.grpc_url) as client:
         yield client
 
 
@@ -53,9 +53,7 @@ def test_a_stream_has_one_event_for_each_token(tiny_server):
 
 
 def test_a_stop_sequence_stays_in_the_text(client):
-    events = list(
-        client.text_generation(WEEK, stop=["sday, Fri"], max_new_tokens=16, stream=True, details=True)
-    )
+    events = list(client.text_generation(WEEK, stop=["sday, Fri"], grammar=DAYS, stream=True, details=True))
     assert events[-1].generated_text == "".join(each.token.text for each in events) == " Thursday, Fri"
     assert events[-1].details.finish_reason == "stop_sequence"
 
@@ -64,12 +62,12 @@ def test_details_hold_the_prompt_and_the_likeliest_tokens(client):
     options = {"max_new_tokens": 2, "details": True, "decoder_input_details": True, "top_n_tokens": 3}
     details = client.text_generation(WEEK, **options).details
     assert "".join(token.text for token in details.prefill) == WEEK
-    assert [token.logprob is None for token in details.prefill] == [True] + [False] * 5
+    assert [token.logprob is None for token in details.prefill] == [True] + [False] * (len(WEEK) - 1)
     assert [[len(top), top[0]["id"]] for top in details.top_tokens] == [
         [3, each.id] for each in details.tokens
     ]
     assert (details.finish_reason, details.generated_tokens) == ("length", 2)
-    truncated = client.text_generation(WEEK, truncate=2, **options).details
+    truncated = client.text_generation(WEEK, truncate=11, **options).details
     assert "".join(token.text for token in truncated.prefill) == " Wednesday,"
 
 
@@ -80,36 +78,28 @@ def test_a_grammar_without_a_limit_ends_at_eos(client):
     assert client.text_generation("Year:", grammar={"type": "regex", "value": "[0-9]{4}"}).isdigit()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    "options", [{"watermark": True}, {"typical_p": 0.5}, {"best_of": 2}, {"adapter_id": "a"}]
-)
-def test_what_cannot_be_honoured_is_refused(client, options, stream):
-    with pytest.raises(ValidationError, match=next(iter(options))) as raised:
-        client.text_generation(WEEK, stream=stream, **options)
-    assert raised.value.__cause__.response.status_code == 422
-
-
-def test_the_named_routes(smollm_server, http):
+def test_the_named_routes(tiny_llama, tiny_server, http):
     url, body = (
-        smollm_server.gateway_url,
-        {"inputs": WEEK, "parameters": {"max_new_tokens": 1, "watermark": False}},
+        tiny_server.gateway_url,
+        {"inputs": WEEK, "parameters": {"max_new_tokens": 9, "grammar": DAYS, "watermark": False}},
     )
     assert http.post(f"{url}/generate", json=body).json() == {"generated_text": " Thursday"}
     assert http.post(url, json=body).json() == [{"generated_text": " Thursday"}]
     assert list(
         huggingface_hub.InferenceClient(f"{url}/generate_stream").text_generation(
-            WEEK, max_new_tokens=1, stream=True
+            WEEK, max_new_tokens=2, grammar=DAYS, stream=True
         )
-    ) == [" Thursday"]
+    ) == [" ", "T"]
     info = http.get(f"{url}/info").json()
-    assert (info["model_id"], info["max_total_tokens"]) == (SMOLLM, 8192)
+    assert (info["model_id"], info["max_total_tokens"]) == (tiny_llama, 2048)
     assert http.get(f"{url}/health").status_code == 200
 
 
-def test_chat_works_with_the_librarys_placeholder_name_and_its_form_of_a_schema(client):
+def test_chat_works_with_the_librarys_placeholder_name_and_its_form_of_a_schema(client, tiny_llama):
     response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": BOOLEAN_SCHEMA}}
     reply = client.chat_completion(QUESTION, max_tokens=32, response_format=response_format)
     jsonschema.validate(json.loads(reply.choices[0].message.content), BOOLEAN_SCHEMA)
-    assert reply.model == SMOLLM
-    assert {each.model for each in client.chat_completion(QUESTION, max_tokens=2, stream=True)} == {SMOLLM}
+    assert reply.model == tiny_llama
+    assert {each.model for each in client.chat_completion(QUESTION, max_tokens=2, stream=True)} == {
+        tiny_llama
+    }

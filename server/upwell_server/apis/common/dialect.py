@@ -1,20 +1,24 @@
-"""How each family of routes frames a stream and words a failure."""
+"""What an API dialect is: its routes, how it frames a stream and words a failure, and where its key is."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import importlib
+import pkgutil
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
 
 import msgspec
-from fastapi import APIRouter
 from pydantic import BaseModel
-from starlette.responses import Response
 
 from upwell_client.pacing import paced
 from upwell_server.apis.common.errors import HttpError
 
 EVENT_STREAM = "text/event-stream"
 JSON_LINES = "application/x-ndjson"
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+Events = AsyncGenerator[list[Any], None]
+"""Each list is sent in one piece."""
 
 encode = msgspec.json.Encoder().encode
 
@@ -22,13 +26,6 @@ encode = msgspec.json.Encoder().encode
 async def encode_each(items: Iterable[Any]) -> list[msgspec.Raw]:
     """For lists that grow with the request, and could hold up everyone if built and encoded in one go."""
     return [msgspec.Raw(encode(item)) async for item in paced(items)]
-
-
-class Json(Response):
-    media_type = "application/json"
-
-    def render(self, content: Any) -> bytes:
-        return encode(content)
 
 
 class PlainError(BaseModel):
@@ -39,47 +36,15 @@ class PlainError(BaseModel):
         return cls(error=failure.message)
 
 
-class TgiError(BaseModel):
-    error: str
-    error_type: str
-
-    @classmethod
-    def of(cls, failure: HttpError) -> "TgiError":
-        kinds = {401: "unauthorized", 429: "overloaded", 503: "unhealthy"}
-        kind = kinds.get(failure.status, "validation" if failure.status < 500 else "generation")
-        return cls(error=failure.message, error_type=kind)
+def server_sent_event(value: Any) -> bytes:
+    return b"data: %b\n\n" % on_one_line(encode(value))
 
 
-class OpenAIErrorDetail(BaseModel):
-    message: str
-    type: str
-    param: str | None
-    code: str | None
+def json_line(value: Any) -> bytes:
+    return on_one_line(encode(value)) + b"\n"
 
 
-class OpenAIError(BaseModel):
-    error: OpenAIErrorDetail
-
-    @classmethod
-    def of(cls, failure: HttpError) -> "OpenAIError":
-        status = failure.status
-        usual = "invalid_request_error" if status < 500 else "server_error"
-        kind = "rate_limit_error" if status == 429 else usual
-        code = failure.code or {401: "invalid_api_key", 429: "rate_limit_exceeded"}.get(status)
-        return cls(
-            error=OpenAIErrorDetail(message=failure.message, type=kind, param=failure.field, code=code)
-        )
-
-
-def _event(value: Any) -> bytes:
-    return b"data: %b\n\n" % _on_one_line(encode(value))
-
-
-def _line(value: Any) -> bytes:
-    return _on_one_line(encode(value)) + b"\n"
-
-
-def _on_one_line(json: bytes) -> bytes:
+def on_one_line(json: bytes) -> bytes:
     if not json.isascii():
         # JSON leaves these as they are, but Python's clients end a line at each.
         for character in "\x85\u2028\u2029":
@@ -87,38 +52,51 @@ def _on_one_line(json: bytes) -> bytes:
     return json
 
 
+class Stream(NamedTuple):
+    """A streamed answer. `events` reads `source`, and both are closed however the response ends."""
+
+    source: AsyncGenerator[Any, None]
+    events: Events
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Any]]
+    """Takes a `Service`, then a `body` or the path's parameters. Returns JSON data or a `Stream`."""
+    may_stream: bool = False
+    status: int = 200
+    media_type: str | None = None
+    """Of an answer that is neither JSON nor a stream."""
+
+
 @dataclass(frozen=True)
 class Dialect:
     name: str
-    error: type[PlainError | TgiError | OpenAIError]
-    stream_type: str = EVENT_STREAM
-    frame: Callable[[Any], bytes] = _event
+    routes: Sequence[Route] = ()
+    other_paths: Sequence[str] = ()
+    """Patterns of further paths whose failures it words."""
+    error: Any = PlainError
+    """A model with the class method `of`."""
     statuses: Mapping[int, int] = field(default_factory=dict)
-
-    def router(self, prefix: str = "") -> APIRouter:
-        failure = {"model": self.error, "description": "The request was refused, or failed."}
-        return APIRouter(prefix=prefix, tags=[self.name], responses={"4XX": failure, "5XX": failure})
-
-    @property
-    def may_stream(self) -> dict[int | str, dict[str, Any]]:
-        """The `responses` of a route that streams on request."""
-        return {200: {"content": {self.stream_type: {}}}}
-
-    def error_response(self, failure: HttpError) -> Response:
-        status = self.statuses.get(failure.status, failure.status)
-        return Json(self.error.of(failure).model_dump(), status, _ERROR_HEADERS.get(status))
-
-    def error_event(self, failure: HttpError) -> bytes:
-        return self.frame(self.error.of(failure).model_dump())
+    stream_type: str = EVENT_STREAM
+    frame: Callable[[Any], bytes] = server_sent_event
+    key_header: str | None = None
+    """One that holds the bare API key, in lower case. `Authorization: Bearer` is always taken."""
 
 
-OPENAI = Dialect("OpenAI", OpenAIError)
-TGI = Dialect("TGI", TgiError, statuses={400: 422, 502: 424})
-OLLAMA = Dialect("Ollama", PlainError, JSON_LINES, _line)
-PLAIN = Dialect("Upwell", PlainError)
+PLAIN = Dialect("Upwell")
+
+
+@functools.cache
+def dialects() -> list[Dialect]:
+    """The `DIALECT` of each module in `upwell_server.apis`."""
+    apis = importlib.import_module(__name__.rsplit(".", 2)[0])
+    names = [each.name for each in pkgutil.iter_modules(apis.__path__) if each.name != "common"]
+    return [importlib.import_module(f"{apis.__name__}.{name}").DIALECT for name in names]
 
 
 def dialect_of(path: str) -> Dialect:
-    if path in ("/", "/generate", "/generate_stream", "/info", "/health"):
-        return TGI
-    return OPENAI if path.startswith("/v1/") else OLLAMA if path.startswith("/api/") else PLAIN
+    exact = (each for each in dialects() for route in each.routes if route.path == path)
+    near = (each for each in dialects() for pattern in each.other_paths if fnmatchcase(path, pattern))
+    return next(exact, None) or next(near, PLAIN)

@@ -2,25 +2,31 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from fastapi.exceptions import RequestValidationError
+import msgspec
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     WithJsonSchema,
+    create_model,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
 
-from upwell_engine.request import MAX_CHOICES, MAX_LOGPROBS, MAX_PHRASE_LENGTH
+from upwell_engine.request import SamplingParams
 from upwell_server.apis.common.errors import HttpError, invalid
 
-LARGEST_COUNT = 2**31 - 1
+MAX_NESTING = 64
+PARAMETERS = SamplingParams.schema()
+LARGEST_COUNT = PARAMETERS["max_tokens"]["maximum"]
+_CONSTRAINTS = {"minimum": "ge", "exclusiveMinimum": "gt", "maximum": "le", "minLength": "min_length"}
+_CONSTRAINTS |= dict.fromkeys(["maxLength", "maxItems", "maxProperties"], "max_length")
 
 
 def _whole(value: Any) -> Any:
@@ -37,20 +43,33 @@ Whole = BeforeValidator(_whole)
 # A long list of bad items would otherwise cost an error each.
 FirstErrorOnly = Field(fail_fast=True)
 
-Count = Annotated[int, Field(ge=0, le=LARGEST_COUNT), Whole]
+
+def _annotation(schema: Mapping[str, Any]) -> Any:
+    """The pydantic type of a JSON Schema of the engine's."""
+    if "enum" in schema:
+        return Literal[*schema["enum"]]
+    limits = {_CONSTRAINTS[key]: value for key, value in schema.items() if key in _CONSTRAINTS}
+    if limits.get("le", 0) > 2**53:
+        # FastAPI makes every bound a float, which would round this one up.
+        limits["lt"] = limits.pop("le") + 1
+    kind: Any = {"integer": int, "number": float, "string": str, "boolean": bool}.get(schema["type"], Any)
+    if schema["type"] == "array":
+        item = _annotation(schema["items"])
+        many: Any = Annotated[list[item], Field(**limits)]  # type: ignore[valid-type]
+        return item | many if schema["items"]["type"] == "string" else many
+    if schema["type"] == "object":
+        key = Annotated[str, Field(pattern=schema["propertyNames"]["pattern"])]
+        kind = dict[key, _annotation(schema["additionalProperties"])]  # type: ignore[misc]
+        limits |= {"fail_fast": True, "json_schema_extra": {"additionalProperties": False}}
+    return Annotated[kind, Field(**limits), Whole] if kind is int else Annotated[kind, Field(**limits)]
+
+
+Count: Any = _annotation(PARAMETERS["max_tokens"])
+ChoiceCount: Any = _annotation(PARAMETERS["n"])
+LogprobCount: Any = _annotation(PARAMETERS["logprobs"])
 PositiveCount = Annotated[int, Field(ge=1, le=LARGEST_COUNT), Whole]
-ChoiceCount = Annotated[int, Field(ge=1, le=MAX_CHOICES), Whole]
-LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), Whole]
-TopK = Annotated[int, Field(ge=-1, le=LARGEST_COUNT), Whole]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), Whole]
-Temperature = Annotated[float, Field(ge=0, le=1000)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
-Phrase = Annotated[str, Field(min_length=1, max_length=MAX_PHRASE_LENGTH)]
-Phrases = Annotated[list[Phrase], Field(max_length=64)]
 Texts = Annotated[list[Text], Field(min_length=1, max_length=2048)]
 TokenIds = Annotated[
     list[Annotated[int, Field(ge=0, le=LARGEST_COUNT)]],
@@ -100,6 +119,23 @@ class Body(BaseModel):
         return {name: value for name, field in sources.items() if (value := getattr(self, field)) is not None}
 
 
+def sampling_body(*names: str, **renamed: str) -> Any:
+    """A base class with these sampling parameters as fields. A keyword gives one the dialect's own name."""
+    sources = {name: name for name in names} | renamed
+    members: dict[str, Any] = {}
+    for name, own in sources.items():
+        schema = dict(PARAMETERS[name])
+        if name == "top_p":  # See `sampling_params`.
+            schema["minimum"] = schema.pop("exclusiveMinimum")
+        members[own] = _annotation(schema) | None, Field(None, description=schema.get("description"))
+
+    class SamplingBody(Body):
+        def sampling(self) -> dict[str, Any]:
+            return self.given(**sources)
+
+    return create_model("Sampling", __base__=SamplingBody, **members)
+
+
 def _described(**required: JsonObject) -> WithJsonSchema:
     """Publishes what the chat model requires of an object. It does the checking, with clearer errors."""
     return WithJsonSchema({"type": "object", "properties": required, "required": [*required]})
@@ -128,32 +164,64 @@ class ChatMessage(Body):
 ChatMessages = Annotated[list[ChatMessage], Field(max_length=16384, fail_fast=True)]
 
 
-def as_dicts(messages: list[ChatMessage]) -> list[JsonObject]:
-    return [message.model_dump(exclude_none=True) for message in messages]
+class Function(Body):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
 
 
-def with_exact_bounds(description: JsonObject) -> JsonObject:
-    """FastAPI makes every bound a float, and as such those of `Seed` are written too wide."""
-
-    def number(spelled: str) -> float:
-        return int(value) if (value := float(spelled)).is_integer() else value
-
-    return json.loads(json.dumps(description), parse_float=number)
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
 
 
-def explain(error: RequestValidationError) -> HttpError:
+Tools = Annotated[list[Tool], Field(max_length=128)]
+
+
+def as_dicts(objects: Sequence[Body] | None) -> list[JsonObject]:
+    return [each.model_dump(exclude_none=True) for each in objects or ()]
+
+
+def parse_json(text: bytes | str) -> Any:
+    """Raises ValueError for NaN, half a surrogate pair, a number out of range, or deep nesting."""
+    too_deep = ValueError(f"it nests more than {MAX_NESTING} deep")
+    try:
+        parsed = msgspec.json.decode(text)
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.DecodeError as error:
+        raise ValueError(str(error)) from None
+    level = [parsed]
+    for _ in range(MAX_NESTING + 1):
+        if {dict, list}.isdisjoint(map(type, level)):
+            return parsed
+        containers = [each for each in level if each and type(each) in (dict, list)]
+        level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
+    raise too_deep
+
+
+def validated(kind: Any, given: Any) -> Any:
+    """A `Body` that did not come over HTTP."""
+    try:
+        return kind.model_validate(parse_json(json.dumps(given)))
+    except ValidationError as error:
+        raise explain([each | {"loc": ("body", *each["loc"])} for each in error.errors()], given) from None
+    except (ValueError, RecursionError) as error:
+        raise HttpError(400, f"the body cannot be read as JSON: {error}") from None
+
+
+def explain(errors: Sequence[Mapping[str, Any]], body: Any) -> HttpError:
     """Of a union's complaints, the one from the member that came nearest. It never quotes a value."""
 
     def nearness(each: Mapping[str, Any]) -> tuple[bool, int, bool, list[int]]:
         # A list is found too long only once its items have fitted.
-        path, kind = _path(each, error.body), each["type"]
+        path, kind = _path(each, body), each["type"]
         indices = [part for part in path if isinstance(part, int)]
         return kind == "too_long", len(path), not kind.endswith("_type"), indices
 
-    nearest = max(error.errors(), key=nearness)
-    field = "".join(
-        f"[{part}]" if isinstance(part, int) else f".{part}" for part in _path(nearest, error.body)
-    )
+    nearest = max(errors, key=nearness)
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in _path(nearest, body))
     problem = nearest["msg"]
     if nearest["type"] != "unsupported":
         problem = (

@@ -7,6 +7,14 @@ import msgspec
 from upwell_client import Logprob
 from upwell_client.results import Position
 from upwell_server.apis.common.dialect import encode, encode_each
+from upwell_server.apis.common.errors import invalid
+
+
+def requested(logprobs: bool | None, top: int | None) -> dict[str, int]:
+    """The sampling parameter that a body's `logprobs` and `top_logprobs` stand for."""
+    if top and not logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    return {"logprobs": top or 0} if logprobs else {}
 
 
 def likeliest(position: Position, count: int) -> list[Logprob]:

@@ -1,35 +1,39 @@
 """/v1/completions."""
 
+import asyncio
 import codecs
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 from pydantic import Field
-from starlette.responses import Response
 
 from upwell_client import Choice, Completion, Logprob
 from upwell_client.pacing import paced
 from upwell_client.results import Position
+from upwell_engine.request import SamplingParams
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import OPENAI, Json, encode
+from upwell_server.apis.common.dialect import (
+    Events,
+    Stream,
+    encode,
+)
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject, Only, TokenIds
 from upwell_server.apis.common.logprobs import likeliest
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.request import ApiRequest, sampling_params
+from upwell_server.apis.common.service import CHARACTERS_PER_TOKEN, Chunks, Service
 from upwell_server.apis.openai.shared import Envelope, GenerationBody
-from upwell_server.gateway.fleet.splits import CHARACTERS_PER_TOKEN
-from upwell_server.gateway.http.streaming import Frames, Stream, merge
-from upwell_server.gateway.service import Caller, CurrentGateway, Gateway
 
 MAX_SEQUENCES = 256
 MAX_COPIED_MB = 16
 DEFAULT_MAX_TOKENS = 16
+SHARE_OF_BATCH = 7 / 8
+"""What one body's prompts may hold at once, so that the same key's next request finds a place."""
 
 Several = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
-
-router = OPENAI.router()
 
 
 class CompletionBody(GenerationBody):
@@ -55,53 +59,50 @@ class Echo(NamedTuple):
     """In tokens. Roughly, for a text that is not scored."""
 
 
-@router.post("/v1/completions", responses=OPENAI.may_stream)
-async def completion(body: CompletionBody, gateway: CurrentGateway, caller: Caller) -> Response:
-    prompts, n = body.prompts(), body.n or 1
+async def completion(service: Service, body: CompletionBody) -> Any:
+    if body.max_tokens == 0 and not body.echo:
+        raise invalid("max_tokens", "must be at least 1, unless echo is true")
+    sampling = body.sampling() | body.given("max_tokens", "logprobs")
+    if body.echo and (body.logprobs is not None or body.max_tokens == 0):
+        sampling["prompt_logprobs"] = body.logprobs or 0
+    params = sampling_params(sampling, DEFAULT_MAX_TOKENS)
+    prompts, n = body.prompts(), params.n
     if len(prompts) * n > MAX_SEQUENCES:
         raise invalid("n", f"times the number of prompts may be at most {MAX_SEQUENCES}")
     if body.best_of not in (None, 1, n):
         raise invalid("best_of", "is not supported, and may only be 1 or n")
-    if body.max_tokens == 0 and not body.echo:
-        raise invalid("max_tokens", "must be at least 1, unless echo is true")
-    sampling = {"max_tokens": DEFAULT_MAX_TOKENS} | body.sampling() | body.given("max_tokens", "logprobs")
-    if body.echo and (body.logprobs is not None or body.max_tokens == 0):
-        sampling["prompt_logprobs"] = body.logprobs or 0
     if len(prompts) > 1 and len(prompts) * len(encode(sampling)) > MAX_COPIED_MB * 2**20:
         limit = f"the size of the other parameters may be at most {MAX_COPIED_MB} MiB"
         raise invalid("prompt", f"has too many items: their number times {limit}")
     requests = [
-        GenerationRequest(
-            model=body.model,
-            caller=caller,
-            user=body.user,
-            prompt=prompt,
-            sampling=sampling,
-            stream=bool(body.stream),
-        )
-        for prompt in prompts
+        ApiRequest(each, params, model=body.model, user=body.user, stream=bool(body.stream))
+        for each in prompts
     ]
     echoes = [
-        await _echo(gateway, each, body.logprobs is not None) if body.echo else None for each in requests
+        await _echo(service, each, body.logprobs is not None) if body.echo else None for each in requests
     ]
-    info = await gateway.fleet.describe(body.model)
-    most = _tokens_per_choice(body, sum(echo.length for echo in echoes if echo), info["max_answer_tokens"])
+    info = await service.describe(body.model)
+    echoed = sum(echo.length for echo in echoes if echo)
+    most = _tokens_per_choice(params, len(prompts), echoed, info["max_answer_tokens"])
+    if params.max_tokens is None or params.max_tokens > most:
+        params = replace(params, max_tokens=most)
     for request in requests:
-        request.sampling["max_tokens"] = min(sampling["max_tokens"], most)
+        request.params = params
     envelope = Envelope(body, info["model"], "cmpl-", "text_completion")
     writers = [PromptWriter(envelope, index * n, body.logprobs, echo) for index, echo in enumerate(echoes)]
-    chunks = merge([gateway.generate(request) for request in requests])
+    at_once = max(1, int(info["max_num_seqs"] * SHARE_OF_BATCH) // max(n, params.num_beams))
+    chunks = merge([service.generate(request) for request in requests], at_once)
     if body.stream:
-        return Stream(OPENAI, chunks, _frames(chunks, writers, envelope))
+        return Stream(chunks, _events(chunks, writers, envelope))
     async with aclosing(chunks):
         choices = [choice async for index, chunk in chunks for choice in await writers[index].write(chunk)]
-    return Json(envelope.whole(sorted(choices, key=lambda choice: choice["index"])))
+    return envelope.whole(sorted(choices, key=lambda choice: choice["index"]))
 
 
-def _tokens_per_choice(body: CompletionBody, echoed: int, limit: int) -> int:
+def _tokens_per_choice(params: SamplingParams, prompts: int, echoed: int, limit: int) -> int:
     """The engine bounds each prompt's answer. Here they add up, and each choice repeats its prompt."""
-    prompts, copies = len(body.prompts()), (body.n or 1) * (1 + (body.logprobs or 0))
-    fewest = 0 if body.max_tokens == 0 else body.min_tokens or 1
+    copies = params.n * (1 + (params.logprobs or 0))
+    fewest = 0 if params.max_tokens == 0 else params.min_tokens or 1
     if (size := (echoed + prompts * fewest) * copies) > limit:
         raise HttpError(
             400,
@@ -111,14 +112,13 @@ def _tokens_per_choice(body: CompletionBody, echoed: int, limit: int) -> int:
     return (limit // copies - echoed) // prompts
 
 
-async def _echo(gateway: Gateway, request: GenerationRequest, with_tokens: bool) -> Echo:
-    backend = await gateway.fleet.pick(request)
-    prompt = request.prompt or ""
-    text = prompt if isinstance(prompt, str) else await backend.detokenize(prompt)
+async def _echo(service: Service, request: ApiRequest, with_tokens: bool) -> Echo:
+    prompt: Any = request.prompt
+    text = prompt if isinstance(prompt, str) else await service.detokenize(request, prompt)
     if not with_tokens:
         return Echo(text, "", len(text) // CHARACTERS_PER_TOKEN if isinstance(prompt, str) else len(prompt))
-    ids = await backend.tokenize(prompt) if isinstance(prompt, str) else prompt
-    return Echo(text, await backend.detokenize(ids[:1]), len(ids))
+    ids = await service.tokenize(request, prompt) if isinstance(prompt, str) else prompt
+    return Echo(text, await service.detokenize(request, ids[:1]), len(ids))
 
 
 class Offsets:
@@ -181,9 +181,39 @@ def _spelling(token: Logprob) -> str:
     return token.text if is_whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
 
 
-async def _frames(
+async def _events(
     chunks: AsyncGenerator[tuple[int, Completion], None], writers: list[PromptWriter], envelope: Envelope
-) -> Frames:
+) -> Events:
     async for index, chunk in chunks:
-        yield b"".join(map(envelope.event, await writers[index].write(chunk)))
+        yield [*map(envelope.event, await writers[index].write(chunk))]
     yield envelope.last_events()
+
+
+async def merge(streams: Sequence[Chunks], at_once: int) -> AsyncGenerator[tuple[int, Completion], None]:
+    """Each chunk with its index. None comes until those that start have begun, so refusals come first."""
+    if len(streams) == 1:
+        async with aclosing(streams[0]) as only:
+            async for chunk in only:
+                yield 0, chunk
+        return
+    reads = {
+        asyncio.ensure_future(anext(stream, None)): index for index, stream in enumerate(streams[:at_once])
+    }
+    waiting = iter(range(at_once, len(streams)))
+    try:
+        await asyncio.gather(*reads)
+        while reads:
+            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            for read in sorted(done, key=reads.__getitem__):
+                index = reads.pop(read)
+                if (next_chunk := read.result()) is not None:
+                    reads[asyncio.ensure_future(anext(streams[index], None))] = index
+                    yield index, next_chunk
+                elif index := next(waiting, 0):
+                    reads[asyncio.ensure_future(anext(streams[index], None))] = index
+    finally:
+        for read in reads:
+            read.cancel()
+        await asyncio.gather(*reads, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()

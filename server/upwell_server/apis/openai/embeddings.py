@@ -1,15 +1,13 @@
 """/v1/embeddings, on exported embedding models."""
 
-from typing import Literal
-
-from starlette.responses import Response
+from typing import Any, Literal
 
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import OPENAI, Json, encode_each
+from upwell_server.apis.common.dialect import (
+    encode_each,
+)
 from upwell_server.apis.common.errors import invalid
-from upwell_server.gateway.service import CurrentGateway
-
-router = OPENAI.router()
+from upwell_server.apis.common.service import Service
 
 
 class EmbeddingBody(fields.Body):
@@ -20,22 +18,17 @@ class EmbeddingBody(fields.Body):
     user: str | None = None
 
 
-@router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingBody, gateway: CurrentGateway) -> Response:
-    result, model = await gateway.fleet.ask_exported(
-        body.model, "embed", lambda client, name: client.embed(name, body.input)
-    )
+async def embeddings(service: Service, body: EmbeddingBody) -> Any:
+    result, model = await service.embed(body.model, body.input)
     vectors, tokens = result.vectors.astype("<f4"), sum(result.num_input_tokens)
     if body.dimensions not in (None, vectors.shape[1]):
         raise invalid("dimensions", f"is not supported, and may only be the model's own {vectors.shape[1]}")
     is_packed = body.encoding_format == "base64"
     # Bytes are encoded as base64.
     spelled = await encode_each(row.tobytes() if is_packed else row.tolist() for row in vectors)
-    return Json(
-        {
-            "object": "list",
-            "model": body.model or model,
-            "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(spelled)],
-            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-        }
-    )
+    return {
+        "object": "list",
+        "model": body.model or model,
+        "data": [{"object": "embedding", "index": i, "embedding": row} for i, row in enumerate(spelled)],
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }

@@ -4,15 +4,16 @@ import secrets
 import time
 from typing import Annotated, Any, Literal
 
+import msgspec
 from pydantic import ConfigDict, Field
 
-from upwell_engine.request import MAX_BIASED_TOKENS, MAX_GRAMMAR_CHOICES
+from upwell_engine.request import MAX_GRAMMAR_CHOICES
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import OPENAI
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
+from upwell_server.apis.common.request import SCHEDULING
 
-DONE = b"data: [DONE]\n\n"
+DONE = msgspec.Raw(b"[DONE]")
 
 
 class StreamOptions(Body):
@@ -64,40 +65,18 @@ class StructuredOutputs(Body):
     ) = None
 
 
-LogitBias = Annotated[
-    dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], Annotated[float, Field(ge=-100, le=100)]],
-    Field(max_length=MAX_BIASED_TOKENS, fail_fast=True, json_schema_extra={"additionalProperties": False}),
-]
+# Each route has rules of its own for the first four.
+_APART = ("max_tokens", "logprobs", "prompt_logprobs", "structured_outputs", *SCHEDULING)
+_Parameters: Any = fields.sampling_body(*(name for name in fields.PARAMETERS if name not in _APART))
 
 
-class Sampling(Body):
-    """OpenAI's sampling fields, then vLLM's additions. Each has the engine's name and default."""
+class Sampling(_Parameters):
+    """The engine's parameters, whose names and defaults are OpenAI's and vLLM's."""
 
-    n: fields.ChoiceCount | None = None
-    temperature: fields.Temperature | None = None
-    top_p: fields.Share | None = None
-    presence_penalty: fields.Penalty | None = None
-    frequency_penalty: fields.Penalty | None = None
-    seed: fields.Seed | None = None
-    stop: fields.Phrase | fields.Phrases | None = None
-    logit_bias: LogitBias | None = None
-
-    top_k: fields.TopK | None = None
-    min_p: fields.Share | None = None
-    repetition_penalty: fields.RepetitionPenalty | None = None
-    min_tokens: fields.Count | None = None
-    ignore_eos: bool | None = None
-    stop_token_ids: Annotated[list[fields.Count], Field(max_length=256)] | None = None
-    bad_words: Annotated[list[fields.Phrase], Field(max_length=256)] | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
     structured_outputs: StructuredOutputs | None = None
-    num_beams: fields.ChoiceCount | None = None
-    length_penalty: Annotated[float, Field(ge=-10, le=10)] | None = None
-    priority: Annotated[int, Field(ge=-1000, le=1000), fields.Whole] | None = None
 
     def sampling(self) -> dict[str, Any]:
-        sampling = self.given(*Sampling.model_fields)
+        sampling = super().sampling()
         if grammar := self.structured_outputs:
             sampling["structured_outputs"] = grammar.given(
                 "json_object", "regex", "choice", json="definition"
@@ -139,8 +118,8 @@ class Envelope:
         }
         return self._head | {"choices": choices, "usage": usage}
 
-    def event(self, choice: JsonObject) -> bytes:
-        return OPENAI.frame(self._event_head | {"choices": [choice]})
+    def event(self, choice: JsonObject) -> JsonObject:
+        return self._event_head | {"choices": [choice]}
 
-    def last_events(self) -> bytes:
-        return OPENAI.frame(self.whole([])) + DONE if self._streams_usage else DONE
+    def last_events(self) -> list[Any]:
+        return [self.whole([]), DONE] if self._streams_usage else [DONE]

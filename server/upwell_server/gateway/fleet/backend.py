@@ -4,14 +4,11 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
-from typing import Any, Generic, Literal, TypeVar
-
-import numpy as np
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Generic, Literal, TypeVar
 
 from upwell_client import (
-    Completion,
     DeadlineExceeded,
     InvalidArgument,
     Unavailable,
@@ -19,23 +16,17 @@ from upwell_client import (
     UpwellError,
 )
 from upwell_client.errors import Overloaded, unreachable
-from upwell_client.watched import WatchedClient
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.service import Info
+from upwell_server.model_client import ModelClient, Task
 
 PROBE_SECONDS = 5.0
 CHECK_EVERY_SECONDS = 1.0
 REMEMBER_SECONDS = 5.0
 # A server that passes its checks, but fails this many requests in a row, is the last choice for this long.
 FAILURES_IN_A_ROW, LAST_CHOICE_SECONDS = 3, 5.0
-TEXT_SUFFIX = "_text"
 
-Info = dict[str, Any]
-"""The fields of `EngineInfo`."""
-Task = Literal["embed", "classify"]
 Health = Literal["ready", "restarting", "down"]
 Value = TypeVar("Value")
-
-_TASK_OF_OUTPUT: dict[str, Task] = {"embedding": "embed", "probabilities": "classify"}
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +62,11 @@ class Remembered(Generic[Value]):
 
 class Backend:
     def __init__(self, url: str) -> None:
-        self.client = WatchedClient(url)
+        self.client = ModelClient(url)
         self.llm: Remembered[Info | None] = Remembered(self._fetch_llm, None)
-        self.exported: Remembered[dict[str, Task]] = Remembered(self._fetch_exported, {})
+        self.exported: Remembered[dict[str, Task]] = Remembered(
+            lambda: self.client.text_models(PROBE_SECONDS), {}
+        )
         self.state: Remembered[Health] = Remembered(self._check, "ready")
         self.open_requests = 0
         self._failures, self._last_failure = 0, -math.inf
@@ -125,36 +118,6 @@ class Backend:
         except TimeoutError:
             raise unreachable(self.client.url, f"it was silent for {PROBE_SECONDS:g} s") from None
 
-    async def generate(self, request: GenerationRequest) -> AsyncGenerator[Completion, None]:
-        client, options = self.client, request.sampling
-        whole: Any
-        streamed: Any
-        given: Any
-        if request.messages is None:
-            whole, streamed, given = client.generate, client.stream, request.prompt
-        else:
-            whole, streamed, given = client.chat, client.stream_chat, request.messages
-            options = options | {"tools": request.tools, "session_id": request.session_id}
-        if request.stream:
-            async with aclosing(streamed(given, **options)) as chunks:
-                async for chunk in chunks:
-                    yield chunk
-        else:
-            yield await whole(given, **options)
-
-    async def tokenize(self, text: str) -> list[int]:
-        inputs = {"QUERY": np.array([[text]], object)}
-        outputs = await self.client.infer("preprocessing", inputs, outputs=["INPUT_ID"])
-        return list(outputs["INPUT_ID"][0].tolist())
-
-    async def detokenize(self, ids: list[int]) -> str:
-        inputs = {
-            "TOKENS_BATCH": np.array([[ids]], np.int32),
-            "SEQUENCE_LENGTH": np.array([[len(ids)]], np.int32),
-        }
-        outputs = await self.client.infer("postprocessing", inputs, outputs=["OUTPUT"])
-        return str(outputs["OUTPUT"].item().decode())
-
     async def health(self) -> Health:
         await self.state.refresh()
         return self.state.value
@@ -179,14 +142,3 @@ class Backend:
             if self.llm.value:
                 raise
             return None  # A server of exported models only.
-
-    async def _fetch_exported(self) -> dict[str, Task]:
-        tasks = {}
-        for name in await self.client.models(timeout=PROBE_SECONDS):
-            if name.endswith(TEXT_SUFFIX):
-                metadata = await self.client.metadata(name, timeout=PROBE_SECONDS)
-                if [tensor["name"] for tensor in metadata["inputs"]] == ["text"]:
-                    for tensor in metadata["outputs"]:
-                        if tensor["name"] in _TASK_OF_OUTPUT:
-                            tasks[name] = _TASK_OF_OUTPUT[tensor["name"]]
-        return tasks

@@ -9,7 +9,8 @@ import cachetools
 import msgspec
 
 from upwell_client import InvalidArgument, Unreachable, UpwellError
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_engine.chat.messages import Chat
+from upwell_server.apis.common.request import ApiRequest
 from upwell_server.gateway.fleet.backend import Backend
 
 MARKS_PER_REPLICA = 2**15
@@ -28,22 +29,22 @@ class Balancer:
         self._turns = itertools.count(1)
         self._last_turn: dict[Backend, int] = defaultdict(int)
 
-    def is_tied(self, request: GenerationRequest) -> bool:
+    def is_tied(self, request: ApiRequest) -> bool:
         """Whether it is a turn of a conversation that only one server remembers."""
         return request.session_id is not None and not self._shared_conversations
 
-    def usable(self, backends: Sequence[Backend], request: GenerationRequest) -> list[Backend]:
+    def usable(self, backends: Sequence[Backend], request: ApiRequest) -> list[Backend]:
         # A server keeps its conversations while its engine restarts.
         states = ("ready", "restarting") if self.is_tied(request) else ("ready",)
         return [each for each in backends if each.state.value in states]
 
-    def may_move(self, request: GenerationRequest, error: BaseException) -> bool:
+    def may_move(self, request: ApiRequest, error: BaseException) -> bool:
         """Whether a request that failed before its first token should be sent elsewhere."""
         if self.is_tied(request):
             return isinstance(error, Unreachable)
         return isinstance(error, UpwellError) and not isinstance(error, InvalidArgument)
 
-    def order(self, backends: Sequence[Backend], request: GenerationRequest) -> list[Backend]:
+    def order(self, backends: Sequence[Backend], request: ApiRequest) -> list[Backend]:
         """The best first. If none is healthy, all are tried: one may be back, or can say what is wrong."""
         backends = self.usable(backends, request) or list(backends)
         if len(backends) == 1:
@@ -65,16 +66,17 @@ class Balancer:
         return backends
 
 
-def _claim(backend: Backend, request: GenerationRequest) -> bytes:
+def _claim(backend: Backend, request: ApiRequest) -> bytes:
     """The same on every gateway."""
     return hashlib.sha256(f"{backend.client.url} {request.session_id}".encode()).digest()
 
 
-def _marks(request: GenerationRequest) -> list[int]:
+def _marks(request: ApiRequest) -> list[int]:
     """A hash of each of the prompt's beginnings."""
     if request.session_id is not None:
         return [hash(request.session_id)]
-    spelled = msgspec.json.encode([request.tools, request.messages, request.prompt])
+    prompt = request.prompt
+    spelled = msgspec.json.encode([prompt.tools, prompt.messages] if isinstance(prompt, Chat) else prompt)
     marks, mark = [], 0
     for start, end in itertools.pairwise(_CUTS):
         if end > len(spelled):

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple, TypeVar
 
 from upwell_client import AsyncClient, InvalidArgument, UpwellError
 from upwell_server.apis.common.errors import HttpError, invalid
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.request import ApiRequest
+from upwell_server.apis.common.service import Info
 from upwell_server.gateway import metrics
 from upwell_server.gateway.canary.rollout import Rollout
 from upwell_server.gateway.config import FleetConfig, Route
 from upwell_server.gateway.fleet import splits
-from upwell_server.gateway.fleet.backend import TEXT_SUFFIX, Backend, Info, Remembered, Task
+from upwell_server.gateway.fleet.backend import Backend, Remembered
 from upwell_server.gateway.fleet.balancer import Balancer
+from upwell_server.model_client import Task, called
 
 MAX_ATTEMPTS = 3
 """For one request on one variant. A request that brings servers down must not reach them all."""
@@ -52,7 +54,7 @@ class Fleet:
         watchers = [backend.watch(is_alone=len(self.backends) == 1) for backend in self.backends]
         return [*watchers, self.rollout.keep_in_step()]
 
-    async def pools(self, request: GenerationRequest) -> list[Pool]:
+    async def pools(self, request: ApiRequest) -> list[Pool]:
         """The servers of the request's own variant. Then those of a healthy one to fall back on, if any."""
         if not self._routes:
             return [Pool(next(iter(self.variants)), await self._holders(request.model))]
@@ -62,7 +64,7 @@ class Fleet:
             own = own._replace(is_canary=True)
         return [own, *[each for each in others if self.balancer.usable(each.backends, request)][:1]]
 
-    async def pick(self, request: GenerationRequest) -> Backend:
+    async def pick(self, request: ApiRequest) -> Backend:
         """A server for other work, such as tokenising. It holds the request to that server's variant."""
         own, *others = await self.pools(request)
         pool = others[0] if others and not self.balancer.usable(own.backends, request) else own
@@ -140,11 +142,11 @@ class Fleet:
             return next(iter(self._routes.values()))
         raise _not_found([], "LLM", model, list(self._routes))
 
-    def _variants_for(self, request: GenerationRequest) -> list[str]:
+    def _variants_for(self, request: ApiRequest) -> list[str]:
         route = splits.route_for(self._routes_of(request.model), request)
         is_tied = self.balancer.is_tied(request)
         named = None if is_tied else request.user or request.context.user
-        user = f"{request.caller} {named or request.session_id or request.context.nonce}"
+        user = f"{request.context.caller} {named or request.session_id or request.context.nonce}"
         holders, canary = self.rollout.holders(route), self.rollout.running
         names = [holders[name] for name in splits.ranked(route, user)]
         # A tied conversation would lose its history on the way there, and again on the way back.
@@ -164,7 +166,7 @@ class Fleet:
             )
 
         def find() -> list[str]:
-            return [name for name in names() if model in (None, name, name.removesuffix(TEXT_SUFFIX))]
+            return called(model, names())
 
         found = await _look_up(self._exported, find)
         if not found:

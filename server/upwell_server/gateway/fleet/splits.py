@@ -5,13 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_engine.chat.messages import Chat
+from upwell_server.apis.common.request import ApiRequest
+from upwell_server.apis.common.service import CHARACTERS_PER_TOKEN
 from upwell_server.gateway.config import Route
 
-CHARACTERS_PER_TOKEN = 4
 
-
-def route_for(routes: Sequence[Route], request: GenerationRequest) -> Route:
+def route_for(routes: Sequence[Route], request: ApiRequest) -> Route:
     """`routes` are one model's. A conversation's length is known only to its server, so it takes the last."""
     if len(routes) == 1 or request.session_id is not None:
         return routes[-1]
@@ -19,11 +19,12 @@ def route_for(routes: Sequence[Route], request: GenerationRequest) -> Route:
     return next(route for route in routes if length <= (route.max_prompt_characters or math.inf))
 
 
-def prompt_characters(request: GenerationRequest) -> int:
-    if isinstance(request.prompt, list):
-        return len(request.prompt) * CHARACTERS_PER_TOKEN
-    said = [[each.get("content"), each.get("tool_calls")] for each in request.messages or ()]
-    return _characters([request.prompt, said, request.tools])
+def prompt_characters(request: ApiRequest) -> int:
+    if not isinstance(prompt := request.prompt, Chat):
+        return len(prompt) * (1 if isinstance(prompt, str) else CHARACTERS_PER_TOKEN)
+    return _characters(
+        [[[each["content"], each.get("tool_calls")] for each in prompt.messages], prompt.tools]
+    )
 
 
 def ranked(route: Route, user: str) -> list[str]:

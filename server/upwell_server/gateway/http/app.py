@@ -1,6 +1,7 @@
 """The gateway as an ASGI application."""
 
 import functools
+import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -10,22 +11,20 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from upwell_server.apis import ollama, tgi
-from upwell_server.apis.common.dialect import dialect_of
+from upwell_server.apis.common.dialect import PLAIN, Dialect, dialects
 from upwell_server.apis.common.errors import HttpError
-from upwell_server.apis.common.fields import explain, with_exact_bounds
-from upwell_server.apis.openai import chat, completions, embeddings, models
+from upwell_server.apis.common.fields import explain
 from upwell_server.gateway.config import FleetConfig
 from upwell_server.gateway.http.middleware import KEYLESS_PATHS, RequestMiddleware
+from upwell_server.gateway.http.responses import error_response, router_for
 from upwell_server.gateway.http.routes import canary, conversation, feedback, health, predict, tasks
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.service import Gateway
-from upwell_server.gateway.settings import GatewaySettings
+from upwell_server.gateway.settings import ADMIN_PREFIX, GatewaySettings
 
-ROUTERS = [
-    each.router
-    for each in (chat, completions, embeddings, models, tgi, ollama, conversation, predict, tasks, health)
-] + [feedback.router, canary.router]
+OWN_ROUTES = [
+    route for each in (conversation, predict, tasks, health, feedback, canary) for route in each.ROUTES
+]
 
 
 def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> FastAPI:
@@ -47,29 +46,36 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
     )
     app.state.gateway = gateway
     app.add_middleware(RequestMiddleware, keys=keys, gateway=gateway)
-    for router in ROUTERS:
-        app.include_router(router)
+    for dialect in [*dialects(), Dialect(PLAIN.name, OWN_ROUTES)]:
+        app.include_router(router_for(dialect, gateway))
+    app.add_route("/", health.greet)
     describe = app.openapi
-    app.openapi = functools.cache(lambda: with_exact_bounds(describe()))  # type: ignore[method-assign]
-    if keys:
-        _declare_keys(app.openapi())
+    app.openapi = functools.cache(lambda: _completed(describe(), bool(keys)))  # type: ignore[method-assign]
     return app
 
 
 async def _refuse_body(request: Request, error: RequestValidationError) -> Response:
-    raise explain(error) from None
+    raise explain(error.errors(), error.body) from None
 
 
 async def _refuse_route(request: Request, error: HTTPException) -> Response:
     failure = HttpError(error.status_code, f"{request.method} {request.scope['path'][:200]}: {error.detail}")
-    response = dialect_of(request.scope["path"]).error_response(failure)
+    response = error_response(request.scope["path"], failure)
     response.headers.update(error.headers or {})
     return response
 
 
-def _declare_keys(schema: dict[str, Any]) -> None:
-    schema["components"]["securitySchemes"]["key"] = {"type": "http", "scheme": "bearer"}
-    for path, operations in schema["paths"].items():
+def _completed(description: dict[str, Any], has_keys: bool) -> dict[str, Any]:
+    """Declares the keys. And FastAPI makes every bound a float, as which a seed's are written too wide."""
+    schemes = description["components"].setdefault("securitySchemes", {})
+    for path, operations in description["paths"].items():
         for method, operation in operations.items():
-            if method != "get" or path not in KEYLESS_PATHS:
-                operation.setdefault("security", [{"key": []}])
+            is_admin = path.startswith(ADMIN_PREFIX)
+            if is_admin or (has_keys and (method != "get" or path not in KEYLESS_PATHS)):
+                name = "admin" if is_admin else "key"
+                schemes[name], operation["security"] = {"type": "http", "scheme": "bearer"}, [{name: []}]
+
+    def number(spelled: str) -> float:
+        return int(value) if (value := float(spelled)).is_integer() else value
+
+    return json.loads(json.dumps(description), parse_float=number)

@@ -2,16 +2,13 @@
 
 import asyncio
 from codecs import BOM_UTF8
-from typing import Any
 
-import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from upwell_server.apis.common.errors import HttpError
+from upwell_server.apis.common.fields import parse_json
 from upwell_server.gateway.settings import GatewaySettings
-
-MAX_NESTING = 64
 
 
 async def read_body(receive: Receive, declared_length: int, settings: GatewaySettings) -> bytes:
@@ -28,24 +25,6 @@ async def read_body(receive: Receive, declared_length: int, settings: GatewaySet
     except TimeoutError:
         raise HttpError(408, f"the body did not arrive within {settings.client_timeout} s") from None
     raise HttpError(413, f"the body may have at most {settings.max_body_mb} MiB (--max-body-mb)")
-
-
-def parse_json(text: bytes | str) -> Any:
-    """Raises ValueError for NaN, half a surrogate pair, a number out of range, or deep nesting."""
-    too_deep = ValueError(f"it nests more than {MAX_NESTING} deep")
-    try:
-        parsed = msgspec.json.decode(text)
-    except RecursionError:
-        raise too_deep from None
-    except msgspec.DecodeError as error:
-        raise ValueError(str(error)) from None
-    level = [parsed]
-    for _ in range(MAX_NESTING + 1):
-        if {dict, list}.isdisjoint(map(type, level)):
-            return parsed
-        containers = [each for each in level if each and type(each) in (dict, list)]
-        level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
-    raise too_deep
 
 
 def _checked(body: bytes) -> bytes:

@@ -4,9 +4,9 @@ import asyncio
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from upwell_server.apis.common.dialect import Json, dialect_of
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.control import CUT_SHORT, REFUSAL
+from upwell_server.gateway.http.responses import Json, error_response
 
 
 class Admission:
@@ -29,7 +29,7 @@ class Admission:
             elif not self._refusing:
                 await self._run(app, scope, receive, send)
             else:
-                response = dialect_of(scope["path"]).error_response(HttpError(503, REFUSAL))
+                response = error_response(scope["path"], HttpError(503, REFUSAL))
                 # A client's next connection may then reach another gateway.
                 response.headers["Connection"] = "close"
                 await response(scope, receive, send)

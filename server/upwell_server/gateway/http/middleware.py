@@ -21,11 +21,13 @@ from upwell_client import (
     UpwellError,
 )
 from upwell_client.errors import Overloaded
+from upwell_engine import errors
 from upwell_server.apis.common.dialect import dialect_of
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import CONTEXT, RequestContext
 from upwell_server.gateway import metrics
 from upwell_server.gateway.http.bodies import read_body
+from upwell_server.gateway.http.responses import error_response
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.quota import OutOfSockets
 from upwell_server.gateway.service import Gateway
@@ -35,6 +37,7 @@ KEYLESS_PATHS = {"/", "/health", "/health/live", "/health/ready", "/metrics", "/
 """Anyone may GET these."""
 CLIENT_LEFT = 499
 LINGER_SECONDS = 1
+KEYLESS_TENANT = "anonymous"
 _ADDRESS = re.compile(r"\b\w{1,16}://\S+|(?<![\w.-])(?:\[[\w:.%]+\]|[\w.-]+):\d{2,5}\b")
 
 log = logging.getLogger(__name__)
@@ -47,7 +50,7 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, exchange = time.perf_counter(), _Exchange(self._gateway, scope, receive, send)
+        began, exchange = time.perf_counter(), _Exchange(self._gateway, receive, send)
         CONTEXT.set(exchange.context)
         metrics.OPEN_REQUESTS.inc()
         try:
@@ -66,17 +69,27 @@ class RequestMiddleware:
 
     async def _admit(self, scope: Scope, receive: Receive, held: ExitStack) -> bytes:
         headers = dict(scope["headers"])
+        context, path, caller = CONTEXT.get(), scope["path"], None
         authorization = headers.get(b"authorization", b"")
-        if scope["path"].startswith(ADMIN_PREFIX):
-            scope["caller"] = self._keys.admin(authorization)
-        elif scope["method"] not in ("GET", "HEAD") or scope["path"] not in KEYLESS_PATHS:
-            scope["caller"] = self._keys.caller(authorization)
-        CONTEXT.get().user = headers.get(b"x-upwell-user", b"").decode(errors="replace")
+        if (name := dialect_of(path).key_header) and (key := headers.get(name.encode())):
+            authorization = b"Bearer " + key
+        if path.startswith(ADMIN_PREFIX):
+            caller = self._keys.admin(authorization)
+        elif scope["method"] not in ("GET", "HEAD") or path not in KEYLESS_PATHS:
+            caller = self._keys.caller(authorization)
+        context.caller, context.user = (
+            caller or "",
+            headers.get(b"x-upwell-user", b"").decode(errors="replace"),
+        )
+        context.sampling = {
+            "tenant": caller or KEYLESS_TENANT,
+            "global_priority": self._settings.global_priority,
+        }
         length = int(headers.get(b"content-length", 0))
         try:
             # A probe is always let in, unless it could hold its socket with a slow body.
-            if "caller" in scope or length or b"transfer-encoding" in headers:
-                held.enter_context(self._gateway.requests.hold(scope.get("caller", "")))
+            if caller is not None or length or b"transfer-encoding" in headers:
+                held.enter_context(self._gateway.requests.hold(context.caller))
         except OutOfSockets:
             # Closing a socket with a body unread resets it, and the client would lose the refusal.
             with suppress(TimeoutError):
@@ -92,10 +105,10 @@ class RequestMiddleware:
 
 
 class _Exchange:
-    def __init__(self, gateway: Gateway, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
+    def __init__(self, gateway: Gateway, receive: Receive, send: Send) -> None:
+        self._receive, self._send = receive, send
         self._ratings = gateway.ratings
-        self.context = RequestContext(global_priority=gateway.settings.global_priority)
+        self.context = RequestContext()
         self._unread: list[Message] = []
         self._complete = False
         self.status = 0
@@ -116,22 +129,23 @@ class _Exchange:
             self._gone.cancel()
 
     async def fail(self, scope: Scope, failure: HttpError) -> None:
-        dialect = dialect_of(scope["path"])
         if not self.status:
-            response = dialect.error_response(failure)
+            response = error_response(scope["path"], failure)
             if isinstance(failure, OutOfSockets):
                 response.headers["Connection"] = "close"
             await response(scope, self._receive, self._pass_on)
         elif not self._complete:
-            self.status = failure.status
-            await self._send({"type": "http.response.body", "body": dialect.error_event(failure)})
+            self.status, dialect = failure.status, dialect_of(scope["path"])
+            await self._send(
+                {"type": "http.response.body", "body": dialect.frame(dialect.error.of(failure).model_dump())}
+            )
 
     async def _replay(self) -> Message:
         return self._unread.pop() if self._unread else await asyncio.shield(self._gone)
 
     async def _pass_on(self, message: Message) -> None:
         if "status" in message and (variant := self.context.variant):
-            named = self._ratings.issue(variant, self._scope["caller"])
+            named = self._ratings.issue(variant, self.context.caller)
             added = [(b"x-upwell-variant", variant.encode()), (b"x-request-id", named.encode())]
             message["headers"] = [*message["headers"], *added]
         await self._send(message)
@@ -147,6 +161,8 @@ def as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
+        case errors.InvalidArgument():
+            return HttpError(400, str(error), error.param)
         case InvalidArgument():
             return HttpError(400, str(error))
         case DeadlineExceeded():

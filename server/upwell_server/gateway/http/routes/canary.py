@@ -6,26 +6,19 @@ from dataclasses import asdict
 from itertools import pairwise
 from typing import Annotated
 
-from fastapi import Depends
-from fastapi.security import HTTPBearer
 from pydantic import Field
 
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.dialect import Route
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject
 from upwell_server.gateway.canary.state import Plan
 from upwell_server.gateway.config import VariantName
-from upwell_server.gateway.service import CurrentGateway, Gateway
-from upwell_server.gateway.settings import ADMIN_KEY_VARIABLE, CANARY_PATH
+from upwell_server.gateway.service import Gateway
+from upwell_server.gateway.settings import CANARY_PATH
 
 Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
 Percentage = Annotated[float, Field(gt=0, le=100)]
-
-router = PLAIN.router()
-_DESCRIBED = [
-    Depends(HTTPBearer(scheme_name="admin", description=f"${ADMIN_KEY_VARIABLE}", auto_error=False))
-]
 
 
 class CanaryBody(fields.Body):
@@ -35,7 +28,7 @@ class CanaryBody(fields.Body):
     step_seconds: Seconds | None = None
     step_timeout: Seconds | None = None
     min_requests: fields.PositiveCount | None = None
-    max_error_rate: fields.Share | None = None
+    max_error_rate: Annotated[float, Field(ge=0, le=1)] | None = None
     max_p99: Seconds | None = None
     max_p99_first_token: Seconds | None = None
 
@@ -48,8 +41,7 @@ class CanaryBody(fields.Body):
         return Plan(**given)
 
 
-@router.post(CANARY_PATH, status_code=202, dependencies=_DESCRIBED)
-async def start_canary(body: CanaryBody, gateway: CurrentGateway) -> JsonObject:
+async def start_canary(gateway: Gateway, body: CanaryBody) -> JsonObject:
     """Needs the admin key. The gateway then judges the steps by itself."""
     fleet, plan = gateway.fleet, body.plan()
     if body.variant not in fleet.variants:
@@ -62,15 +54,13 @@ async def start_canary(body: CanaryBody, gateway: CurrentGateway) -> JsonObject:
     return _report(gateway)
 
 
-@router.get(CANARY_PATH, dependencies=_DESCRIBED)
-async def read_canary(gateway: CurrentGateway) -> JsonObject:
+async def read_canary(gateway: Gateway) -> JsonObject:
     """Needs the admin key. The latest canary, and each route's split after promotions."""
     await gateway.fleet.rollout.sync()
     return _report(gateway)
 
 
-@router.delete(CANARY_PATH, dependencies=_DESCRIBED)
-async def roll_back_canary(gateway: CurrentGateway) -> JsonObject:
+async def roll_back_canary(gateway: Gateway) -> JsonObject:
     """Needs the admin key. Ends the running canary, or undoes the latest one's promotion."""
     await gateway.fleet.rollout.roll_back()
     return _report(gateway)
@@ -86,3 +76,10 @@ def _report(gateway: Gateway) -> JsonObject:
     shown = ("id", "variant", "replaces", "plan", "tallies", "status", "reason")
     canary = rollout.state.canary and asdict(rollout.state.canary)
     return {"canary": canary and {name: canary[name] for name in shown}, "routes": routes}
+
+
+ROUTES = [
+    Route("POST", CANARY_PATH, start_canary, status=202),
+    Route("GET", CANARY_PATH, read_canary),
+    Route("DELETE", CANARY_PATH, roll_back_canary),
+]

@@ -1,82 +1,83 @@
 """/conversation: one user message a request, with the history kept by the server."""
 
 import hashlib
+import re
 import secrets
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import Path
 from pydantic import Field
-from starlette.responses import Response
 
 from upwell_client import Completion
+from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import PLAIN, Json
+from upwell_server.apis.common.dialect import Route, Stream
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import JsonObject
-from upwell_server.apis.common.request import GenerationRequest
-from upwell_server.gateway.http.streaming import Frames, Stream
-from upwell_server.gateway.service import Caller, Chunks, CurrentGateway, whole
+from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
+from upwell_server.apis.common.service import whole
+from upwell_server.gateway.service import Gateway
+from upwell_server.model_client import ModelClient
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 SessionInPath = Annotated[str, Path(pattern=SESSION_ID)]
 
-router = PLAIN.router()
+
+_ISSUED_ID = re.compile("upwell-[0-9a-f]{32}")
+_Sampling: Any = fields.sampling_body("temperature", "top_k", "top_p", "seed", "stop")
 
 
-class TurnBody(fields.Body):
+class TurnBody(_Sampling):
     message: fields.Text
     session_id: Annotated[str, Field(pattern=SESSION_ID)] | None = None
     system: fields.Text | None = None
     model: fields.Name | None = None
     stream: bool | None = None
     max_tokens: fields.PositiveCount | None = None
-    temperature: fields.Temperature | None = None
-    top_k: fields.TopK | None = None
-    top_p: fields.Share | None = None
-    seed: fields.Seed | None = None
-    stop: fields.Phrase | fields.Phrases | None = None
 
 
-@router.post("/conversation", responses=PLAIN.may_stream)
-async def take_turn(body: TurnBody, gateway: CurrentGateway, caller: Caller) -> Response:
-    session_id = body.session_id or secrets.token_hex(16)
+async def take_turn(gateway: Gateway, body: TurnBody) -> Any:
+    session_id = body.session_id or f"upwell-{secrets.token_hex(16)}"
+    if body.session_id and _ISSUED_ID.fullmatch(session_id):
+        # Its caller counts on a history, and must hear if that is gone.
+        await read_conversation(gateway, session_id, body.model)
     system = [{"role": "system", "content": body.system}] if body.system else []
-    request = GenerationRequest(
+    request = ApiRequest(
+        Chat([*system, {"role": "user", "content": body.message}]),
+        sampling_params(body.sampling() | body.given("max_tokens")),
         model=body.model,
-        caller=caller,
-        session_id=_stored_id(caller, session_id),
-        messages=[*system, {"role": "user", "content": body.message}],
-        sampling=body.given("max_tokens", "temperature", "top_k", "top_p", "seed", "stop"),
+        session_id=_stored_id(session_id),
         stream=bool(body.stream),
     )
     chunks = gateway.generate(request)
     if body.stream:
-        return Stream(PLAIN, chunks, _frames(chunks, session_id))
-    return Json(_reply(await whole(chunks), session_id))
+        return Stream(chunks, ([_reply(chunk, session_id)] async for chunk in chunks))
+    return _reply(await whole(chunks), session_id)
 
 
-@router.get("/conversation/{session_id}")
 async def read_conversation(
-    session_id: SessionInPath, gateway: CurrentGateway, caller: Caller, model: fields.Name | None = None
+    gateway: Gateway, session_id: SessionInPath, model: fields.Name | None = None
 ) -> JsonObject:
-    stored = _stored_id(caller, session_id)
-    backend = await gateway.fleet.pick(GenerationRequest(model=model, caller=caller, session_id=stored))
-    if not (messages := await backend.client.read_session(stored)):
+    if not (messages := await _act(gateway, ModelClient.read_session, session_id, model)):
         raise HttpError(404, f"there is no conversation {session_id}; it may have expired")
     return {"session_id": session_id, "messages": messages}
 
 
-@router.delete("/conversation/{session_id}", status_code=204)
 async def delete_conversation(
-    session_id: SessionInPath, gateway: CurrentGateway, caller: Caller, model: fields.Name | None = None
+    gateway: Gateway, session_id: SessionInPath, model: fields.Name | None = None
 ) -> None:
-    stored = _stored_id(caller, session_id)
-    backend = await gateway.fleet.pick(GenerationRequest(model=model, caller=caller, session_id=stored))
-    await backend.client.delete_session(stored)
+    await _act(gateway, ModelClient.delete_session, session_id, model)
 
 
-def _stored_id(caller: str, session_id: str) -> str:
+async def _act(gateway: Gateway, action: Any, session_id: str, model: str | None) -> Any:
+    """On the server that a turn would go to."""
+    turn = ApiRequest("?", sampling_params({}), model=model, session_id=_stored_id(session_id))
+    return await action((await gateway.fleet.pick(turn)).client, turn.session_id, tenant=turn.params.tenant)
+
+
+def _stored_id(session_id: str) -> str:
     """Each API key has conversations of its own."""
+    caller = current_context().caller
     return hashlib.sha256(f"{caller} {session_id}".encode()).hexdigest() if caller else session_id
 
 
@@ -89,6 +90,8 @@ def _reply(chunk: Completion, session_id: str) -> JsonObject:
     }
 
 
-async def _frames(chunks: Chunks, session_id: str) -> Frames:
-    async for chunk in chunks:
-        yield PLAIN.frame(_reply(chunk, session_id))
+ROUTES = [
+    Route("POST", "/conversation", take_turn, may_stream=True),
+    Route("GET", "/conversation/{session_id}", read_conversation),
+    Route("DELETE", "/conversation/{session_id}", delete_conversation, status=204),
+]

@@ -5,12 +5,11 @@ from typing import Annotated
 from pydantic import Field
 
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.dialect import Route
 from upwell_server.apis.common.fields import JsonObject
+from upwell_server.apis.common.request import current_context
 from upwell_server.gateway.metrics import Rating
-from upwell_server.gateway.service import Caller, CurrentGateway
-
-router = PLAIN.router()
+from upwell_server.gateway.service import Gateway
 
 
 class FeedbackBody(fields.Body):
@@ -18,7 +17,12 @@ class FeedbackBody(fields.Body):
     rating: Rating
 
 
-@router.post("/feedback")
-async def rate_answer(body: FeedbackBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+async def rate_answer(gateway: Gateway, body: FeedbackBody) -> JsonObject:
     """Counts the rating for the variant that gave the answer."""
-    return {"variant": await gateway.ratings.add(body.id, body.rating, caller), "rating": body.rating}
+    return {
+        "variant": await gateway.ratings.add(body.id, body.rating, current_context().caller),
+        "rating": body.rating,
+    }
+
+
+ROUTES = [Route("POST", "/feedback", rate_answer)]

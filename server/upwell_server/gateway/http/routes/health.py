@@ -5,31 +5,30 @@ import asyncio
 import prometheus_client
 from starlette.responses import PlainTextResponse, Response
 
-from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.dialect import Route
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import JsonObject
 from upwell_server.gateway.fleet.backend import Health
-from upwell_server.gateway.service import CurrentGateway, Gateway
-
-router = PLAIN.router()
+from upwell_server.gateway.service import Gateway
 
 
-@router.get("/health")
-@router.get("/health/ready")
-async def ready(gateway: CurrentGateway) -> JsonObject:
+async def ready(gateway: Gateway) -> JsonObject:
     """Whether at least one engine answers now, among those that are given traffic."""
     return await _require(gateway, "ready")
 
 
-@router.get("/health/live")
-async def live(gateway: CurrentGateway) -> JsonObject:
+async def live(gateway: Gateway) -> JsonObject:
     """As /health/ready, but an engine that its server is restarting also passes."""
     return await _require(gateway, "ready", "restarting")
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
-async def metrics() -> Response:
+async def metrics(gateway: Gateway) -> Response:
     return Response(prometheus_client.generate_latest(), media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+async def greet(request: object) -> Response:
+    """Ollama's clients look at / to see whether a server is running."""
+    return PlainTextResponse("Upwell is running")
 
 
 async def _require(gateway: Gateway, *wanted: Health) -> JsonObject:
@@ -45,3 +44,11 @@ async def _require(gateway: Gateway, *wanted: Health) -> JsonObject:
         for each in probes:
             each.cancel()
     raise HttpError(503, f"the model's server is {state}")
+
+
+ROUTES = [
+    Route("GET", "/health", ready),
+    Route("GET", "/health/ready", ready),
+    Route("GET", "/health/live", live),
+    Route("GET", "/metrics", metrics, media_type="text/plain"),
+]

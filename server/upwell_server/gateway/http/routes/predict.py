@@ -1,12 +1,10 @@
 """/predict, on exported classifiers."""
 
-from starlette.responses import Response
+from typing import Any
 
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import PLAIN, Json, encode_each
-from upwell_server.gateway.service import CurrentGateway
-
-router = PLAIN.router()
+from upwell_server.apis.common.dialect import Route, encode_each
+from upwell_server.gateway.service import Gateway
 
 
 class PredictBody(fields.Body):
@@ -14,8 +12,7 @@ class PredictBody(fields.Body):
     model: fields.Name | None = None
 
 
-@router.post("/predict")
-async def predict(body: PredictBody, gateway: CurrentGateway) -> Response:
+async def predict(gateway: Gateway, body: PredictBody) -> Any:
     """Every label with its probability, likeliest first. A list of texts gets a list of those."""
     results, _ = await gateway.fleet.ask_exported(
         body.model, "classify", lambda client, name: client.classify(name, body.inputs)
@@ -24,4 +21,7 @@ async def predict(body: PredictBody, gateway: CurrentGateway) -> Response:
         [{"label": label, "score": score} for label, score in sorted(each.items(), key=lambda item: -item[1])]
         for each in (result.probabilities for result in results)
     )
-    return Json(ranked[0] if isinstance(body.inputs, str) else ranked)
+    return ranked[0] if isinstance(body.inputs, str) else ranked
+
+
+ROUTES = [Route("POST", "/predict", predict)]

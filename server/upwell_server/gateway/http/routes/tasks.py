@@ -15,19 +15,18 @@ from pydantic import Field
 from upwell_client.errors import Overloaded, UpwellError
 from upwell_client.task_store import DEFAULT_TTL, TaskStore, task_stream
 from upwell_engine.chat.messages import Chat
-from upwell_engine.errors import InvalidArgument
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import PLAIN
+from upwell_server.apis.common.dialect import Route
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import JsonObject
-from upwell_server.apis.common.request import GenerationRequest
+from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
+from upwell_server.apis.openai.completions import DEFAULT_MAX_TOKENS
 from upwell_server.apis.openai.shared import Sampling
-from upwell_server.batch.recipe import checked_sampling
-from upwell_server.gateway.service import Caller, CurrentGateway, Gateway
+from upwell_server.gateway.service import Gateway
+from upwell_server.model_client import spelled
 
 MAX_TTL = 7 * DEFAULT_TTL
 
-router = PLAIN.router()
 log = logging.getLogger(__name__)
 _store = functools.cache(TaskStore)
 
@@ -40,27 +39,16 @@ class TaskBody(Sampling):
     ttl: Annotated[int, Field(ge=1, le=MAX_TTL), fields.Whole] | None = None
 
 
-@router.post("/tasks", status_code=202)
-async def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
     if (body.prompt is None) == (body.messages is None):
         raise HttpError(400, "a task must have exactly one of prompt and messages")
-    messages = None if body.messages is None else fields.as_dicts(body.messages)
-    sampling = body.sampling() | body.given("max_tokens")
-    asked = GenerationRequest(
-        model=body.model, caller=caller, prompt=body.prompt, messages=messages, sampling=sampling
-    )
-    sampling = asked.sampling
-    request: JsonObject = {"prompt": body.prompt, "sampling": sampling}
-    if messages is not None:
-        request = {"messages": messages, "sampling": {"max_tokens": None} | sampling}
-    try:
-        checked_sampling(request["sampling"])
-        if "messages" in request:
-            Chat(request["messages"])
-    except InvalidArgument as error:
-        raise HttpError(400, str(error)) from None
+    prompt = body.prompt or Chat(fields.as_dicts(body.messages))
+    limit = body.max_tokens or (DEFAULT_MAX_TOKENS if body.prompt else None)
+    asked = ApiRequest(prompt, sampling_params(body.sampling(), limit), model=body.model)
+    request: JsonObject = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
+    request["sampling"] = spelled(asked.params)
     task_id = secrets.token_hex(16)
-    requests = {_stored_id(caller, task_id): json.dumps(request)}
+    requests = {_stored_id(task_id): json.dumps(request)}
     with _reaching(gateway.settings.redis) as store:
         staffed = {model.name for model in await asyncio.to_thread(store.models)}
     names = await _model_names(gateway, asked)
@@ -68,22 +56,20 @@ async def submit_task(body: TaskBody, gateway: CurrentGateway, caller: Caller) -
         log.warning("A task waits, as no worker has the model %s.", names[0])
     stream = task_stream(next((name for name in names if name in staffed), names[0]))
     with _reaching(gateway.settings.redis) as store:
-        await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL, caller)
+        await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL, asked.context.caller)
     return {"id": task_id, "status": "queued", "result": None, "error": None}
 
 
-# This blocks on Redis, so it is not a coroutine, and FastAPI runs it on a thread.
-@router.get("/tasks/{task_id}")
-def read_task(task_id: str, gateway: CurrentGateway, caller: Caller) -> JsonObject:
+async def read_task(gateway: Gateway, task_id: str) -> JsonObject:
     with _reaching(gateway.settings.redis) as store:
         # The ids of a job's rows, and of other callers' tasks, are not alphanumeric.
-        task = store.read([_stored_id(caller, task_id)])[0] if task_id.isalnum() else None
+        task = (await asyncio.to_thread(store.read, [_stored_id(task_id)]))[0] if task_id.isalnum() else None
     if task is None:
         raise HttpError(404, f"there is no task {task_id[:64]}; it may have expired")
     return asdict(task) | {"id": task_id}
 
 
-async def _model_names(gateway: Gateway, asked: GenerationRequest) -> list[str]:
+async def _model_names(gateway: Gateway, asked: ApiRequest) -> list[str]:
     """Those of the servers that would answer it now, best first. Workers do not know a route's name."""
     known = [backend.llm for pool in await gateway.fleet.pools(asked) for backend in pool.backends]
     if not any(each.value for each in known):
@@ -93,9 +79,9 @@ async def _model_names(gateway: Gateway, asked: GenerationRequest) -> list[str]:
     raise HttpError(503, "no server has said yet which model this task is for")
 
 
-def _stored_id(caller: str, task_id: str) -> str:
+def _stored_id(task_id: str) -> str:
     """Each API key has tasks of its own."""
-    return f"{caller}:{task_id}" if caller else task_id
+    return f"{caller}:{task_id}" if (caller := current_context().caller) else task_id
 
 
 @contextmanager
@@ -110,3 +96,6 @@ def _reaching(url: str | None) -> Iterator[TaskStore]:
             raise
         log.warning("%s", error)
         raise HttpError(503, "the tasks' Redis is not usable; the gateway's log says why") from None
+
+
+ROUTES = [Route("POST", "/tasks", submit_task, status=202), Route("GET", "/tasks/{task_id}", read_task)]

@@ -1,0 +1,71 @@
+"""What the gateway and batch jobs ask of a Triton server, in the engine's terms."""
+
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Any, Literal
+
+import numpy as np
+
+from upwell_client import Completion
+from upwell_client.watched import WatchedClient
+from upwell_engine.chat.messages import Chat
+from upwell_engine.request import Request, SamplingParams
+
+TEXT_SUFFIX = "_text"
+
+Task = Literal["embed", "classify"]
+
+_TASK_OF_OUTPUT: dict[str, Task] = {"embedding": "embed", "probabilities": "classify"}
+
+
+def spelled(params: SamplingParams) -> dict[str, Any]:
+    """`max_tokens` is always there, as its default differs between `llm` and `chat`."""
+    return {"max_tokens": params.max_tokens} | params.to_dict()
+
+
+def called(model: str | None, names: Iterable[str]) -> list[str]:
+    """The exported text models that a caller may mean. The suffix may be left out, or the whole name."""
+    return [name for name in names if model in (None, name, name.removesuffix(TEXT_SUFFIX))]
+
+
+class ModelClient(WatchedClient):
+    async def send(
+        self, request: Request, stream: bool = False, session_id: str | None = None
+    ) -> AsyncGenerator[Completion, None]:
+        given: Any = request.prompt
+        calls: tuple[Any, Any] = self.generate, self.stream
+        options = spelled(request.params)
+        if isinstance(chat := request.prompt, Chat):
+            calls, given = (self.chat, self.stream_chat), chat.messages
+            options |= {"tools": chat.tools, "tool_choice": chat.tool_choice, "session_id": session_id}
+            options["parallel_tool_calls"] = chat.parallel_tool_calls
+        if stream:
+            async with aclosing(calls[1](given, **options)) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        else:
+            yield await calls[0](given, **options)
+
+    async def tokenize(self, text: str) -> list[int]:
+        inputs = {"QUERY": np.array([[text]], object)}
+        outputs = await self.infer("preprocessing", inputs, outputs=["INPUT_ID"])
+        return list(outputs["INPUT_ID"][0].tolist())
+
+    async def detokenize(self, ids: list[int]) -> str:
+        inputs = {
+            "TOKENS_BATCH": np.array([[ids]], np.int32),
+            "SEQUENCE_LENGTH": np.array([[len(ids)]], np.int32),
+        }
+        outputs = await self.infer("postprocessing", inputs, outputs=["OUTPUT"])
+        return str(outputs["OUTPUT"].item().decode())
+
+    async def text_models(self, timeout: float) -> dict[str, Task]:
+        tasks = {}
+        for name in await self.models(timeout=timeout):
+            if name.endswith(TEXT_SUFFIX):
+                metadata = await self.metadata(name, timeout=timeout)
+                if [tensor["name"] for tensor in metadata["inputs"]] == ["text"]:
+                    for tensor in metadata["outputs"]:
+                        if tensor["name"] in _TASK_OF_OUTPUT:
+                            tasks[name] = _TASK_OF_OUTPUT[tensor["name"]]
+        return tasks
