@@ -14,22 +14,24 @@ from upwell_engine.chat.messages import Message, to_json
 from upwell_engine.errors import Cancelled, LoadError, Unavailable, as_engine_error
 from upwell_engine.request import Request
 from upwell_server.chat.contract import Action, ChatCall, SessionCall, Turn
-from upwell_server.chat.sessions import Lines, Room, Session, open_store
+from upwell_server.chat.sessions import Lines, Session, open_store
 from upwell_server.chat.settings import read_chat_settings
 from upwell_server.chat.store import MemoryStore, from_record
 from upwell_server.chat.window import WindowManager, extended, system_messages
 from upwell_server.engine_process import protocol
+from upwell_server.engine_process.admission import Room
 from upwell_server.triton.models import GeneratingModel
 from upwell_server.triton.responder import FINAL
 from upwell_server.triton.tensors import Inputs, response, strings
 
+MAX_THREADS = 1024
 TEMPLATE_SECONDS = 120
 
 
 class ChatModel(GeneratingModel):
     def initialize(self, args: dict[str, str]) -> None:
         self._repository = Path(args["model_repository"]).parent
-        self._lines, self._room = Lines(), Room()
+        self._lines, self._room = Lines(), Room("requests for conversations", MAX_THREADS)
         super().initialize(args)
 
     def check_config(self) -> None:

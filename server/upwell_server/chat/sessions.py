@@ -4,7 +4,7 @@ import os
 import threading
 import time
 import uuid
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,7 +15,6 @@ from upwell_server.chat.store import MemoryStore, Store, from_record, to_record
 
 MAX_ID_LENGTH = 256
 MAX_LINE_LENGTH = 32
-MAX_OPEN = 1024
 POLL_SECONDS = 0.2
 CLAIM_POLL_SECONDS = 0.05
 RENEW_SECONDS = 2.0
@@ -40,29 +39,6 @@ def checked_id(session_id: str) -> str:
     if not 0 < len(session_id) <= MAX_ID_LENGTH:
         raise InvalidArgument(f"session_id must have 1 to {MAX_ID_LENGTH} characters, not {len(session_id)}")
     return session_id
-
-
-class Room:
-    """Bounds the requests that hold a thread for a conversation.
-
-    A tenant may hold as many places as are still free of twice `most`. Alone it gets `most`, and whatever it
-    holds, the others have places left.
-    """
-
-    def __init__(self, most: int = MAX_OPEN) -> None:
-        self._places = 2 * most
-        self._held: Counter[str | None] = Counter()
-        self._lock = threading.Lock()
-
-    def enter(self, tenant: str | None) -> None:
-        with self._lock:
-            if (held := self._held[tenant]) >= self._places - self._held.total():
-                raise Overloaded(f"{held} requests for conversations are open already; try again")
-            self._held[tenant] += 1
-
-    def leave(self, tenant: str | None) -> None:
-        with self._lock:
-            self._held -= Counter([tenant])
 
 
 class Lines:

@@ -30,6 +30,7 @@ class Question(Message):
     """Answered by `Answer` or `Failed`."""
 
     id: str = ""
+    request: bytes = b""
 
 
 class Describe(Question):
@@ -43,15 +44,13 @@ class GetTokenizer(Question):
 class EncodeChat(Question):
     """For the token ids of a request's `Chat`, or None if it is far too long."""
 
-    request: bytes = b""
-
 
 def pack(request: Request) -> bytes:
     """Pickled, so that it arrives whole and is not checked twice. Only this user can reach the socket."""
     return pickle.dumps(request)
 
 
-def unpack(message: Submit | EncodeChat) -> Request:
+def unpack(message: Submit | Question) -> Request:
     return pickle.loads(message.request)
 
 

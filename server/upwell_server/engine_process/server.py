@@ -1,5 +1,6 @@
 """Runs a loaded engine for the Triton models that are connected to it."""
 
+import functools
 import json
 import os
 import socket
@@ -7,15 +8,15 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from upwell_engine.chat.messages import Chat
-from upwell_engine.errors import Cancelled, Overloaded, Unavailable, as_engine_error
+from upwell_engine.errors import Cancelled, Unavailable, as_engine_error
 from upwell_engine.request import Delta, Failure, Request
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
+from upwell_server.engine_process.admission import Lane
 from upwell_server.engine_process.channel import Channel
 from upwell_server.engine_process.limits import within_answer_limit
 from upwell_server.engine_process.watchdog import PULSES_PER_TIMEOUT
@@ -25,23 +26,10 @@ if TYPE_CHECKING:
 
 REPORT_SECONDS = 0.2
 QUICK_PROMPT_LENGTH = 16_384
-MAX_SLOW_JOBS = 256
+BYTES_PER_PLACE = 2**21
+"""A large request takes several of a lane's places, which bounds the memory of those that wait."""
 
 Work = protocol.Submit | protocol.Question
-
-
-class Lane:
-    """Threads for one kind of slow work, so that it holds up no other kind."""
-
-    def __init__(self, name: str, workers: int) -> None:
-        self._name = name
-        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="admit")
-        self._room = threading.Semaphore(MAX_SLOW_JOBS)
-
-    def run(self, work: Callable[..., None], *arguments: Any) -> None:
-        if not self._room.acquire(blocking=False):
-            raise Overloaded(f"{MAX_SLOW_JOBS} {self._name} are waiting already; try again later")
-        self._pool.submit(work, *arguments).add_done_callback(lambda _: self._room.release())
 
 
 class EngineServer:
@@ -60,8 +48,10 @@ class EngineServer:
         self._deserted = False
         self._owners: dict[str, Channel] = {}
         self._awaiting_first: set[str] = set()
-        self._long_prompts, self._grammars = Lane("long prompts", 4), Lane("grammars", 4)
-        self._costly_grammars = Lane("costly grammars", 1)
+        most = max(256, engine.capacity)
+        self._long_prompts, self._new_grammars = Lane("long prompts", 4, most), Lane("grammars", 4, most)
+        self._cheap_grammars, self._costly_grammars = Lane("grammars", 4, most), Lane("grammars", 1, most)
+        self._known_cheap: deque[int] = deque(maxlen=128)
         self._finished: deque[protocol.Finished] = deque()
 
     def run(self, first: socket.socket, listener: socket.socket) -> None:
@@ -142,13 +132,15 @@ class EngineServer:
         try:
             if message.id not in self._owners:
                 return
-            request = protocol.unpack(message) if isinstance(message, protocol.Submit) else None
+            request = protocol.unpack(message) if message.request else None
             if slower := self._next_lane(message, request, lane):
-                slower.run(self._serve, model, message, slower)
-            elif request:
+                work = functools.partial(self._serve, model, message, slower)
+                places = 1 + len(message.request) // BYTES_PER_PLACE
+                slower.run(request.params.tenant if request else None, work, places)
+            elif request and isinstance(message, protocol.Submit):
                 self._submit(model, request)
             else:
-                model.post(protocol.Answer(message.id, self._answer(message)))
+                model.post(protocol.Answer(message.id, self._answer(message, request)))
                 self._owners.pop(message.id, None)
         except Exception as raised:
             error = as_engine_error(raised)
@@ -156,13 +148,16 @@ class EngineServer:
 
     def _next_lane(self, message: Work, request: Request | None, lane: Lane | None) -> Lane | None:
         """What needs none is served in order of arrival."""
-        if lane is None:
-            if request and _has_grammar(request):
-                return self._grammars
-        elif lane is not self._grammars:
+        if lane not in (None, self._new_grammars):
             return None
-        elif request and _has_costly_grammar(request):
-            return self._costly_grammars
+        if request and isinstance(message, protocol.Submit) and (grammar := _grammar_hash(request)):
+            if grammar not in self._known_cheap:
+                if lane is None:
+                    return self._new_grammars
+                if _has_costly_grammar(request):
+                    return self._costly_grammars
+                self._known_cheap.append(grammar)
+            return self._long_prompts if _is_long(message, request) else self._cheap_grammars
         return self._long_prompts if _is_long(message, request) else None
 
     def _submit(self, model: Channel, request: Request) -> None:
@@ -182,11 +177,9 @@ class EngineServer:
         text = engine.tokenizer.decode(ids) if request.echo and not isinstance(prompt, str) else None
         model.post(protocol.Accepted(id, prompt_tokens, text))
 
-    def _answer(self, question: Work) -> Any:
-        if isinstance(question, protocol.EncodeChat):
-            chat = protocol.unpack(question).prompt
-            assert isinstance(chat, Chat)
-            return self._engine.tokenizer.render(chat, self._engine.info.max_model_len)
+    def _answer(self, question: Work, request: Request | None) -> Any:
+        if request and isinstance(request.prompt, Chat):
+            return self._engine.tokenizer.render(request.prompt, self._engine.info.max_model_len)
         if isinstance(question, protocol.GetTokenizer):
             return self._engine.tokenizer.to_json()
         # This is the readiness check, so traffic turns away before the watchdog fires.
@@ -227,9 +220,10 @@ class EngineServer:
             time.sleep(REPORT_SECONDS)
 
 
-def _has_grammar(request: Request) -> bool:
-    prompt = request.prompt
-    return bool(request.params.structured_outputs) or (isinstance(prompt, Chat) and prompt.must_call)
+def _grammar_hash(request: Request) -> int | None:
+    chat, params = request.prompt, request.params
+    source = chat.functions if isinstance(chat, Chat) and chat.must_call else params.structured_outputs
+    return hash((repr(source), params.n)) if source else None
 
 
 def _has_costly_grammar(request: Request) -> bool:
@@ -241,9 +235,7 @@ def _has_costly_grammar(request: Request) -> bool:
 def _is_long(message: Work, request: Request | None) -> bool:
     if request and not isinstance(request.prompt, Chat):
         return len(request.prompt) > QUICK_PROMPT_LENGTH
-    if isinstance(message, protocol.Submit | protocol.EncodeChat):
-        return len(message.request) > QUICK_PROMPT_LENGTH
-    return isinstance(message, protocol.GetTokenizer)
+    return len(message.request) > QUICK_PROMPT_LENGTH or isinstance(message, protocol.GetTokenizer)
 
 
 def _in_background(target: Callable[..., None], *arguments: Any) -> None:
