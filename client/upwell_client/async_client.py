@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from upwell_client import generation, plans
-from upwell_client.generation import Messages, Prompt, Tools
+from upwell_client.generation import Messages, Prompt
 from upwell_client.protocol import DEFAULT_URL, AsyncTransport, Inputs, Outputs, checked_timeout, is_grpc
 from upwell_client.results import Classification, Completion, Embeddings
 
@@ -35,44 +35,23 @@ class AsyncClient:
         return self._chunks(model, generation.prompt_inputs(prompt), sampling, timeout, stream=True)
 
     async def chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Tools | None = None,
-        session_id: str | None = None,
-        model: str = "chat",
-        timeout: float | None = None,
-        **sampling: Any,
+        self, messages: Messages, *, model: str = "chat", timeout: float | None = None, **options: Any
     ) -> Completion:
-        return await self._whole(
-            model, generation.chat_inputs(messages, tools, session_id), sampling, timeout
-        )
+        return await self._whole(model, generation.chat_inputs(messages, options), options, timeout)
 
     def stream_chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Tools | None = None,
-        session_id: str | None = None,
-        model: str = "chat",
-        timeout: float | None = None,
-        **sampling: Any,
+        self, messages: Messages, *, model: str = "chat", timeout: float | None = None, **options: Any
     ) -> AsyncGenerator[Completion, None]:
-        inputs = generation.chat_inputs(messages, tools, session_id)
-        return self._chunks(model, inputs, sampling, timeout, stream=True)
+        return self._chunks(model, generation.chat_inputs(messages, options), options, timeout, stream=True)
 
-    async def read_session(
-        self, session_id: str, *, model: str = "chat", tenant: str | None = None
-    ) -> list[dict[str, Any]]:
-        return generation.read_history(await self._act_on_session(model, session_id, "read", tenant))
+    async def read_session(self, session_id: str, **options: Any) -> list[dict[str, Any]]:
+        return generation.read_history(await self._act_on_session(session_id, "read", **options))
 
-    async def reset_session(self, session_id: str, *, model: str = "chat", tenant: str | None = None) -> None:
-        await self._act_on_session(model, session_id, "reset", tenant)
+    async def reset_session(self, session_id: str, **options: Any) -> None:
+        await self._act_on_session(session_id, "reset", **options)
 
-    async def delete_session(
-        self, session_id: str, *, model: str = "chat", tenant: str | None = None
-    ) -> None:
-        await self._act_on_session(model, session_id, "delete", tenant)
+    async def delete_session(self, session_id: str, **options: Any) -> None:
+        await self._act_on_session(session_id, "delete", **options)
 
     async def infer(
         self,
@@ -118,7 +97,7 @@ class AsyncClient:
         return await plans.run_async(plan, self._transport, checked_timeout(timeout) or self._timeout)
 
     async def _act_on_session(
-        self, model: str, session_id: str, action: str, tenant: str | None
+        self, session_id: str, action: str, model: str = "chat", tenant: str | None = None
     ) -> list[Outputs]:
         exchange = self._codec.generate(model, generation.session_inputs(session_id, action, tenant))
         return [outputs async for outputs in self._transport.stream(exchange, self._timeout)]

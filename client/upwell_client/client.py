@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from upwell_client import generation, plans
-from upwell_client.generation import Messages, Prompt, Tools
+from upwell_client.generation import Messages, Prompt
 from upwell_client.protocol import DEFAULT_URL, Inputs, Outputs, Transport, checked_timeout, is_grpc
 from upwell_client.results import Classification, Completion, Embeddings
 
@@ -38,41 +38,24 @@ class Client:
         return self._chunks(model, generation.prompt_inputs(prompt), sampling, timeout, stream=True)
 
     def chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Tools | None = None,
-        session_id: str | None = None,
-        model: str = "chat",
-        timeout: float | None = None,
-        **sampling: Any,
+        self, messages: Messages, *, model: str = "chat", timeout: float | None = None, **options: Any
     ) -> Completion:
-        """Answers a list of messages, or one user's text. With `session_id` the server keeps the history."""
-        return self._whole(model, generation.chat_inputs(messages, tools, session_id), sampling, timeout)
+        """Answers a list of messages, or one user's text. `options` also take `tools` and `session_id`."""
+        return self._whole(model, generation.chat_inputs(messages, options), options, timeout)
 
     def stream_chat(
-        self,
-        messages: Messages,
-        *,
-        tools: Tools | None = None,
-        session_id: str | None = None,
-        model: str = "chat",
-        timeout: float | None = None,
-        **sampling: Any,
+        self, messages: Messages, *, model: str = "chat", timeout: float | None = None, **options: Any
     ) -> Generator[Completion, None, None]:
-        inputs = generation.chat_inputs(messages, tools, session_id)
-        return self._chunks(model, inputs, sampling, timeout, stream=True)
+        return self._chunks(model, generation.chat_inputs(messages, options), options, timeout, stream=True)
 
-    def read_session(
-        self, session_id: str, *, model: str = "chat", tenant: str | None = None
-    ) -> list[dict[str, Any]]:
-        return generation.read_history(self._act_on_session(model, session_id, "read", tenant))
+    def read_session(self, session_id: str, **options: Any) -> list[dict[str, Any]]:
+        return generation.read_history(self._act_on_session(session_id, "read", **options))
 
-    def reset_session(self, session_id: str, *, model: str = "chat", tenant: str | None = None) -> None:
-        self._act_on_session(model, session_id, "reset", tenant)
+    def reset_session(self, session_id: str, **options: Any) -> None:
+        self._act_on_session(session_id, "reset", **options)
 
-    def delete_session(self, session_id: str, *, model: str = "chat", tenant: str | None = None) -> None:
-        self._act_on_session(model, session_id, "delete", tenant)
+    def delete_session(self, session_id: str, **options: Any) -> None:
+        self._act_on_session(session_id, "delete", **options)
 
     def infer(
         self,
@@ -124,7 +107,9 @@ class Client:
     def _run(self, plan: plans.Plan[plans.Result], timeout: float | None) -> plans.Result:
         return plans.run(plan, self._transport, checked_timeout(timeout) or self._timeout)
 
-    def _act_on_session(self, model: str, session_id: str, action: str, tenant: str | None) -> list[Outputs]:
+    def _act_on_session(
+        self, session_id: str, action: str, model: str = "chat", tenant: str | None = None
+    ) -> list[Outputs]:
         exchange = self._codec.generate(model, generation.session_inputs(session_id, action, tenant))
         return list(self._transport.stream(exchange, self._timeout))
 

@@ -16,7 +16,6 @@ from upwell_client.tensors import utf8
 
 Prompt = str | Sequence[int] | np.ndarray
 Messages = str | Sequence[Mapping[str, Any]]
-Tools = Sequence[Mapping[str, Any]]
 
 _BEFORE_POSITION = re.compile(r"\s*[\[,]\s*(?=\{|null)")
 _decode = json.JSONDecoder().raw_decode
@@ -35,13 +34,14 @@ def prompt_inputs(prompt: Prompt) -> Inputs:
     return {"input_ids": list(map(int, ids))}
 
 
-def chat_inputs(messages: Messages, tools: Tools | None, session_id: str | None) -> Inputs:
+def chat_inputs(messages: Messages, options: dict[str, Any]) -> Inputs:
+    """Takes out of `options` those that have a tensor of their own."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     inputs: Inputs = {"messages": _json("messages", messages)}
-    if tools:
+    if tools := options.pop("tools", None):
         inputs["tools"] = _json("tools", tools)
-    if session_id is not None:
+    if (session_id := options.pop("session_id", None)) is not None:
         inputs["session_id"] = _text("session_id", session_id)
     return inputs
 

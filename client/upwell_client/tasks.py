@@ -32,7 +32,7 @@ class Tasks:
             (content,) = generation.prompt_inputs(prompt).values()
             request = {"prompt": content}
         elif messages is not None and prompt is None:
-            request = {"messages": json.loads(str(generation.chat_inputs(messages, None, None)["messages"]))}
+            request = {"messages": json.loads(str(generation.chat_inputs(messages, {})["messages"]))}
             sampling = {"max_tokens": None} | sampling
         else:
             raise InvalidArgument("a task must have exactly one of prompt and messages")

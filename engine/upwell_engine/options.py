@@ -100,7 +100,7 @@ def text(name: str, value: Any) -> str:
 def json_object(name: str, value: Any) -> dict[Any, Any]:
     """An object, or a string that holds one: Triton's request parameters cannot nest."""
     try:
-        parsed = json.loads(value) if isinstance(value, str) else value
+        parsed = json.loads(value) if isinstance(value, str | bytes) else value
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{name} must be valid JSON: {error}", name) from None
     if not isinstance(parsed, Mapping):

@@ -1,5 +1,7 @@
 """A part that failed its self-check shows in the real server's log and metrics."""
 
+import pytest
+
 from tests.support.serving import serve, wait_for
 
 # Only a GPU has a self-check, so the engine's process is handed the outcome of one as it starts.
@@ -16,6 +18,7 @@ if "upwell_server.engine_process" in sys.orig_argv:
 """
 
 
+@pytest.mark.slow
 def test_a_fallback_is_logged_with_its_reason_and_has_a_metric(tiny_llama, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAILED_CHECK)
     with serve(tiny_llama, "--device=cpu", models=["llm"], env={"PYTHONPATH": str(tmp_path)}) as server:

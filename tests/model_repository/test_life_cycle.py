@@ -238,6 +238,7 @@ def test_a_timeout_holds_while_the_engine_does_not_answer(server):
     assert response.json()["error"] == "DEADLINE_EXCEEDED: the request ran past its timeout of 0.1 s"
 
 
+@pytest.mark.slow
 def test_a_killed_engine_fails_open_requests_and_comes_back(server):
     need(server, "ensemble", "llm_info")
     answer = generate(server, "llm", text_input="a", seed=1)
@@ -255,6 +256,7 @@ def test_a_killed_engine_fails_open_requests_and_comes_back(server):
     server.unload("ensemble")
 
 
+@pytest.mark.slow
 def test_one_model_loads_alone_and_the_engine_leaves_with_it(tiny_llama):
     with serve(tiny_llama, models=["postprocessing"]) as alone:
         assert infer(alone, "postprocessing", TOKENS_BATCH=[67], SEQUENCE_LENGTH=1) == {"OUTPUT": ["a"]}

@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Protocol
 
 from upwell_engine.chat.messages import Chat, parse_json, to_json
 from upwell_engine.chat.tools import CLOSING, OPENING
@@ -19,14 +18,7 @@ class ToolCall:
     arguments: str
 
 
-class ReplyParser(Protocol):
-    calls: int
-
-    def feed(self, text: str, finish_reason: str | None, found: list[ToolCall]) -> str:
-        """Takes the reply's next text. Returns the content that is now certain, and adds calls to `found`."""
-
-
-def parser_for(prompt: object) -> ReplyParser | None:
+def parser_for(prompt: object) -> "ReplyParser | None":
     """None where the reply cannot hold calls."""
     if not isinstance(prompt, Chat) or not prompt.functions:
         return None
@@ -99,6 +91,10 @@ class TaggedCallParser:
             released = released.lstrip()
             self._after_call = not released
         return released
+
+
+ReplyParser = ForcedCallParser | TaggedCallParser
+"""`feed` takes a reply's next text, returns the content that is now certain, and adds calls to `found`."""
 
 
 def _is_json(text: str) -> bool:

@@ -12,10 +12,10 @@ from upwell_engine.chat.messages import Chat, Message
 from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument
 from upwell_engine.options import one_of
 from upwell_engine.request import Completion, SamplingParams
-from upwell_server.chat.sessions import checked_id
 from upwell_server.triton.tensors import Inputs, Outputs, strings
 from upwell_server.triton.vllm_contract import VllmCall, given_params, read_echo
 
+MAX_ID_LENGTH = 256
 CHAT_OPTIONS = ("tool_choice", "parallel_tool_calls")
 """They travel among the sampling parameters, so that they need nothing of a config.pbtxt."""
 
@@ -65,14 +65,15 @@ class Action:
 
 def _read_session_id(inputs: Inputs) -> str | None:
     session_id = inputs.scalar("session_id")
-    return None if session_id is None else checked_id(session_id)
+    if session_id is not None and not 0 < len(session_id) <= MAX_ID_LENGTH:
+        raise InvalidArgument(f"session_id must have 1 to {MAX_ID_LENGTH} characters, not {len(session_id)}")
+    return session_id
 
 
 class ChatCall(VllmCall):
     def __init__(self, turn: Turn, chat: Chat, dropped_turns: int = 0) -> None:
-        params = turn.params
-        if params.timeout is not None:
-            params = dataclasses.replace(params, timeout=turn.seconds_left())
+        left = turn.seconds_left()
+        params = dataclasses.replace(turn.params, timeout=left) if left else turn.params
         super().__init__(turn.inputs, chat, params, echo=turn.echo)
         self._declares_calls = any(each["name"] == "tool_calls" for each in turn.inputs.config["output"])
         self._dropped_turns = np.array([dropped_turns], np.uint32)

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from upwell_engine.chat.messages import Message
-from upwell_engine.errors import InvalidArgument, Overloaded, Unavailable
+from upwell_engine.errors import Overloaded, Unavailable
 from upwell_server.chat.settings import REDIS_VARIABLE, ChatSettings, redis_url
 from upwell_server.chat.store import MemoryStore, Store, from_record, to_record
 
-MAX_ID_LENGTH = 256
 MAX_LINE_LENGTH = 32
 POLL_SECONDS = 0.2
 CLAIM_POLL_SECONDS = 0.05
@@ -33,12 +32,6 @@ def open_store(settings: ChatSettings) -> Store:
     with suppress(Unavailable):  # The store logs it.
         store.ping()
     return store
-
-
-def checked_id(session_id: str) -> str:
-    if not 0 < len(session_id) <= MAX_ID_LENGTH:
-        raise InvalidArgument(f"session_id must have 1 to {MAX_ID_LENGTH} characters, not {len(session_id)}")
-    return session_id
 
 
 class Lines:

@@ -1,13 +1,12 @@
 """Conversation settings: flags of `upwell serve`, and the keys of chat/1/model.json."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from upwell_engine.errors import InvalidArgument, LoadError
-from upwell_engine.options import Options, integer, option
+from upwell_engine.options import Options, integer, json_object, option
 
 CHAT_SETTINGS_FILE = "chat/1/model.json"
 REDIS_VARIABLE = "UPWELL_REDIS"
@@ -54,11 +53,8 @@ class ChatSettings(Options):
 def read_chat_settings(repository: Path) -> ChatSettings:
     path = repository / CHAT_SETTINGS_FILE
     try:
-        values = json.loads(path.read_bytes())
-        if not isinstance(values, dict):
-            raise InvalidArgument("it must hold a JSON object")
-        return ChatSettings.from_dict(values)
+        return ChatSettings.from_dict(json_object("the file", path.read_bytes()))
     except FileNotFoundError:
         return ChatSettings()
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError) as error:
         raise LoadError(f"cannot use {path}: {error}") from None

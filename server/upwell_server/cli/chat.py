@@ -9,8 +9,9 @@ from typing import Annotated, Any
 
 import typer
 
-from upwell_client import Client, Completion, Unreachable, UpwellError
+from upwell_client import Client, Completion, UpwellError
 from upwell_client.protocol import DEFAULT_URL
+from upwell_server.cli.generate import Url, connected, sampling_flag
 
 HELP = """\
 /history      show what the model remembers
@@ -27,46 +28,40 @@ _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 
 def command(
-    url: Annotated[str, typer.Option(help="Triton, as http://host:8000 or grpc://host:8001.")] = DEFAULT_URL,
+    url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     session: Annotated[
         str | None, typer.Option(help="Go on with the conversation of this id, and keep it on leaving.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="Most tokens in a reply. Default: no limit.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.7,
-    top_p: Annotated[
-        float, typer.Option(help="Choose among the likeliest tokens that add up to this.")
-    ] = 0.9,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    max_tokens: Annotated[int | None, sampling_flag("max_tokens", "Default: no limit.")] = None,
+    temperature: Annotated[float, sampling_flag("temperature")] = 0.7,
+    top_p: Annotated[float, sampling_flag("top_p")] = 0.9,
+    seed: Annotated[int | None, sampling_flag("seed")] = None,
 ) -> None:
     """Chat with a running server."""
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    try:
-        with Client(url) as client:
-            chat = Chat(client, uuid.uuid4().hex if session is None else session, system, sampling)
-            chat.greet()
-            try:
-                chat.run()
-            finally:
-                if session is None:
-                    chat.forget()
-    except Unreachable as error:
-        sys.exit(f"upwell: {error}. Is `upwell serve` running there?")
-    except UpwellError as error:
-        sys.exit(f"upwell: {error}")
+    with connected(url) as client:
+        chat = Terminal(client, uuid.uuid4().hex if session is None else session, system, sampling)
+        chat.greet()
+        try:
+            chat.run()
+        finally:
+            if session is None:
+                with suppress(UpwellError):
+                    client.delete_session(chat.session_id)
 
 
-class Chat:
+class Terminal:
     """With piped input there is no one to try again, so it shows only replies and ends at an error."""
 
     def __init__(self, client: Client, session_id: str, system: str | None, sampling: dict[str, Any]) -> None:
-        self._client, self._session_id = client, session_id
+        self._client, self.session_id = client, session_id
         self._system, self._sampling = system, sampling
         self._interactive = sys.stdin.isatty()
 
     def greet(self) -> None:
         model = self._client.info(timeout=CONNECT_SECONDS)["model"]
-        earlier = self._client.read_session(self._session_id)
+        earlier = self._client.read_session(self.session_id)
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives `input` line editing and history.
@@ -89,10 +84,6 @@ class Chat:
                     sys.exit(f"upwell: {error}")
                 typer.secho(_printable(str(error)), fg="red", err=True)
 
-    def forget(self) -> None:
-        with suppress(UpwellError):
-            self._client.delete_session(self._session_id)
-
     def _read(self) -> str:
         lines = [input("\n> " if self._interactive else "")]
         while lines[-1].endswith("\\"):
@@ -109,9 +100,9 @@ class Chat:
             case ("/exit" | "/quit", None):
                 return False
             case ("/history", None):
-                _show_messages(self._client.read_session(self._session_id))
+                _show_messages(self._client.read_session(self.session_id))
             case ("/reset", None):
-                self._client.reset_session(self._session_id)
+                self._client.reset_session(self.session_id)
                 self._note("The conversation starts afresh.")
             case ("/system", str(text)):
                 self._system = text
@@ -123,7 +114,7 @@ class Chat:
         messages = [] if self._system is None else [{"role": "system", "content": self._system}]
         messages.append({"role": "user", "content": text})
         chunks, began = [], time.monotonic()
-        stream = self._client.stream_chat(messages, session_id=self._session_id, **self._sampling)
+        stream = self._client.stream_chat(messages, session_id=self.session_id, **self._sampling)
         try:
             with closing(stream):
                 for chunk in stream:

@@ -1,77 +1,58 @@
 """`upwell generate`."""
 
 import sys
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import Annotated, Any
 
 import typer
 
 from upwell_client import Client, Unreachable, UpwellError
 from upwell_client.protocol import DEFAULT_URL
+from upwell_engine.request import SamplingParams
+
+Url = Annotated[str, typer.Option(help="Triton, as http://host:8000 or grpc://host:8001.")]
 
 
-def _sampling(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, rich_help_panel="Sampling")
+def sampling_flag(name: str, more: str = "") -> Any:
+    help = f"{SamplingParams.schema()[name]['description']} {more}".strip()
+    return typer.Option(f"--{name.replace('_', '-')}", help=help, rich_help_panel="Sampling")
 
 
-def command(
-    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")],
-    url: Annotated[str, typer.Option(help="Triton, as http://host:8000 or grpc://host:8001.")] = DEFAULT_URL,
-    timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
-    max_tokens: Annotated[int, _sampling("Most tokens to generate.")] = 256,
-    min_tokens: Annotated[int | None, _sampling("Fewest tokens to generate.")] = None,
-    temperature: Annotated[float | None, _sampling("0 is greedy. Default: 1.")] = None,
-    top_k: Annotated[int | None, _sampling("Choose among this many tokens at most.")] = None,
-    top_p: Annotated[
-        float | None, _sampling("Choose among the likeliest tokens that add up to this.")
-    ] = None,
-    min_p: Annotated[
-        float | None, _sampling("Drop tokens below this share of the best one's chance.")
-    ] = None,
-    repetition_penalty: Annotated[float | None, _sampling("Above 1 discourages tokens already seen.")] = None,
-    presence_penalty: Annotated[
-        float | None, _sampling("Taken once off each generated token's logit.")
-    ] = None,
-    frequency_penalty: Annotated[float | None, _sampling("Taken off a token's logit for each use.")] = None,
-    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, _sampling("End before this text. May be repeated.")] = None,
-    ignore_eos: Annotated[bool, _sampling("Go on past the end-of-text token.", "--ignore-eos")] = False,
-) -> None:
-    """Stream a completion from a running server."""
-    flags = {
-        "max_tokens": max_tokens,
-        "min_tokens": min_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "repetition_penalty": repetition_penalty,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "seed": seed,
-        "stop": stop,
-        "ignore_eos": ignore_eos,
-    }
-    sampling: dict[str, Any] = {name: value for name, value in flags.items() if value is not None}
+@contextmanager
+def connected(url: str) -> Iterator[Client]:
     try:
-        _print_stream(url, _read_standard_input() if prompt == "-" else prompt, timeout, sampling)
+        with Client(url) as client:
+            yield client
     except Unreachable as error:
         sys.exit(f"upwell: {error}. Is `upwell serve` running there?")
     except UpwellError as error:
         sys.exit(f"upwell: {error}")
 
 
-def _read_standard_input() -> str:
-    try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        sys.exit(f"upwell: standard input is not UTF-8 at byte {error.start}")
-
-
-def _print_stream(url: str, prompt: str, timeout: float | None, sampling: dict[str, Any]) -> None:
-    encoding = sys.stdout.encoding
-    with Client(url, timeout=timeout) as client, closing(client.stream(prompt, **sampling)) as chunks:
-        started = False
+def command(
+    context: typer.Context,
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")],
+    url: Url = DEFAULT_URL,
+    timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
+    max_tokens: Annotated[int, sampling_flag("max_tokens")] = 256,
+    min_tokens: Annotated[int | None, sampling_flag("min_tokens")] = None,
+    temperature: Annotated[float | None, sampling_flag("temperature", "Default: 1.")] = None,
+    top_k: Annotated[int | None, sampling_flag("top_k")] = None,
+    top_p: Annotated[float | None, sampling_flag("top_p")] = None,
+    min_p: Annotated[float | None, sampling_flag("min_p")] = None,
+    repetition_penalty: Annotated[float | None, sampling_flag("repetition_penalty")] = None,
+    presence_penalty: Annotated[float | None, sampling_flag("presence_penalty")] = None,
+    frequency_penalty: Annotated[float | None, sampling_flag("frequency_penalty")] = None,
+    seed: Annotated[int | None, sampling_flag("seed")] = None,
+    stop: Annotated[list[str] | None, sampling_flag("stop", "May be repeated.")] = None,
+    ignore_eos: Annotated[bool, sampling_flag("ignore_eos")] = False,
+) -> None:
+    """Stream a completion from a running server."""
+    sampling = {name: value for name, value in context.params.items() if name not in ("prompt", "url")}
+    prompt = _read_standard_input() if prompt == "-" else prompt
+    encoding, started = sys.stdout.encoding, False
+    with connected(url) as client, closing(client.stream(prompt, **sampling)) as chunks:
         try:
             for chunk in chunks:
                 print(chunk.text.encode(encoding, "replace").decode(encoding), end="", flush=True)
@@ -79,3 +60,10 @@ def _print_stream(url: str, prompt: str, timeout: float | None, sampling: dict[s
         finally:
             if started:
                 print()
+
+
+def _read_standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        sys.exit(f"upwell: standard input is not UTF-8 at byte {error.start}")

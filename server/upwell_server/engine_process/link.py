@@ -6,7 +6,6 @@ import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -22,14 +21,8 @@ CLOSE_SECONDS = 10
 LOOK_SECONDS = 1
 
 
-@dataclass
-class Lost:
-    """The engine is gone, and every request that was sent to it."""
-
-    reason: str
-
-
-Event = protocol.Accepted | protocol.Deltas | protocol.Failed | Lost
+Event = protocol.Accepted | protocol.Deltas | protocol.Failed | Unavailable
+"""The last means that the engine is gone, and every request that was sent to it."""
 
 
 class EngineLink:
@@ -145,7 +138,7 @@ class EngineLink:
             for id in list(self._questions):
                 if answer := self._questions.pop(id, None):
                     answer.set_exception(Unavailable(reason))
-            self._on_events([Lost(reason)])
+            self._on_events([Unavailable(reason)])
         self._on_report(None)
 
     def _reconnect(self) -> None:

@@ -13,13 +13,6 @@ class Message(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Submit(Message):
-    """Answered by `Accepted` and `Deltas`, in either order, or ended by `Failed`."""
-
-    id: str
-    request: bytes
-
-
 class Cancel(Message):
     """Any model may send it. The model that submitted the request hears `Failed`."""
 
@@ -31,6 +24,10 @@ class Question(Message):
 
     id: str = ""
     request: bytes = b""
+
+
+class Submit(Question):
+    """Answered instead by `Accepted` and `Deltas`, in either order, or ended by `Failed`."""
 
 
 class Describe(Question):
@@ -50,7 +47,7 @@ def pack(request: Request) -> bytes:
     return pickle.dumps(request)
 
 
-def unpack(message: Submit | Question) -> Request:
+def unpack(message: Question) -> Request:
     return pickle.loads(message.request)
 
 

@@ -29,8 +29,6 @@ QUICK_PROMPT_LENGTH = 16_384
 BYTES_PER_PLACE = 2**21
 """A large request takes several of a lane's places, which bounds the memory of those that wait."""
 
-Work = protocol.Submit | protocol.Question
-
 
 class EngineServer:
     """The calling thread steps the engine; a thread for each model reads that model's messages."""
@@ -127,7 +125,7 @@ class EngineServer:
             self._owners[message.id] = model
             self._serve(model, message)
 
-    def _serve(self, model: Channel, message: Work, lane: Lane | None = None) -> None:
+    def _serve(self, model: Channel, message: protocol.Question, lane: Lane | None = None) -> None:
         """`lane` is the one whose thread this is."""
         try:
             if message.id not in self._owners:
@@ -146,7 +144,9 @@ class EngineServer:
             error = as_engine_error(raised)
             self._fail(message.id, error.code, str(error))
 
-    def _next_lane(self, message: Work, request: Request | None, lane: Lane | None) -> Lane | None:
+    def _next_lane(
+        self, message: protocol.Question, request: Request | None, lane: Lane | None
+    ) -> Lane | None:
         """What needs none is served in order of arrival."""
         if lane not in (None, self._new_grammars):
             return None
@@ -177,7 +177,7 @@ class EngineServer:
         text = engine.tokenizer.decode(ids) if request.echo and not isinstance(prompt, str) else None
         model.post(protocol.Accepted(id, prompt_tokens, text))
 
-    def _answer(self, question: Work, request: Request | None) -> Any:
+    def _answer(self, question: protocol.Question, request: Request | None) -> Any:
         if request and isinstance(request.prompt, Chat):
             return self._engine.tokenizer.render(request.prompt, self._engine.info.max_model_len)
         if isinstance(question, protocol.GetTokenizer):
@@ -232,7 +232,7 @@ def _has_costly_grammar(request: Request) -> bool:
     return is_costly(request.decoding_params().structured_outputs or {}, request.params.n)
 
 
-def _is_long(message: Work, request: Request | None) -> bool:
+def _is_long(message: protocol.Question, request: Request | None) -> bool:
     if request and not isinstance(request.prompt, Chat):
         return len(request.prompt) > QUICK_PROMPT_LENGTH
     return len(message.request) > QUICK_PROMPT_LENGTH or isinstance(message, protocol.GetTokenizer)

@@ -13,25 +13,17 @@ from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import (
-    Cancelled,
-    DeadlineExceeded,
-    EngineError,
-    InvalidArgument,
-    Overloaded,
-    Unavailable,
-)
 from upwell_server.engine_process.protocol import Report
 from upwell_server.engine_process.rendezvous import server_folder
 
 SUCCESS = "success"
 OUTCOMES = {
-    Cancelled.code: "cancelled",
-    InvalidArgument.code: "invalid",
-    Unavailable.code: "unavailable",
-    Overloaded.code: "unavailable",
-    DeadlineExceeded.code: "timeout",
-    EngineError.code: "error",
+    "CANCELLED": "cancelled",
+    "INVALID_ARG": "invalid",
+    "UNAVAILABLE": "unavailable",
+    "OVERLOADED": "unavailable",
+    "DEADLINE_EXCEEDED": "timeout",
+    "INTERNAL": "error",
 }
 # Each of these three maps a field of Stats or Timing to a name and a description.
 COUNTERS = {

@@ -23,7 +23,7 @@ from upwell_engine.errors import (
 )
 from upwell_engine.runtime.host import cpu_quota
 from upwell_server.engine_process import protocol
-from upwell_server.engine_process.link import EngineLink, Event, Lost
+from upwell_server.engine_process.link import EngineLink, Event
 from upwell_server.launcher.drain import CUT_SHORT
 from upwell_server.triton.calls import Call, Submission
 from upwell_server.triton.metrics import OUTCOMES, SUCCESS
@@ -153,8 +153,8 @@ class Responder:
                 if found := self._submissions.get(delta.request_id):
                     found[1].add(delta)
                     touched[found[0]] = None
-        elif isinstance(event, Lost):
-            self._fail_all(Unavailable(event.reason))
+        elif isinstance(event, Unavailable):
+            self._fail_all(event)
         elif found := self._submissions.get(event.id):
             call, submission = found
             if isinstance(event, protocol.Failed):

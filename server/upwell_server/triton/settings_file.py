@@ -1,10 +1,10 @@
 """Reads the engine's settings, which every LLM model takes from the `llm` model's folder."""
 
 import dataclasses
-import json
 from pathlib import Path
 
-from upwell_engine.errors import InvalidArgument, LoadError
+from upwell_engine.errors import LoadError
+from upwell_engine.options import json_object
 from upwell_engine.settings import EngineSettings
 
 LOGGING_KEYS = ("disable_log_requests", "enable_log_requests", "disable_log_stats")
@@ -14,13 +14,11 @@ LOGGING_KEYS = ("disable_log_requests", "enable_log_requests", "disable_log_stat
 def read_settings(repository: Path) -> EngineSettings:
     path = repository / "llm" / "1" / "model.json"
     try:
-        values = json.loads(path.read_bytes())
-        if not isinstance(values, dict):
-            raise InvalidArgument("it must hold a JSON object")
+        values = json_object("the file", path.read_bytes())
         settings = EngineSettings.from_dict({k: v for k, v in values.items() if k not in LOGGING_KEYS})
     except OSError as error:
         raise LoadError(f"cannot read the engine's settings from {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise LoadError(f"{path}: {error}") from None
     if settings.device == "auto" and (gpu := _instance_gpu(repository / "llm" / "config.pbtxt")) is not None:
         return dataclasses.replace(settings, device=f"cuda:{gpu}")

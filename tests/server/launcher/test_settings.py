@@ -73,7 +73,7 @@ def test_flags_override_model_json_even_with_a_default_value(tmp_path, encoding)
     ("content", "cause"),
     [
         (b'{"model": }', "line 1 column 11"),
-        (b"[]", "must hold a JSON object"),
+        (b"[]", "must be a JSON object"),
         (b'{"max_num_seq": 4}', "did you mean max_num_seqs"),
         (b'{"block_size": 17}', "block_size must be one of"),
     ],
