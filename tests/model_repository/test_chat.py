@@ -1,5 +1,6 @@
 """The `chat` model with its defaults: stateless turns, and conversations in memory."""
 
+import asyncio
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.support.checkpoints import SMOLLM
 from tests.support.serving import wait_for
-from upwell_client import Client, Completion, DeadlineExceeded, InvalidArgument, ToolCall
+from upwell_client import AsyncClient, Client, Completion, DeadlineExceeded, InvalidArgument, ToolCall
 
 SHORT = {"temperature": 0, "max_tokens": 6}
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -176,3 +177,12 @@ def test_a_turn_that_is_cancelled_or_runs_out_of_time_is_not_stored(smollm, sess
         smollm.chat("Too slow", timeout=0.7, **endless)
     reply = smollm.chat("Kept", session_id=session_id, **SHORT)
     assert smollm.read_session(session_id) == [user("Kept"), assistant(reply)]
+
+
+def test_a_burst_with_one_schema_fits_in_the_queue(tiny_server):
+    async def burst():
+        async with AsyncClient(tiny_server.grpc_url) as client:
+            options = {"structured_outputs": {"choice": [uuid.uuid4().hex]}, "max_tokens": 1}
+            return await asyncio.gather(*(client.chat("Hi", **options) for _ in range(400)))
+
+    assert {reply.finish_reason for reply in asyncio.run(burst())} == {"length"}
