@@ -252,7 +252,7 @@ def test_a_match_with_no_end_in_sight_ends_the_reply(pieces, rules_of):
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     path = tmp_path_factory.mktemp("guard") / "guard.txt"
-    path.write_text("friday\nre:urday, Sun\n")
+    path.write_text("friday\nre:urday\\, Sun\n")
     llm = LLM(SMOLLM, guard_file=str(path), max_model_len=256, speculative="ngram")
 
     def generate(prompt=DAYS, **params):
