@@ -30,9 +30,12 @@ def main(descriptor: int, address: Path) -> int:
     threading.Thread(target=_leave_with_starter, args=(starter, loaded), daemon=True).start()
     began = time.monotonic()
     try:
+        gc.disable()  # Collecting would take a tenth of the import's time, and find next to nothing.
         # Imported here so that a missing torch is reported like any other failure to load.
         from upwell_engine.loading import load_engine
 
+        gc.freeze()
+        gc.enable()
         settings = EngineSettings.from_dict(json.load(sys.stdin))
         engine = load_engine(settings)
     except Exception as error:
