@@ -2,6 +2,7 @@
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
+WORKERS ?= 2
 KERNEL_SOURCES := $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
 # The bundled Triton needs Python 3.11 or 3.12. Set BASE_PYTHON to choose one yourself.
@@ -16,10 +17,13 @@ install: $(INSTALLED)
 serve: $(INSTALLED)
 	@exec $(VENV)/bin/upwell serve $(ARGS)
 
-test: MARKS := not slow
-test-slow: MARKS := slow
+# A whole file goes to one worker, so that its fixtures are made once. Fault drills depend on time, and run alone.
+test: SELECTION = -m 'not slow' --numprocesses $(WORKERS) --dist loadfile
+test-slow: SELECTION = -m slow
+# The tests start hundreds of interpreters, and each would compile Upwell again.
+test test-slow: export PYTHONDONTWRITEBYTECODE :=
 test test-slow: $(INSTALLED) test-programs
-	$(PYTHON) -m pytest --ignore=tests/gpu --ignore=tests/docker -m '$(MARKS)' $(ARGS)
+	$(PYTHON) -m pytest --ignore=tests/gpu --ignore=tests/docker $(SELECTION) $(ARGS)
 
 test-programs:
 	.ci/install-programs curl redis-server

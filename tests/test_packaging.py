@@ -22,6 +22,8 @@ from packaging.utils import canonicalize_name
 
 from tests.support.serving import serve
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PACKAGE_ROOTS = ["engine", "server", "client", "export"]
 BUILD_OUTPUT = shutil.ignore_patterns("__pycache__", "*.so", "*.egg-info")

@@ -4,10 +4,7 @@ These tests use only commands and names that the manual shows, so that no redesi
 """
 
 import json
-import runpy
 import shutil
-import signal
-import sys
 from pathlib import Path
 
 import pytest
@@ -51,20 +48,3 @@ def server(redis, tmp_path_factory):
     env = {"UPWELL_REDIS": redis.url, "UPWELL_API_KEY": "ada"}
     with serve(*flags, gateway=True, env=env, cwd=folder) as running:
         yield running
-
-
-@pytest.fixture
-def upwell_here(monkeypatch, capsys):
-    """Runs a command in this process, which saves importing torch again. Returns what it printed."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["upwell", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            runpy.run_module("upwell_server", run_name="__main__")
-        assert not ended.value.code
-        return capsys.readouterr()
-
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 from pathlib import Path
 
 import httpx
@@ -11,7 +10,7 @@ import pytest
 
 from tests.server.batch.support import upwell
 from tests.server.gateway.support import gateway
-from tests.support.serving import UPWELL, wait_for
+from tests.support.serving import wait_for
 from upwell_client import Client, Tasks
 
 GREEDY = {"max_tokens": 6, "temperature": 0}
@@ -29,14 +28,19 @@ def worker(server, redis):
     return upwell("worker", "--url", server.grpc_url, "--redis", redis.url, "--reclaim-after", 1)
 
 
-def resume(job, *more, env=None):
+@pytest.fixture
+def resume(upwell_here):
     """Returns the rows of the output, whose whole lines must have stayed as they were."""
-    output = Path(job["arguments"][2])
-    kept = output.read_bytes().rpartition(b"\n")[0]
-    command = [*UPWELL, "batch", *job["arguments"], *more]
-    subprocess.run(command, env=os.environ | (env or {}), check=True, timeout=240)
-    assert kept.count(b"\n") == 1 and output.read_bytes().startswith(kept)
-    return [json.loads(line) for line in output.read_bytes().splitlines()]
+
+    def run(job, *more):
+        output = Path(job["arguments"][2])
+        kept = output.read_bytes().rpartition(b"\n")[0]
+        done = upwell_here("batch", *job["arguments"], *more)
+        assert done.returncode == 0, done.stderr
+        assert kept.count(b"\n") == 1 and output.read_bytes().startswith(kept)
+        return [json.loads(line) for line in output.read_bytes().splitlines()]
+
+    return run
 
 
 def assert_whole(rows):
@@ -45,18 +49,18 @@ def assert_whole(rows):
 
 
 @pytest.mark.parametrize("name", ["rows", "named-csv"])
-def test_a_half_done_job_resumes(server, sample, name):
+def test_a_half_done_job_resumes(server, resume, sample, name):
     os.chdir(f"jobs/{name}")
     assert_whole(resume(sample("job.json"), "--url", server.http_url))
 
 
-def test_a_half_done_job_of_openai_rows_resumes(server, sample):
+def test_a_half_done_job_of_openai_rows_resumes(server, resume, sample):
     os.chdir("jobs/openai")
     rows = resume(sample("job.json"), "--url", server.http_url)
     assert [(row["custom_id"], row["response"]["status_code"]) for row in rows] == [(n, 200) for n in "01234"]
 
 
-def test_a_half_done_table_resumes_on_its_own_engine(sample):
+def test_a_half_done_table_resumes_on_its_own_engine(resume, sample):
     os.chdir("jobs/table")
     rows = resume(sample("job.json"))
     assert [(row["id"], row["temperature"]) for row in rows] == [(f"00{n}", f"{n}0") for n in range(5)]
@@ -64,13 +68,16 @@ def test_a_half_done_table_resumes_on_its_own_engine(sample):
     assert len({row["result"]["prompt_tokens"] for row in rows}) == 1
 
 
-def test_a_job_on_redis_resumes_and_collects_what_was_answered_meanwhile(server, redis, sample, restore):
+def test_a_job_on_redis_resumes_and_collects_what_was_answered_meanwhile(
+    server, redis, resume, sample, restore, monkeypatch
+):
     """Two rows are written, a dead worker holds the third, the fourth is answered and the fifth waits."""
     os.chdir("jobs/redis")
     restore(job := sample("job.json"))
     (outcome,) = (json.loads(each[each.index("outcome") + 1]) for each in job["redis"] if "outcome" in each)
     with worker(server, redis):
-        rows = resume(job, env={"UPWELL_REDIS": redis.url})
+        monkeypatch.setenv("UPWELL_REDIS", redis.url)
+        rows = resume(job)
     assert_whole(rows)
     # It was sampled without a seed, so a second answer would differ.
     assert rows[3]["result"]["text"] == outcome["result"]["text"]

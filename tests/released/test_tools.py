@@ -18,8 +18,8 @@ def test_a_distillation_resumes_from_its_weights(sample, upwell_here):
     state = load_file("healed.checkpoint/state.safetensors")
     options = ["--data=text.txt", "--steps=4", "--length=16", "--learning-rate=0.05"]
     printed = upwell_here("distill", "tiny", "tiny", "-o", "healed", *options)
-    assert "Resuming after step 3 of 4" in printed.err
-    assert f"loss {state['losses'][0]:.3f} ->" in printed.out
+    assert printed.returncode == 0 and "Resuming after step 3 of 4" in printed.stderr
+    assert f"loss {state['losses'][0]:.3f} ->" in printed.stdout
     name = "model.layers.0.mlp.up_proj.weight"
     start, end = (load_file(f"{folder}/model.safetensors")[name] for folder in ("tiny", "healed"))
     # Only the last step, which is the smallest, was left.
@@ -36,7 +36,9 @@ def leaves(value, path=()):
 def test_a_comparison_replaces_its_report_and_can_be_set_beside_its_json(sample, upwell_here):
     Path("comparison.html").write_text(Path("comparison.html").read_text() + "the old report")
     variants = ["tiny", "tiny --kv-cache-dtype float32", "--text=text.txt", "--chunk-length=64"]
-    found = leaves(json.loads(upwell_here("compare", *variants, "--no-speed", "--json").out))
+    done = upwell_here("compare", *variants, "--no-speed", "--json")
+    assert done.returncode == 0, done.stderr
+    found = leaves(json.loads(done.stdout))
     assert "the old report" not in Path("comparison.html").read_text()
     stored = leaves(sample("comparison.json"))
     assert stored.keys() <= found.keys()

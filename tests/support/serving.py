@@ -19,14 +19,17 @@ from prometheus_client.parser import text_string_to_metric_families
 UPWELL = (sys.executable, "-m", "upwell_server")
 READY_LINE = "Upwell is ready"
 START_SECONDS = 240
+# Below the ephemeral range, where no outgoing connection can take one before its server binds.
+# Parallel workers each have their own.
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+PORTS = range(10_000 + WORKER, 32_768, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
 
 
 def free_ports(count):
-    """From below the ephemeral range, where no outgoing connection can take one before its server binds."""
     ports = set()
     while len(ports) < count:
         # Not the shared generator, which tests seed.
-        port = random.SystemRandom().randrange(10_000, 32_768)
+        port = random.SystemRandom().choice(PORTS)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             ports.add(port)
     return list(ports)

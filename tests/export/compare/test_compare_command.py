@@ -30,7 +30,6 @@ def run(tmp_path, monkeypatch, capsys):
         signal.signal(number, handler)
 
 
-@pytest.mark.slow
 def test_variants_are_served_and_one_that_fails_loses_no_other(run, tiny_llama, tmp_path):
     model = shutil.copytree(tiny_llama, tmp_path / "my model")
     unservable = f"{model} --guard-file missing.txt"

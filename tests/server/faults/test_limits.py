@@ -29,6 +29,7 @@ MIB = 2**20
 NO_NAMESPACE = "this user may not make a mount namespace with unshare"
 
 
+@pytest.mark.slow
 def test_ten_times_the_capacity_is_refused_while_the_admitted_go_on(server):
     expected = answer(server)
     refused = server.metric("llm_requests_total", outcome="unavailable")
@@ -58,6 +59,7 @@ def test_ten_times_the_capacity_is_refused_while_the_admitted_go_on(server):
         assert [each.result() for each in waiting] == [expected] * 4
 
 
+@pytest.mark.slow
 def test_stalled_readers_hold_no_one_up_and_are_owed_one_bounded_answer_each(server):
     expected = answer(server, MAX_ANSWER_TOKENS // 21)
     with good_streams(server):
@@ -122,6 +124,7 @@ def memory_cap(server, growth):
             process.rlimit(resource.RLIMIT_DATA, limit)
 
 
+@pytest.mark.slow
 def test_input_past_each_limit_is_refused_under_a_cap_on_memory(server):
     def messages(content):
         return json.dumps([{"role": "user", "content": content}])
@@ -157,6 +160,7 @@ def test_input_past_each_limit_is_refused_under_a_cap_on_memory(server):
     assert server.engine() == engine
 
 
+@pytest.mark.slow
 def test_what_64_mb_of_shared_memory_cannot_hold_is_refused_with_the_remedy(server, with_shm):
     if not with_shm:
         pytest.skip(NO_NAMESPACE)
@@ -179,6 +183,7 @@ def test_what_64_mb_of_shared_memory_cannot_hold_is_refused_with_the_remedy(serv
         assert len(json.loads(post(server, "llm_unary", **large).json()["logprobs"])) == 500
 
 
+@pytest.mark.slow
 def test_too_little_shared_memory_to_start_is_named(tiny_llama, with_shm):
     if not with_shm:
         pytest.skip(NO_NAMESPACE)
