@@ -10,9 +10,14 @@ from upwell_engine import LLM, SamplingParams
 def assert_matches_reference(llm, network, prompt, stop_ids, max_tokens, **search):
     params = SamplingParams(n=search["num_beams"], max_tokens=max_tokens, stop_token_ids=stop_ids, **search)
     beams = llm.generate([prompt], params, use_tqdm=False)[0].outputs
+    # transformers would otherwise read the prompt once for each beam.
+    with torch.no_grad():
+        cache = network.model(torch.tensor([prompt[:-1]])).past_key_values
+    cache.batch_repeat_interleave(search["num_beams"])
     expected = network.generate(
         torch.tensor([prompt]),
         attention_mask=torch.ones(1, len(prompt)),
+        past_key_values=cache,
         max_new_tokens=max_tokens,
         eos_token_id=stop_ids,
         num_return_sequences=search["num_beams"],

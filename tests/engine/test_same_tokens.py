@@ -1,5 +1,6 @@
 """A request gives the same answer alone, batched, chunked, cached, preempted and speculated."""
 
+import functools
 import random
 
 import pytest
@@ -41,6 +42,12 @@ MODES = {
 }
 
 
+@functools.cache
+def solo_answers(seed):
+    requests = make_requests(random.Random(seed), FAKE_VOCABULARY, 10, stem_length=24)
+    return [alone_and_cold(fake_engine(), *request) for request in requests]
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_on_the_fake_model(mode):
     preemptions = hits = accepted = 0
@@ -55,7 +62,7 @@ def test_on_the_fake_model(mode):
         )
         for index, answer in run_in_a_crowd(engine, requests, rng).items():
             assert answer.done and not answer.failure
-            assert answer == alone_and_cold(fake_engine(), *requests[index]), (seed, requests[index])
+            assert answer == solo_answers(seed)[index], (seed, requests[index])
         stats = engine.stats()
         preemptions, hits = preemptions + stats.preemptions, hits + stats.prefix_cache_hit_tokens
         accepted += stats.accepted_draft_tokens
@@ -97,7 +104,9 @@ def check_on_real_kernels(model, vocabulary, count, seeds, **settings):
         ("gpt2", torch.float32, "int8"),
     ],
 )
-def test_on_the_native_kernels(tmp_path, family, dtype, quantization):
+def test_on_the_native_kernels(tmp_path, request, family, dtype, quantization):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
     model = write_tiny_checkpoint(tmp_path, family, dtype=dtype)
     check_on_real_kernels(model, 259, count=12, seeds=range(4), quantization=quantization)
 

@@ -1,12 +1,13 @@
 import functools
 import json
-import re
 import threading
 
 import jsonschema
 import pytest
+import regex
+from transformers import AutoTokenizer
 
-from tests.support.checkpoints import SMOLLM
+from tests.support.checkpoints import SMOLLM, write_tiny_checkpoint
 from tests.support.engines import Driver, steady_clock
 from upwell_engine import LLM, SamplingParams
 from upwell_engine.errors import InvalidArgument
@@ -50,8 +51,10 @@ SCHEMAS = [
 
 
 @pytest.fixture(scope="module")
-def llm():
-    return LLM(SMOLLM, quantization="int8")
+def llm(tmp_path_factory):
+    """A real vocabulary, whose tokens span a grammar's parts, with weights that wander all over it."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    return LLM(write_tiny_checkpoint(tmp_path_factory.mktemp("wordy"), tokenizer=tokenizer))
 
 
 def outputs_of(llm, structured_outputs, **params):
@@ -79,12 +82,16 @@ def test_a_model_pushed_towards_whitespace_still_ends(llm, schema, pushed):
 
 def test_regex_choice_and_any_object(llm):
     pattern, choices = r"[a-f]{3}/\d{2}", ["yes", 'a "b" | c\\', "猫\n"]
-    assert all(re.fullmatch(pattern, output.text) for output in outputs_of(llm, {"regex": pattern}, n=8))
+    for output in outputs_of(llm, {"regex": pattern}, n=8):
+        # Unlike `re`, this knows the digits of the latest Unicode.
+        assert regex.fullmatch(pattern, output.text)
     assert {output.text for output in outputs_of(llm, {"choice": choices}, n=40, temperature=50)} == set(
         choices
     )
-    closing = dict.fromkeys(llm._engine.tokenizer.encode("}"), 15)
-    assert isinstance(json.loads(outputs_of(llm, {"json_object": True}, logit_bias=closing)[0].text), dict)
+    # Random weights would never close a string, or the object.
+    encode = llm._engine.tokenizer.encode
+    bias = {encode(piece)[0]: 30 for piece in "{:}"} | {encode('"')[0]: 60}
+    assert json.loads(outputs_of(llm, {"json_object": True}, logit_bias=bias)[0].text).keys() == {""}
 
 
 def test_beams_follow_a_grammar(llm):

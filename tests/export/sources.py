@@ -6,6 +6,7 @@ from torch import nn
 
 from tests.support.checkpoints import byte_tokenizer
 
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ENCODER_SIZES = {
     "hidden_size": 32,
     "num_hidden_layers": 2,

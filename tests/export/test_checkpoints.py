@@ -8,9 +8,10 @@ import transformers
 from torch.nn.functional import normalize
 from torch.testing import assert_close
 
-from tests.export.sources import write_encoder
-from tests.support.checkpoints import load_reference, write_tiny_checkpoint
+from tests.export.sources import SST2, write_encoder
+from tests.support.checkpoints import DISTILGPT2, load_reference, write_tiny_checkpoint
 from upwell_export import ExportError, export
+from upwell_export.checkpoints import load_checkpoint
 
 
 def encoder_inputs(rows, length):
@@ -124,3 +125,12 @@ def test_a_quantised_language_model_is_pointed_to_serve(tmp_path):
     for model in (tmp_path, tmp_path / "model.gguf"):
         with pytest.raises(ExportError, match=f"^[^\n]*`upwell serve {model}`.$"):
             export(model, name="wrong", repository=tmp_path / "repository")
+
+
+@pytest.mark.parametrize(
+    ("model", "task", "labels"), [(SST2, "classify", ["NEGATIVE", "POSITIVE"]), (DISTILGPT2, "generate", [])]
+)
+def test_a_published_checkpoint_is_read_whole_and_its_task_is_found(model, task, labels):
+    source = load_checkpoint(model, None, None)
+    assert (source.task, source.labels) == (task, labels)
+    assert source.tokenizer

@@ -1,6 +1,4 @@
 import re
-import subprocess
-import sys
 
 FACTORY = """
 import torch
@@ -14,11 +12,10 @@ def build():
 """
 
 
-def test_a_failed_check_exits_non_zero_and_writes_nothing(tmp_path):
+def test_a_failed_check_exits_non_zero_and_writes_nothing(upwell_here, tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text(FACTORY)
-    command = [sys.executable, "-m", "upwell_server", "export", "net.py:build", "--method", "trace"]
-    options = ["--name", "net", "--repository", "models"]
-    result = subprocess.run(command + options, cwd=tmp_path, capture_output=True, text=True)
+    monkeypatch.chdir(tmp_path)
+    result = upwell_here("export", "net.py:build", "--method=trace", "--name=net", "--repository=models")
     assert result.returncode == 1
     assert re.match(r"upwell export: The export differs .* max difference .* MSE .* cosine", result.stderr)
     assert not (tmp_path / "models").exists()

@@ -1,7 +1,5 @@
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -16,9 +14,11 @@ from upwell_export.quantize.pipeline import quantize
 from upwell_server.cli.quantize import command
 
 
-def test_the_defaults_end_in_a_model_that_generates_and_an_account(checkpoint, tmp_path):
-    arguments = [sys.executable, "-m", "upwell_server", "quantize", checkpoint("llama"), "-o", "small"]
-    result = subprocess.run([*arguments, "--samples", "4"], cwd=tmp_path, capture_output=True, text=True)
+def test_the_defaults_end_in_a_model_that_generates_and_an_account(
+    upwell_here, checkpoint, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    result = upwell_here("quantize", checkpoint("llama"), "-o", "small", "--samples", 4)
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("Wrote small (GPTQ format) by gptq on 512 tokens")
     assert re.search(r"4 bits in groups of 32.*size .* -> .*perplexity .* -> ", result.stdout, re.DOTALL)

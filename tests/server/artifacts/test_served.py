@@ -17,15 +17,14 @@ from numpy.testing import assert_allclose
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.export import sources
-from tests.export.sources import VISION_OPTIONS, seeded
-from tests.support.checkpoints import DISTILGPT2, load_reference
+from tests.export.sources import SST2, VISION_OPTIONS, seeded
+from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from tests.support.serving import UPWELL, serve
 from upwell_client import Client
 from upwell_export import export, onnx_graph
 
 pytestmark = pytest.mark.timeout(600)
 
-SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 EXAMPLE = Path(__file__).parents[3] / "examples/text_encoder"
 TEXTS = [
@@ -57,10 +56,34 @@ def example_output(repository, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(repository, example_output):
-    export(SST2, name="sst2", repository=repository)
+def sst2(tmp_path_factory):
+    """SST-2's architecture, tokenizer and labels, with tiny random weights."""
+    folder = tmp_path_factory.mktemp("sst2")
+    config = transformers.AutoConfig.from_pretrained(
+        SST2, dim=32, hidden_dim=64, n_heads=4, n_layers=2, initializer_range=0.2
+    )
+    seeded(lambda: transformers.AutoModelForSequenceClassification.from_config(config)).save_pretrained(
+        folder
+    )
+    transformers.AutoTokenizer.from_pretrained(SST2).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def classify(sst2):
+    return transformers.pipeline("text-classification", sst2)
+
+
+@pytest.fixture(scope="module")
+def gpt2(tmp_path_factory):
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("gpt2"), "gpt2")
+
+
+@pytest.fixture(scope="module")
+def server(repository, example_output, sst2, gpt2):
+    export(sst2, name="sst2", repository=repository)
     export(MINILM, name="minilm", repository=repository, optimize=True)
-    export(DISTILGPT2, name="gpt2", repository=repository)
+    export(gpt2, name="gpt2", repository=repository)
     export(
         seeded(sources.Vision), name="vision", repository=repository, format="torchscript", **VISION_OPTIONS
     )
@@ -115,8 +138,9 @@ def test_the_example_learns_and_version_1_answers_plain_tritonclient(server, exa
         ).startswith(label)
 
 
-def test_the_classifier_matches_transformers(server):
-    expected = transformers.pipeline("text-classification", SST2)(TEXTS, top_k=None, truncation=True)
+def test_the_classifier_matches_transformers(server, classify):
+    expected = classify(TEXTS, top_k=None, truncation=True)
+    assert {scores[0]["label"] for scores in expected} == {"NEGATIVE", "POSITIVE"}
     for url in (server.http_url, server.grpc_url):
         with Client(url) as client:
             for result, scores in zip(client.classify("sst2_text", TEXTS), expected, strict=True):
@@ -138,14 +162,14 @@ def test_embeddings_match_transformers_at_the_checkpoints_own_length(server, min
     assert result.num_input_tokens[-1] == 256
 
 
-def test_triton_names_classes_from_the_labels_file(server):
+def test_triton_names_classes_from_the_labels_file(server, classify):
     ids = tritonclient.http.InferInput("input_ids", [1, 3], "INT64")
     ids.set_data_from_numpy(np.array([[101, 6919, 102]]))  # "wonderful"
     wanted = tritonclient.http.InferRequestedOutput("logits", class_count=1)
     with tritonclient.http.InferenceServerClient(server.http_address) as client:
-        assert (
-            client.infer("sst2", [ids], outputs=[wanted]).as_numpy("logits").item().endswith(b":1:POSITIVE")
-        )
+        named = client.infer("sst2", [ids], outputs=[wanted]).as_numpy("logits").item().decode()
+    label = classify("wonderful")[0]["label"]
+    assert named.endswith(f":{classify.model.config.label2id[label]}:{label}")
 
 
 def test_unequal_requests_share_batches_and_bad_ones_fail_alone(server, minilm):
@@ -183,32 +207,35 @@ def test_unequal_requests_share_batches_and_bad_ones_fail_alone(server, minilm):
     [(b"\xff", "is not UTF-8"), (b"a" * 2**21, "has 2097152 bytes")],
     ids=["bytes", "size"],
 )
-def test_a_bad_text_is_named(server, text, message):
+def test_a_bad_text_is_named(server, classify, text, message):
     with pytest.raises(InferenceServerException, match=f"INVALID_ARG: text 1 {message}"):
         infer(server, "sst2_text", text=column([b"fine", text]))
-    assert infer(server, "sst2_text", ["label"], text=column(["fine"])) == {"label": [[b"POSITIVE"]]}
+    label = classify("fine")[0]["label"].encode()
+    assert infer(server, "sst2_text", ["label"], text=column(["fine"])) == {"label": [[label]]}
 
 
-def test_gpt2_matches_at_any_length_and_decodes_a_left_padded_batch(server):
-    reference, tokenizer = load_reference(DISTILGPT2)
+def test_gpt2_matches_at_any_length_and_decodes_a_left_padded_batch(server, gpt2):
+    reference, tokenizer = load_reference(gpt2)
     for length in (1, 5, 33):
-        ids = torch.arange(300, 300 + length)[None]
+        ids = torch.arange(100, 100 + length)[None]
         logits = infer(server, "gpt2", ["logits"], input_ids=ids)["logits"]
         assert_allclose(logits, reference(ids).logits.detach(), atol=1e-3)
 
-    prompts = tokenizer(["The capital of", "Once upon a time, in a village by the sea,"]).input_ids
+    prompts = tokenizer(["The", "Once upon a "]).input_ids
     assert [len(prompt) for prompt in prompts] == [3, 12]
     mask = np.array([[0] * 9 + [1] * 3, [1] * 12])
     inputs, decoded = {"input_ids": [[0] * 9 + prompts[0], prompts[1]]}, []
-    for name in (f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value")):
-        inputs[name] = np.zeros((2, 12, 0, 64), np.float32)
+    for name in (f"past_key_values.{layer}.{part}" for layer in range(2) for part in ("key", "value")):
+        inputs[name] = np.zeros((2, 4, 0, 16), np.float32)
     for _ in range(10):
         outputs = infer(server, "gpt2", attention_mask=mask, **inputs)
         decoded.append(outputs.pop("logits")[:, -1:].argmax(axis=-1))
         inputs = {name.replace("present", "past_key_values"): value for name, value in outputs.items()}
         inputs["input_ids"], mask = decoded[-1], np.pad(mask, [(0, 0), (0, 1)], constant_values=1)
     for prompt, row in zip(prompts, np.hstack(decoded), strict=True):
-        expected = reference.generate(torch.tensor([prompt]), max_new_tokens=10, do_sample=False)
+        expected = reference.generate(
+            torch.tensor([prompt]), max_new_tokens=10, do_sample=False, eos_token_id=None
+        )
         assert row.tolist() == expected[0, len(prompt) :].tolist()
 
 

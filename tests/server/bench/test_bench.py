@@ -1,10 +1,9 @@
 import asyncio
 import json
-import subprocess
 
 import pytest
 
-from tests.support.serving import UPWELL, free_ports
+from tests.support.serving import free_ports
 from upwell_server.bench.measurement import Timing, measure, summarize
 from upwell_server.bench.workloads import WORKLOADS, Ask, BenchError, Job
 
@@ -64,12 +63,10 @@ def test_a_run_with_other_token_counts_is_refused(counts):
         summarize(Job(1, [Ask([7, 8, 9], 5)], None), [Timing(1, 2, *counts)], seconds=2)
 
 
-def bench(*arguments):
-    return subprocess.run([*UPWELL, "bench", *arguments], capture_output=True, text=True, timeout=240)
-
-
-def test_json_over_grpc(tiny_server):
-    done = bench("--url", tiny_server.grpc_url, "--workload=eight,shared", "--shared-first", "--json")
+def test_json_over_grpc(upwell_here, tiny_server):
+    done = upwell_here(
+        "bench", "--url", tiny_server.grpc_url, "--workload=eight,shared", "--shared-first", "--json"
+    )
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)["workloads"]
     assert {name: result["output_tokens"] for name, result in results.items()} == {
@@ -80,22 +77,22 @@ def test_json_over_grpc(tiny_server):
         assert 0 < result["first_token_ms"]["p99"] <= result["request_ms"]["p99"] < result["seconds"] * 1000
 
 
-def test_table_over_http(tiny_server):
-    done = bench("--url", tiny_server.http_url, "--workload=single")
+def test_table_over_http(upwell_here, tiny_server):
+    done = upwell_here("bench", "--url", tiny_server.http_url, "--workload=single")
     assert done.returncode == 0, done.stderr
     name, *figures = done.stdout.splitlines()[-1].replace("/", " ").split()
     assert (name, len(figures)) == ("single", 7)
     assert float(figures[0]) > 0
 
 
-def test_a_failure_is_one_line():
+def test_a_failure_is_one_line(upwell_here):
     nowhere = f"http://127.0.0.1:{free_ports(1)[0]}"
     for arguments, cause in [
         (["--url", nowhere], "must end in /v1"),
         (["--url", f"{nowhere}/v1/completions"], f"no answer from {nowhere}/v1"),
         (["--url", nowhere, "--workload=huge"], "choose from single"),
     ]:
-        done = bench(*arguments)
+        done = upwell_here("bench", *arguments)
         (line,) = done.stderr.splitlines()
         assert done.returncode == 1
         assert cause in line

@@ -6,18 +6,37 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.serving import serve
+from tests.support.serving import free_ports, serve
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.installation import find_libpython, require_supported
 from upwell_server.launcher.repository import packaged_repository
 
 
+def only_line(log):
+    lines = [line for line in log.splitlines() if not line.startswith("upwell: loading ")]
+    assert len(lines) == 1 and lines[0].startswith("upwell: "), log
+    return lines[0].removeprefix("upwell: ")
+
+
 def refusal(*arguments, **options):
     with serve(*arguments, wait=False, **options) as server:
         assert server.process.wait(120) > 0
-        lines = [line for line in server.log.splitlines() if not line.startswith("upwell: loading ")]
-        assert len(lines) == 1 and lines[0].startswith("upwell: "), server.log
-        return lines[0].removeprefix("upwell: ")
+        return only_line(server.log)
+
+
+@pytest.fixture
+def early_refusal(upwell_here):
+    """One that comes before Triton starts, and so needs no process of its own."""
+
+    def run(*arguments):
+        ports = zip(("http", "grpc", "metrics"), free_ports(3), strict=True)
+        done = upwell_here(
+            "serve", "--no-gateway", *(f"--{kind}-port={port}" for kind, port in ports), *arguments
+        )
+        assert done.returncode > 0
+        return only_line(done.stdout + done.stderr)
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -38,15 +57,15 @@ def refusal(*arguments, **options):
         (["gpt2", "--no-llm", "--model-repository", ".", "--enforce-eager"], "take MODEL, --enforce-eager"),
     ],
 )
-def test_bad_arguments(arguments, cause):
-    assert cause in refusal(*arguments)
+def test_bad_arguments(early_refusal, arguments, cause):
+    assert cause in early_refusal(*arguments)
 
 
 @pytest.mark.parametrize("flag", ["--http-port", "--grpc-port", "--metrics-port"])
-def test_a_busy_port(flag):
+def test_a_busy_port(early_refusal, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert refusal(flag, port) == f"port {port} is in use; choose another with {flag}"
+        assert early_refusal(flag, port) == f"port {port} is in use; choose another with {flag}"
 
 
 def test_an_unknown_draft_model(tiny_llama):
@@ -62,8 +81,8 @@ def test_a_checkpoint_that_the_engine_refuses(tmp_path, tiny_llama):
     assert "mamba" in refusal(tmp_path).lower()
 
 
-def test_a_name_that_two_repositories_share(write_model):
-    assert "a model named llm is in both" in refusal("--model-repository", write_model("llm"))
+def test_a_name_that_two_repositories_share(early_refusal, write_model):
+    assert "a model named llm is in both" in early_refusal("--model-repository", write_model("llm"))
 
 
 def test_a_model_that_raises_does_not_wait_for_the_others(write_model):
