@@ -106,7 +106,9 @@ class SamplingParams(Options):
     prompt_logprobs: int | None = option(None, integer(0, MAX_LOGPROBS), "Logprobs for the prompt.")
     logit_bias: Mapping[int, float] | None = option(None, _logit_bias, "Added to logits, by token id.")
     bad_words: str | Sequence[str] = option((), several(_phrase, 256), "Never generated.")
-    structured_outputs: Mapping[str, Any] | None = option(None, _structured_outputs, "A grammar to follow.")
+    structured_outputs: Mapping[str, Any] | None = option(
+        None, _structured_outputs, f"A grammar to follow: one of the keys {', '.join(GRAMMAR_KINDS)}."
+    )
     num_beams: int = option(1, integer(1, MAX_CHOICES), "The width of beam search.")
     length_penalty: float = option(1.0, number(-10, 10), "The power of a beam's length in its score.")
     early_stopping: bool | str = option(False, _early_stopping, "When beam search ends, as in transformers.")

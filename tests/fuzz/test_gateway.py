@@ -105,9 +105,8 @@ def fit(body, path):
         body["logprobs"] = True
     if body.get("num_beams"):
         body["num_beams"] = max(body["num_beams"], body.get("n") or 1)
-    if grammars := body.pop("structured_outputs", None):
-        given = [(kind, spec) for kind, spec in grammars.items() if spec]
-        body["structured_outputs"] = dict(given[:1]) or None
+    if grammar := body.pop("structured_outputs", None):
+        body["structured_outputs"] = {"choice": [key or "a" for key in grammar]}
     if body.get("response_format"):
         named = body["response_format"].get("json_schema")
         body["response_format"] = {"type": "json_schema" if named else "json_object", "json_schema": named}
@@ -202,7 +201,7 @@ def test_structured_outputs_may_hold_unknown_fields_only_if_they_are_unset(serve
         return session.post(f"{server.gateway_url}/v1/completions", json=body).json()
 
     assert complete(grammar=None, disable_fallback=False)["choices"][0]["text"] == "yes"
-    assert complete(grammar="root")["error"]["param"] == "structured_outputs.grammar"
+    assert complete(grammar="root")["error"]["message"].endswith("['choice', 'grammar']")
 
 
 def test_the_description_states_a_seeds_bounds_exactly(schema):

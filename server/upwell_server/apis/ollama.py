@@ -11,14 +11,7 @@ from pydantic import Field
 from upwell_client import Completion
 from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields, logprobs
-from upwell_server.apis.common.dialect import (
-    JSON_LINES,
-    Dialect,
-    Events,
-    Route,
-    Stream,
-    json_line,
-)
+from upwell_server.apis.common.dialect import JSON_LINES, Dialect, Events, Route, Stream, json_line
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, sampling_params
@@ -28,7 +21,7 @@ DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 DEFAULT_TAG = ":latest"
 
 
-_Options: Any = fields.sampling_body(
+_Options: Any = fields.body_with(
     *DEFAULTS,
     "min_p",
     "presence_penalty",
@@ -48,11 +41,11 @@ class Options(_Options):
     tfs_z: Annotated[Any, Only(1)] = None
     typical_p: Annotated[Any, Only(1)] = None
 
-    def sampling(self) -> dict[str, Any]:
+    def options_given(self) -> dict[str, Any]:
         limit = self.num_predict if self.num_predict and self.num_predict > 0 else None
         return (
             DEFAULTS
-            | super().sampling()
+            | super().options_given()
             | {"max_tokens": limit, "seed": None if self.seed == -1 else self.seed}
         )
 
@@ -209,7 +202,7 @@ async def _answer(service: Service, body: ModelBody, prompt: str | Chat | None) 
     info, options = await _describe(service, body.model), body.options or Options()
     if (options.num_ctx or 0) > info["max_model_len"]:
         raise invalid("options.num_ctx", f"may be at most {info['max_model_len']}, the server's context")
-    sampling = options.sampling() | logprobs.requested(body.logprobs, body.top_logprobs)
+    sampling = options.options_given() | logprobs.requested(body.logprobs, body.top_logprobs)
     if body.format not in (None, ""):
         sampling["structured_outputs"] = (
             {"json_object": True} if body.format == "json" else {"json": body.format}

@@ -10,13 +10,7 @@ from upwell_client import Completion, Logprob
 from upwell_client.pacing import paced
 from upwell_client.results import Position
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import (
-    Dialect,
-    Events,
-    Route,
-    Stream,
-    encode_each,
-)
+from upwell_server.apis.common.dialect import Dialect, Events, Route, Stream, encode_each
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
 from upwell_server.apis.common.logprobs import likeliest
@@ -45,7 +39,7 @@ class Grammar(Body):
         return {"regex" if self.type == "regex" else "json": self.value}
 
 
-_Parameters: Any = fields.sampling_body(
+_Parameters: Any = fields.body_with(
     "temperature", "top_p", "repetition_penalty", "frequency_penalty", "seed", "stop"
 )
 
@@ -71,8 +65,8 @@ class Parameters(_Parameters):
         shaped = self.temperature not in (None, 1) or self.top_p not in (None, 1) or self.top_k is not None
         return bool(self.do_sample or shaped) and self.temperature != 0
 
-    def sampling(self) -> dict[str, Any]:
-        sampling = super().sampling() | self.given("top_k", max_tokens="max_new_tokens")
+    def options_given(self) -> dict[str, Any]:
+        sampling = super().options_given() | self.given("top_k", max_tokens="max_new_tokens")
         if self.grammar:
             sampling["structured_outputs"] = self.grammar.structured_outputs()
         # TGI leaves a stop sequence in the text.
@@ -184,7 +178,7 @@ class TokenWriter:
 
 async def _translate(service: Service, body: GenerateBody, stream: bool) -> tuple[ApiRequest, TokenWriter]:
     parameters = body.parameters or Parameters()
-    sampling = parameters.sampling()
+    sampling = parameters.options_given()
     if stream or parameters.details or parameters.decoder_input_details:
         sampling["logprobs"] = parameters.top_n_tokens or 0
     if parameters.decoder_input_details:

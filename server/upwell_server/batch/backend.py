@@ -1,23 +1,35 @@
 """What answers requests: a server, or an engine in this process."""
 
 import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Coroutine
-from typing import Any
+import logging
+import time
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
-from upwell_client import Completion, Embeddings, UpwellError
+from upwell_client import Completion, UpwellError
 from upwell_client.task_store import Model
 from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import EngineError, InvalidArgument
-from upwell_engine.request import Prompt, Request, new_id
+from upwell_engine.request import Request, new_id
 from upwell_server.apis.common.errors import HttpError
-from upwell_server.apis.common.service import Chunks, Info
+from upwell_server.apis.common.request import ApiRequest
+from upwell_server.apis.common.service import Chunks, Info, Service
 from upwell_server.batch import openai_rows
-from upwell_server.batch.errors import Outcome, failure
+from upwell_server.batch.errors import BatchError, Outcome, failure
 from upwell_server.batch.recipe import Recipe, StoredRequest, checked_sampling
 
+RETRY_SECONDS = 0.25
+Reply = TypeVar("Reply")
+_RECIPE: ContextVar[Recipe] = ContextVar("recipe")
 
-class Backend(ABC):
+log = logging.getLogger(__name__)
+
+
+class Backend(Service):
+    """Its calls raise UpwellError or EngineError only for a fault of the request's own."""
+
     model: Model
     info: Info
     """Empty for a server without an LLM."""
@@ -35,23 +47,21 @@ class Backend(ABC):
     async def aclose(self) -> None: ...
 
     @abstractmethod
-    async def complete(self, request: Request) -> Completion:
-        """This and the three below raise UpwellError or EngineError only for a fault of the request's own."""
-
-    @abstractmethod
-    async def tokenize(self, request: Request, text: str) -> list[int]: ...
-
-    @abstractmethod
-    async def detokenize(self, request: Request, ids: list[int]) -> str: ...
-
-    @abstractmethod
-    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]: ...
+    async def complete(self, request: Request) -> Completion: ...
 
     async def describe(self, model: str | None) -> Info:
         """Of the one LLM that there is, whatever a row calls it."""
         if not self.info:
             raise InvalidArgument("the server has no LLM")
         return self.info
+
+    async def generate(self, request: ApiRequest) -> Chunks:
+        """For an OpenAI row, to which it applies --system and --chat."""
+        prompt, recipe = request.prompt, _RECIPE.get()
+        if recipe.chat or recipe.system is not None:
+            messages = recipe.ask(getattr(prompt, "messages", prompt), {})["messages"]
+            request.prompt = prompt.with_messages(messages) if isinstance(prompt, Chat) else Chat(messages)
+        yield await self.complete(request)
 
     async def answer(self, request: StoredRequest) -> Outcome:
         try:
@@ -60,15 +70,14 @@ class Backend(ABC):
             return failure("INVALID_ARG" if isinstance(error, HttpError) else error.code, error)
 
     async def _respond(self, request: StoredRequest) -> dict[str, Any]:
-        recipe = Recipe(system=request["system"], chat=request["chat"])
-        response = await openai_rows.respond(_RowService(self, recipe), request)
+        _RECIPE.set(Recipe(system=request["system"], chat=request["chat"]))
+        response = await openai_rows.respond(self, request)
         return {"completion_tokens": 0, "model": self.model.name, "response": response} | response["usage"]
 
     async def _result(self, request: StoredRequest) -> dict[str, Any]:
         await self.describe(None)
-        completion = await self.complete(
-            Request(new_id(), _prompt(request), checked_sampling(request["sampling"]))
-        )
+        prompt = Chat(request["messages"]) if "messages" in request else request["prompt"]
+        completion = await self.complete(Request(new_id(), prompt, checked_sampling(request["sampling"])))
         choices = [{"text": each.text, "finish_reason": each.finish_reason} for each in completion.choices]
         result = choices[0] | {
             "prompt_tokens": completion.num_input_tokens,
@@ -78,24 +87,25 @@ class Backend(ABC):
         return result | {"choices": choices} if len(choices) > 1 else result
 
 
-class _RowService:
-    """The `Service` that an OpenAI row runs on. It applies --system and --chat."""
-
-    def __init__(self, backend: Backend, recipe: Recipe) -> None:
-        self._complete, self._recipe = backend.complete, recipe
-        self.describe, self.embed = backend.describe, backend.embed
-        self.tokenize, self.detokenize = backend.tokenize, backend.detokenize
-
-    async def generate(self, request: Request) -> Chunks:
-        if isinstance(prompt := request.prompt, Chat):
-            request.prompt = prompt.with_messages(self._recipe.ask(prompt.messages, {})["messages"])
+async def patiently(
+    call: Callable[[], Awaitable[Reply]], away: type[Exception], what: str, seconds: float
+) -> Reply:
+    """Calls again while `what` is away, for up to `seconds`."""
+    began, has_warned = time.monotonic(), False
+    while True:
+        try:
+            reply = await call()
+        except away as error:
+            if time.monotonic() - began >= seconds:
+                raise BatchError(f"gave up on {what} after {seconds:g} s: {error}") from None
+            if not has_warned:
+                log.warning("Waiting up to %g s for %s: %s", seconds, what, error)
+            has_warned = True
+            await asyncio.sleep(RETRY_SECONDS)
         else:
-            request.prompt = _prompt(self._recipe.ask(prompt, {}))
-        yield await self._complete(request)
-
-
-def _prompt(request: StoredRequest) -> Prompt:
-    return Chat(request["messages"]) if "messages" in request else request["prompt"]
+            if has_warned:
+                log.info("Now %s answers.", what)
+            return reply
 
 
 async def race(*coroutines: Coroutine[Any, Any, Any]) -> None:

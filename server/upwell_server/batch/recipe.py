@@ -132,7 +132,7 @@ def _engine_names(given: dict[str, Any]) -> dict[str, Any]:
         sampling["max_tokens"] = sampling.pop("max_completion_tokens")
     if "response_format" in sampling:
         body = validated(GenerationBody, {"response_format": sampling.pop("response_format")})
-        sampling |= body.sampling()
+        sampling |= body.options_given()
     return sampling
 
 

@@ -2,12 +2,10 @@
 
 import asyncio
 import itertools
-import logging
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from upwell_client import Completion, DeadlineExceeded, Embeddings, InvalidArgument, UnknownModel, UpwellError
 from upwell_client.errors import Overloaded
@@ -15,12 +13,11 @@ from upwell_client.task_store import Model
 from upwell_engine.chat.messages import Chat
 from upwell_engine.request import Prompt, Request, SamplingParams, new_id
 from upwell_server.apis.common.service import whole
-from upwell_server.batch.backend import Backend
+from upwell_server.batch.backend import RETRY_SECONDS, Backend, Reply, patiently
 from upwell_server.batch.errors import BatchError, difference
 from upwell_server.batch.throttle import Throttle
 from upwell_server.model_client import ModelClient, called
 
-RETRY_SECONDS = 0.25
 WATCH_SECONDS = 10.0
 FRESH_SECONDS = 1.0
 """No server comes back with another model this soon after it was last asked which it has."""
@@ -29,10 +26,6 @@ TRIES_IN_COMPANY = 2
 TRIES = 4
 EMBEDDINGS_AT_ONCE = 32
 _PROBES: dict[str, Prompt] = {"llm": "Hi", "chat": Chat([{"role": "user", "content": "Hi"}])}
-
-Reply = TypeVar("Reply")
-
-log = logging.getLogger(__name__)
 
 
 class Served(Backend):
@@ -130,22 +123,14 @@ class Served(Backend):
                 self._last_worked[probe] = time.monotonic()
 
     async def _wait_for_server(self, probe: Prompt | None = None) -> None:
-        began = time.monotonic()
-        for attempt in itertools.count():
-            if self._gave_up:
-                raise BatchError(self._gave_up)
+        if not self._gave_up:
             try:
-                await self._check_server(probe)
-                break
-            except UpwellError as error:
-                if time.monotonic() - began >= self._patience:
-                    self._gave_up = f"gave up on the server after {self._patience:g} s: {error}"
-                    continue
-                if not attempt:
-                    log.warning("Waiting up to %g s for the server: %s", self._patience, error)
-            await asyncio.sleep(RETRY_SECONDS)
-        if attempt:
-            log.info("The server answers.")
+                return await patiently(
+                    lambda: self._check_server(probe), UpwellError, "the server", self._patience
+                )
+            except BatchError as error:
+                self._gave_up = str(error)
+        raise BatchError(self._gave_up)
 
     async def _check_server(self, probe: Prompt | None) -> None:
         try:
@@ -160,8 +145,7 @@ class Served(Backend):
             ]
             info, model = {}, Model(",".join(names), ",".join(each[-1] for each in versions))
         if self._checked is not None and model != self.model:
-            self._gave_up = f"the server has changed: it began with {difference(self.model, model)}"
-            raise BatchError(self._gave_up)
+            raise BatchError(f"the server has changed: it began with {difference(self.model, model)}")
         self.model, self.info, self._checked = model, info, time.monotonic()
         if probe:
             with suppress(InvalidArgument):

@@ -11,20 +11,19 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from upwell_client import Unavailable
 from upwell_client.task_store import Model, Task, TaskStore, row_stream, task_stream
+from upwell_server.batch.backend import Reply, patiently
 from upwell_server.batch.errors import BatchError, Outcome
 from upwell_server.batch.recipe import StoredRequest
 
 ROUND_SIZE = 512
 POLL_SECONDS = 0.1
 QUIET_SECONDS = 30.0
-
-Reply = TypeVar("Reply")
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Submitter:
     async def watch(self) -> None:
         heard, has_warned = time.monotonic(), False
         while True:
-            if await self._patiently(self._exchange):
+            if await patiently(self._exchange, Unavailable, "Redis", self._patience):
                 heard, has_warned = time.monotonic(), False
                 continue
             if not has_warned and time.monotonic() - heard > QUIET_SECONDS:
@@ -137,22 +136,10 @@ class Submitter:
             for id in ids:
                 del self._unsent[id]
 
-    async def _patiently(self, call: Callable[[], Awaitable[Reply]]) -> Reply:
-        began = time.monotonic()
-        for attempt in itertools.count():
-            try:
-                reply = await call()
-                break
-            except Unavailable as error:
-                if time.monotonic() - began >= self._patience:
-                    raise BatchError(f"gave up after {self._patience:g} s: {error}") from None
-                if not attempt:
-                    log.warning("Waiting up to %g s: %s", self._patience, error)
-            await asyncio.sleep(POLL_SECONDS)
-        return reply
-
     async def _redis(self, call: Callable[..., Reply], *arguments: Any) -> Reply:
-        return await self._patiently(lambda: asyncio.to_thread(call, *arguments))
+        return await patiently(
+            lambda: asyncio.to_thread(call, *arguments), Unavailable, "Redis", self._patience
+        )
 
 
 def _outcome(task: Task) -> Outcome:

@@ -10,11 +10,10 @@ from typing import Any
 
 from upwell_client import Unavailable, UpwellError
 from upwell_client.task_store import TaskStore
-from upwell_server.batch.backend import Backend, cancel_all, race
+from upwell_server.batch.backend import RETRY_SECONDS, Backend, cancel_all, race
 from upwell_server.batch.claims import Claim, Claims, Entry
 from upwell_server.batch.errors import BatchError, EngineFailed, Outcome, failure
 
-RETRY_SECONDS = 0.25
 DEATHS_IN_COMPANY = 2
 """After so many, a task runs alone, so that one which kills workers takes no others with it."""
 DEATHS = 4

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import httpx
 import typer
 
+from upwell_server.cli.engine_flags import with_flags
 from upwell_server.gateway.canary.state import Plan
 from upwell_server.gateway.settings import ADMIN_KEY_VARIABLE, CANARY_PATH, DEFAULT_PORT
 
@@ -25,11 +26,16 @@ class _Away(Exception):
     """The gateway, or the store of its state, may be back later."""
 
 
-def _judging(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Judging")
+def _percentages(steps: str) -> tuple[float, ...]:
+    try:
+        return tuple(float(step.strip().removesuffix("%")) for step in steps.split(","))
+    except ValueError:
+        raise typer.BadParameter(f"must be like {DEFAULT_STEPS}", param_hint="--steps") from None
 
 
+@with_flags(Plan, "plan", "Judging")
 def command(
+    plan: dict[str, Any],
     variant: Annotated[
         str | None, typer.Argument(help="The variant to move to. Without one, follow the latest canary.")
     ] = None,
@@ -40,30 +46,20 @@ def command(
     roll_back: Annotated[
         bool, typer.Option("--roll-back", help="End the running canary, or undo the latest promotion.")
     ] = False,
-    steps: Annotated[str, _judging("Rising percentages of the traffic.")] = DEFAULT_STEPS,
-    step_seconds: Annotated[float, _judging("The least time that a step takes.")] = Plan.step_seconds,
-    min_requests: Annotated[int, _judging("The fewest requests to judge a step on.")] = Plan.min_requests,
-    step_timeout: Annotated[
-        float, _judging("Roll back if a step has too few requests after this many seconds.")
-    ] = Plan.step_timeout,
-    max_error_rate: Annotated[float, _judging("The share that may fail, from 0 to 1.")] = Plan.max_error_rate,
-    max_p99: Annotated[float, _judging("Seconds for a whole answer.")] = Plan.max_p99,
-    max_p99_first_token: Annotated[
-        float, _judging("Seconds for a stream's first token.")
-    ] = Plan.max_p99_first_token,
+    *,
+    steps: Annotated[
+        Any,
+        typer.Option(
+            help="Rising percentages of the traffic.",
+            parser=_percentages,
+            metavar="TEXT",
+            rich_help_panel="Judging",
+        ),
+    ] = DEFAULT_STEPS,
 ) -> None:
     """Move a gateway's traffic to a new variant in judged steps. Needs its key in $UPWELL_ADMIN_KEY."""
     if variant is not None and roll_back:
         sys.exit("upwell: --roll-back takes no variant: it acts on the latest canary")
-    plan = {
-        "steps": _percentages(steps),
-        "step_seconds": step_seconds,
-        "min_requests": min_requests,
-        "step_timeout": step_timeout,
-        "max_error_rate": max_error_rate,
-        "max_p99": max_p99,
-        "max_p99_first_token": max_p99_first_token,
-    }
     url, headers = gateway.rstrip("/") + CANARY_PATH, {"Authorization": f"Bearer {_admin_key()}"}
     try:
         with httpx.Client(headers=headers, timeout=30, trust_env=False) as http:
@@ -82,13 +78,6 @@ def command(
         raise typer.Exit(ROLLED_BACK)
 
 
-def _percentages(steps: str) -> tuple[float, ...]:
-    try:
-        return tuple(float(step.strip().removesuffix("%")) for step in steps.split(","))
-    except ValueError:
-        raise typer.BadParameter(f"must be like {DEFAULT_STEPS}", param_hint="--steps") from None
-
-
 def _admin_key() -> str:
     key = os.environ.get(ADMIN_KEY_VARIABLE, "").split(",")[0].strip()
     if not (key and key.isascii() and key.isprintable()):
@@ -103,8 +92,6 @@ def _call(http: httpx.Client, method: str, url: str, body: Report | None = None)
         sys.exit(f"upwell: --gateway must look like http://host:{DEFAULT_PORT}")
     except httpx.HTTPError as error:
         raise _Away(f"no answer from {url}: {error}") from None
-    except ValueError:
-        sys.exit("upwell: every limit must be a finite number")
     try:
         report = dict(response.json())
     except (TypeError, ValueError):

@@ -1,8 +1,9 @@
 """What `upwell quantize`, `prune` and `distill` share."""
 
+import importlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -13,6 +14,18 @@ Calibration = Annotated[
 Samples = Annotated[
     int | None, Option(min=1, max=4096, help="Calibration samples of 512 tokens. Default: 64.")
 ]
+
+
+def compress(command: str, options: dict[str, Any]) -> None:
+    """Runs the pipeline of that name. `options` are its command's parameters."""
+    from upwell_export import ExportError
+
+    pipeline, model = importlib.import_module(f"upwell_export.{command}.pipeline"), options.pop("model")
+    try:
+        print(getattr(pipeline, command)(model, **options), flush=True)
+    except ExportError as error:
+        sys.exit(f"upwell {command}: {error}\nNothing was written.")
+    print_account(command, model, options["output"])
 
 
 def print_account(command: str, original: str, output: Path, before: str | None = None) -> None:

@@ -1,12 +1,11 @@
 """`upwell prune`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
-from upwell_server.cli.compressing import Calibration, FloatModel, Samples, print_account
+from upwell_server.cli.compressing import Calibration, FloatModel, Samples, compress
 
 
 def command(
@@ -31,12 +30,4 @@ def command(
     samples: Samples = None,
 ) -> None:
     """Zero a model's least useful weights, or remove channels and layers, and measure what that cost."""
-    options = dict(locals())
-    from upwell_export import ExportError
-    from upwell_export.prune.pipeline import prune
-
-    try:
-        print(prune(options.pop("model"), **options), flush=True)
-    except ExportError as error:
-        sys.exit(f"upwell prune: {error}\nNothing was written.")
-    print_account("prune", model, output)
+    compress("prune", dict(locals()))

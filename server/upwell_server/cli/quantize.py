@@ -1,12 +1,11 @@
 """`upwell quantize`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
 from typer import Option
 
-from upwell_server.cli.compressing import Calibration, FloatModel, Samples, print_account
+from upwell_server.cli.compressing import Calibration, FloatModel, Samples, compress
 
 
 def command(
@@ -23,12 +22,4 @@ def command(
     samples: Samples = None,
 ) -> None:
     """Quantise a model's linear layers, write it in a standard format, and measure what that cost."""
-    options = dict(locals())
-    from upwell_export import ExportError
-    from upwell_export.quantize.pipeline import quantize
-
-    try:
-        print(quantize(options.pop("model"), **options), flush=True)
-    except ExportError as error:
-        sys.exit(f"upwell quantize: {error}\nNothing was written.")
-    print_account("quantize", model, output)
+    compress("quantize", dict(locals()))

@@ -115,7 +115,7 @@ class Ratings:
         """Redis may have been away at start-up, or have lost its data since."""
         while isinstance(self._ledger, RedisLedger):
             await asyncio.sleep(SYNC_SECONDS)
-            with suppress(HttpError):
+            with suppress(Unavailable):
                 self._secret = await self._ask(self._ledger.secret)
 
     def _signed(self, variant: str, serial: str, caller: str) -> str:
@@ -123,10 +123,7 @@ class Ratings:
         return f"{variant}.{serial}.{signature[:16].hex()}"
 
     async def _ask(self, call: Callable[..., Any], *arguments: str) -> Any:
-        try:
-            return await asyncio.wrap_future(self._thread.submit(call, *arguments))
-        except Unavailable as error:
-            raise HttpError(503, str(error)) from None
+        return await asyncio.wrap_future(self._thread.submit(call, *arguments))
 
 
 def _ledger_beside(state_file: Path | None) -> SqliteLedger:

@@ -64,39 +64,36 @@ class Gateway:
     async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
         return await self.fleet.ask_exported(model, "embed", lambda client, name: client.embed(name, texts))
 
-    def generate(self, request: ApiRequest) -> Chunks:
-        chunks = self._generate(request)
-        return _holding(self._http_calls, request.context.caller, chunks) if self._http_calls else chunks
-
-    async def _generate(self, request: ApiRequest) -> Chunks:
+    async def generate(self, request: ApiRequest) -> Chunks:
         if self.settings.log_prompts:
             log.info("prompt: %s", json.dumps(getattr(request.prompt, "messages", request.prompt)))
         pools, was_refused = await self.fleet.pools(request), False
-        for pool in pools:
-            has_fallback, has_begun = pool is not pools[-1], False
-            meter = Meter(pool.variant, request.stream, self.fleet.rollout)
-            try:
-                chunk, rest = await self._begin(pool, request, meter, has_fallback)
-                has_begun, request.context.variant = True, request.context.variant or pool.variant
-                if was_refused:
-                    self.fleet.rollout.observe_failure(pools[0].variant)
-                async with aclosing(rest):
-                    while chunk is not None:
-                        meter.pause()
-                        yield chunk
-                        meter.resume()
-                        chunk = await anext(rest, None)
-            except BaseException as error:
-                meter.end(error)
-                # If another variant takes what a canary calls invalid, the fault is the canary's.
-                was_refused = pool.is_canary and isinstance(error, InvalidArgument)
-                may_move = was_refused or self.fleet.balancer.may_move(request, error)
-                if has_begun or not has_fallback or not may_move:
-                    raise
-                metrics.VARIANT_RETRIES.labels(pool.variant).inc()
-            else:
-                meter.end(None)
-                return
+        with self._http_calls.hold(request.context.caller) if self._http_calls else nullcontext():
+            for pool in pools:
+                has_fallback, has_begun = pool is not pools[-1], False
+                meter = Meter(pool.variant, request.stream, self.fleet.rollout)
+                try:
+                    chunk, rest = await self._begin(pool, request, meter, has_fallback)
+                    has_begun, request.context.variant = True, request.context.variant or pool.variant
+                    if was_refused:
+                        self.fleet.rollout.observe_failure(pools[0].variant)
+                    async with aclosing(rest):
+                        while chunk is not None:
+                            meter.pause()
+                            yield chunk
+                            meter.resume()
+                            chunk = await anext(rest, None)
+                except BaseException as error:
+                    meter.end(error)
+                    # If another variant takes what a canary calls invalid, the fault is the canary's.
+                    was_refused = pool.is_canary and isinstance(error, InvalidArgument)
+                    may_move = was_refused or self.fleet.balancer.may_move(request, error)
+                    if has_begun or not has_fallback or not may_move:
+                        raise
+                    metrics.VARIANT_RETRIES.labels(pool.variant).inc()
+                else:
+                    meter.end(None)
+                    return
 
     async def _begin(
         self, pool: Pool, request: ApiRequest, meter: Meter, has_fallback: bool
@@ -144,13 +141,6 @@ class Gateway:
                     yield chunk
         if cache:
             await cache.put(key, Completion.join(kept))
-
-
-async def _holding(quota: Quota, caller: str, chunks: Chunks) -> Chunks:
-    with quota.hold(caller):
-        async with aclosing(chunks):
-            async for chunk in chunks:
-                yield chunk
 
 
 def _installed_version() -> str:

@@ -368,7 +368,7 @@ def test_no_error_quotes_the_password(redis, tmp_path):
     said += message(InvalidArgument, redis.url + "?secret=1")
     with redis.stopped():
         said += message(Unavailable, redis.url)
-        with pytest.raises(BatchError, match="gave up after 0 s: the Redis at") as raised:
+        with pytest.raises(BatchError, match="gave up on Redis after 0 s: the Redis at") as raised:
             run_job(numbered(tmp_path / "in.jsonl", 1), Submitter(TaskStore(redis.url), 600, 0))
     assert "secret" not in said + str(raised.value) and "hunter" not in said
 

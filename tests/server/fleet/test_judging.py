@@ -13,7 +13,7 @@ from upwell_server.gateway.canary.state import Canary, Plan, State, Tally
 from upwell_server.gateway.config import FleetConfig, Route
 from upwell_server.gateway.keys import Keys
 
-AT_ONCE = Plan(steps=(100,), step_seconds=0, min_requests=2)
+AT_ONCE = Plan(steps=(100,), step_seconds=1e-9, min_requests=2)
 # As version 1 was written. Every later Upwell must read it.
 STORED = {
     "version": 1,
@@ -149,7 +149,7 @@ def test_a_state_that_cannot_be_read_is_refused_and_kept(tmp_path, stored, cause
 
 def test_a_canary_that_cannot_be_recorded_does_not_start(tmp_path):
     one = rollout(tmp_path / "absent")
-    with pytest.raises(HttpError, match="see --state-file"):
+    with pytest.raises(Unavailable, match="see --state-file"):
         asyncio.run(one.start("c", "a", Plan()))
     assert one.running is None
 

@@ -6,9 +6,11 @@ import hashlib
 import pytest
 
 from tests.support.redis_server import redis_server
+from upwell_engine.errors import Unavailable
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.gateway import ratings
 from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.http.middleware import as_http_error
 
 VARIANTS = {"v1.2": [], "v2": []}
 
@@ -20,8 +22,8 @@ def start(state_file=None, redis=None):
 def rate(gateway, id, caller="alice"):
     try:
         return asyncio.run(gateway.add(id, "up", caller))
-    except HttpError as failure:
-        return failure.status
+    except (HttpError, Unavailable) as error:
+        return as_http_error(error).status
 
 
 @pytest.fixture(params=["file", "redis"])

@@ -124,7 +124,8 @@ def test_the_pieces_of_calls_add_up_whether_streamed_or_whole(client, script):
     }
 
 
-def test_one_bodys_prompts_leave_room_in_the_batch():
+@pytest.mark.parametrize("in_step", [False, True])
+def test_one_bodys_prompts_leave_room_in_the_batch(in_step):
     running, most = set(), []
 
     async def stream(index):
@@ -135,7 +136,7 @@ def test_one_bodys_prompts_leave_room_in_the_batch():
         running.remove(index)
 
     async def run():
-        return [each async for each in merge([*map(stream, range(20))], 7)]
+        return [each async for each in merge([*map(stream, range(20))], 7, in_step)]
 
     assert sorted(asyncio.run(run())) == [(n, n) for n in range(20) for _ in range(1 + n % 3)]
     assert max(most) == 7
@@ -191,7 +192,7 @@ TOY = """
 from pydantic import BaseModel
 
 from upwell_server.apis.common.dialect import Dialect, Route, Stream
-from upwell_server.apis.common.fields import sampling_body
+from upwell_server.apis.common.fields import body_with
 from upwell_server.apis.common.request import ApiRequest, sampling_params
 
 class Oops(BaseModel):
@@ -201,11 +202,11 @@ class Oops(BaseModel):
     def of(cls, error):
         return cls(oops=error.status)
 
-class Say(sampling_body(temperature="heat")):
+class Say(body_with(temperature="heat")):
     words: str
 
 async def say(service, body: Say):
-    chunks = service.generate(ApiRequest(body.words, sampling_params(body.sampling()), stream=True))
+    chunks = service.generate(ApiRequest(body.words, sampling_params(body.options_given()), stream=True))
     return Stream(chunks, ([each.text] async for each in chunks))
 
 DIALECT = Dialect(
@@ -254,7 +255,7 @@ from upwell_server.apis.openai.completions import CompletionBody
 
 described = CompletionBody.model_json_schema()["properties"]["zest"]
 print(described["description"], described["anyOf"][0]["maximum"])
-print(sampling_params(CompletionBody(prompt="a", zest=3).sampling()).zest)
+print(sampling_params(CompletionBody(prompt="a", zest=3).options_given()).zest)
 """
 
 

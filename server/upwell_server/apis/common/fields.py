@@ -19,8 +19,11 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from upwell_engine.options import Options
 from upwell_engine.request import SamplingParams
 from upwell_server.apis.common.errors import HttpError, invalid
+
+JsonObject = dict[str, Any]
 
 MAX_NESTING = 64
 PARAMETERS = SamplingParams.schema()
@@ -52,12 +55,14 @@ def _annotation(schema: Mapping[str, Any]) -> Any:
     if limits.get("le", 0) > 2**53:
         # FastAPI makes every bound a float, which would round this one up.
         limits["lt"] = limits.pop("le") + 1
-    kind: Any = {"integer": int, "number": float, "string": str, "boolean": bool}.get(schema["type"], Any)
+    kind: Any = {"integer": int, "number": float, "string": str, "boolean": bool}.get(
+        schema["type"], JsonObject
+    )
     if schema["type"] == "array":
         item = _annotation(schema["items"])
         many: Any = Annotated[list[item], Field(**limits)]  # type: ignore[valid-type]
         return item | many if schema["items"]["type"] == "string" else many
-    if schema["type"] == "object":
+    if "propertyNames" in schema:
         key = Annotated[str, Field(pattern=schema["propertyNames"]["pattern"])]
         kind = dict[key, _annotation(schema["additionalProperties"])]  # type: ignore[misc]
         limits |= {"fail_fast": True, "json_schema_extra": {"additionalProperties": False}}
@@ -76,7 +81,6 @@ TokenIds = Annotated[
     Field(min_length=1, fail_fast=True),
     BeforeValidator(_all_whole),
 ]
-JsonObject = dict[str, Any]
 
 
 class Only:
@@ -119,21 +123,21 @@ class Body(BaseModel):
         return {name: value for name, field in sources.items() if (value := getattr(self, field)) is not None}
 
 
-def sampling_body(*names: str, **renamed: str) -> Any:
-    """A base class with these sampling parameters as fields. A keyword gives one the dialect's own name."""
+def body_with(*names: str, of: type[Options] = SamplingParams, **renamed: str) -> Any:
+    """A base class with these fields of `of`. A keyword gives one the dialect's own name."""
     sources = {name: name for name in names} | renamed
     members: dict[str, Any] = {}
     for name, own in sources.items():
-        schema = dict(PARAMETERS[name])
+        schema = of.schema()[name]
         if name == "top_p":  # See `sampling_params`.
             schema["minimum"] = schema.pop("exclusiveMinimum")
         members[own] = _annotation(schema) | None, Field(None, description=schema.get("description"))
 
-    class SamplingBody(Body):
-        def sampling(self) -> dict[str, Any]:
+    class Base(Body):
+        def options_given(self) -> dict[str, Any]:
             return self.given(**sources)
 
-    return create_model("Sampling", __base__=SamplingBody, **members)
+    return create_model(of.__name__, __base__=Base, **members)
 
 
 def _described(**required: JsonObject) -> WithJsonSchema:
@@ -143,7 +147,7 @@ def _described(**required: JsonObject) -> WithJsonSchema:
 
 _STRING = {"type": "string"}
 TextPart = Annotated[JsonObject, _described(type=_STRING | {"const": "text"}, text=_STRING)]
-ToolCall = Annotated[
+NamedFunction = Annotated[
     JsonObject, _described(function={"type": "object", "properties": {"name": _STRING}, "required": ["name"]})
 ]
 
@@ -155,7 +159,7 @@ class ChatMessage(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[TextPart], FirstErrorOnly] | None = None
-    tool_calls: Annotated[list[ToolCall], FirstErrorOnly] | None = None
+    tool_calls: Annotated[list[NamedFunction], FirstErrorOnly] | None = None
     images: Annotated[Any, Only([])] = None
     audio: Annotated[Any, Only()] = None
     function_call: Annotated[Any, Only()] = None

@@ -8,23 +8,11 @@ from pydantic import Field
 from upwell_client import Choice, ToolCall
 from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields, logprobs
-from upwell_server.apis.common.dialect import (
-    Events,
-    Stream,
-)
-from upwell_server.apis.common.fields import Body, JsonObject, Only
+from upwell_server.apis.common.dialect import Events, Stream
+from upwell_server.apis.common.fields import JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, sampling_params
 from upwell_server.apis.common.service import Chunks, Service, whole
 from upwell_server.apis.openai.shared import Envelope, GenerationBody
-
-
-class FunctionName(Body):
-    name: str
-
-
-class NamedToolChoice(Body):
-    type: Literal["function"]
-    function: FunctionName
 
 
 class ChatCompletionBody(GenerationBody):
@@ -34,7 +22,7 @@ class ChatCompletionBody(GenerationBody):
     logprobs: bool | None = None
     top_logprobs: fields.LogprobCount | None = None
     tools: fields.Tools | None = None
-    tool_choice: Literal["none", "auto", "required"] | NamedToolChoice | None = None
+    tool_choice: Literal["none", "auto", "required"] | fields.NamedFunction | None = None
     parallel_tool_calls: bool | None = None
 
     # Labels, which ask nothing of the answer.
@@ -55,67 +43,43 @@ class ChatCompletionBody(GenerationBody):
 
 
 async def chat_completion(service: Service, body: ChatCompletionBody) -> Any:
-    sampling = body.sampling() | logprobs.requested(body.logprobs, body.top_logprobs)
+    sampling = body.options_given() | logprobs.requested(body.logprobs, body.top_logprobs)
     sampling |= body.given("max_tokens") | body.given(max_tokens="max_completion_tokens")
-    choice = body.tool_choice.model_dump() if isinstance(body.tool_choice, Body) else body.tool_choice
     chat = Chat(
         fields.as_dicts(body.messages),
         fields.as_dicts(body.tools),
-        choice or ("auto" if body.tools else None),
+        body.tool_choice or ("auto" if body.tools else None),
         body.parallel_tool_calls is not False,
     )
     user = body.user or body.safety_identifier
     request = ApiRequest(
         chat, sampling_params(sampling), model=body.model, user=user, stream=bool(body.stream)
     )
-    writers = [ChoiceWriter(body.top_logprobs or 0) for _ in range(request.params.n)]
     model = (await service.describe(body.model))["model"]
     envelope = Envelope(
         body, model, "chatcmpl-", "chat.completion.chunk" if body.stream else "chat.completion"
     )
-    chunks = service.generate(request)
+    chunks, top = service.generate(request), body.top_logprobs or 0
     if body.stream:
-        return Stream(chunks, _events(chunks, writers, envelope))
+        return Stream(chunks, _events(chunks, top, envelope))
     answer = await whole(chunks)
     envelope.prompt_tokens, envelope.completion_tokens = answer.num_input_tokens, answer.num_output_tokens
     # Each is let go once it is worded: freeing a million logprobs at once would hold up others.
-    return envelope.whole([await writer.whole(answer.choices.pop(0)) for writer in writers])
+    return envelope.whole([await _whole(answer.choices.pop(0), top) for _ in range(request.params.n)])
 
 
-class ChoiceWriter:
-    def __init__(self, top_logprobs: int) -> None:
-        self._top_logprobs = top_logprobs
-        self._begun = False
+async def _whole(choice: Choice, top: int) -> JsonObject:
+    message: JsonObject = {"role": "assistant", "content": choice.text, "refusal": None}
+    if calls := choice.tool_calls:
+        message |= {"content": choice.text or None, "tool_calls": [_call(piece) for piece in calls]}
+    return await _choice(choice, top, message=message)
 
-    async def whole(self, choice: Choice) -> JsonObject:
-        content, calls = choice.text, choice.tool_calls
-        message: JsonObject = {
-            "role": "assistant",
-            "content": content or (None if calls else ""),
-            "refusal": None,
-        }
-        if calls:
-            message["tool_calls"] = [_call(piece) for piece in calls]
-        return await self._choice(choice, "message", message)
 
-    async def delta(self, choice: Choice) -> JsonObject | None:
-        content, calls = choice.text, choice.tool_calls
-        delta: JsonObject = {"content": content} if content else {}
-        if calls:
-            delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in calls]
-        if not self._begun:
-            self._begun, delta = True, {"role": "assistant", "content": ""} | delta
-        is_news = delta or choice.logprobs or choice.finish_reason
-        return await self._choice(choice, "delta", delta) if is_news else None
-
-    async def _choice(self, choice: Choice, key: str, said: JsonObject) -> JsonObject:
-        scores = None
-        if choice.logprobs is not None:
-            scores = {
-                "content": await logprobs.token_entries(choice.logprobs, self._top_logprobs),
-                "refusal": None,
-            }
-        return {"index": choice.index, key: said, "logprobs": scores, "finish_reason": choice.finish_reason}
+async def _choice(choice: Choice, top: int, **said: JsonObject) -> JsonObject:
+    scores = None
+    if choice.logprobs is not None:
+        scores = {"content": await logprobs.token_entries(choice.logprobs, top), "refusal": None}
+    return {"index": choice.index, **said, "logprobs": scores, "finish_reason": choice.finish_reason}
 
 
 def _call(piece: ToolCall) -> JsonObject:
@@ -125,10 +89,18 @@ def _call(piece: ToolCall) -> JsonObject:
     return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
 
 
-async def _events(chunks: Chunks, writers: list[ChoiceWriter], envelope: Envelope) -> Events:
+async def _events(chunks: Chunks, top: int, envelope: Envelope) -> Events:
+    opening: JsonObject = {"role": "assistant", "content": ""}
     async for chunk in chunks:
         envelope.prompt_tokens = chunk.num_input_tokens
         envelope.completion_tokens += chunk.num_output_tokens
-        deltas = [await writers[choice.index].delta(choice) for choice in chunk.choices]
-        yield [envelope.event(delta) for delta in deltas if delta]
+        events = []
+        for choice in chunk.choices:
+            delta = opening | ({"content": choice.text} if choice.text else {})
+            if choice.tool_calls:
+                delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in choice.tool_calls]
+            if delta or choice.logprobs or choice.finish_reason:
+                events.append(envelope.event(await _choice(choice, top, delta=delta)))
+        opening = {}  # Every chunk lists every choice.
+        yield events
     yield envelope.last_events()

@@ -2,9 +2,10 @@
 
 import asyncio
 import codecs
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import replace
+from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -15,11 +16,7 @@ from upwell_client.pacing import paced
 from upwell_client.results import Position
 from upwell_engine.request import SamplingParams
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import (
-    Events,
-    Stream,
-    encode,
-)
+from upwell_server.apis.common.dialect import Events, Stream, encode
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject, Only, TokenIds
 from upwell_server.apis.common.logprobs import likeliest
@@ -33,6 +30,8 @@ DEFAULT_MAX_TOKENS = 16
 SHARE_OF_BATCH = 7 / 8
 """What one body's prompts may hold at once, so that the same key's next request finds a place."""
 
+Merged = AsyncGenerator[tuple[int, Completion], None]
+"""Chunks, each with the index of its prompt."""
 Several = Field(min_length=1, max_length=MAX_SEQUENCES, fail_fast=True)
 
 
@@ -62,7 +61,7 @@ class Echo(NamedTuple):
 async def completion(service: Service, body: CompletionBody) -> Any:
     if body.max_tokens == 0 and not body.echo:
         raise invalid("max_tokens", "must be at least 1, unless echo is true")
-    sampling = body.sampling() | body.given("max_tokens", "logprobs")
+    sampling = body.options_given() | body.given("max_tokens", "logprobs")
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):
         sampling["prompt_logprobs"] = body.logprobs or 0
     params = sampling_params(sampling, DEFAULT_MAX_TOKENS)
@@ -91,7 +90,7 @@ async def completion(service: Service, body: CompletionBody) -> Any:
     envelope = Envelope(body, info["model"], "cmpl-", "text_completion")
     writers = [PromptWriter(envelope, index * n, body.logprobs, echo) for index, echo in enumerate(echoes)]
     at_once = max(1, int(info["max_num_seqs"] * SHARE_OF_BATCH) // max(n, params.num_beams))
-    chunks = merge([service.generate(request) for request in requests], at_once)
+    chunks = merge([service.generate(request) for request in requests], at_once, bool(body.stream))
     if body.stream:
         return Stream(chunks, _events(chunks, writers, envelope))
     async with aclosing(chunks):
@@ -181,39 +180,38 @@ def _spelling(token: Logprob) -> str:
     return token.text if is_whole else "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.token_bytes)
 
 
-async def _events(
-    chunks: AsyncGenerator[tuple[int, Completion], None], writers: list[PromptWriter], envelope: Envelope
-) -> Events:
+async def _events(chunks: Merged, writers: list[PromptWriter], envelope: Envelope) -> Events:
     async for index, chunk in chunks:
         yield [*map(envelope.event, await writers[index].write(chunk))]
     yield envelope.last_events()
 
 
-async def merge(streams: Sequence[Chunks], at_once: int) -> AsyncGenerator[tuple[int, Completion], None]:
-    """Each chunk with its index. None comes until those that start have begun, so refusals come first."""
+async def merge(streams: Sequence[Chunks], at_once: int, in_step: bool) -> Merged:
+    """`in_step`, no chunk comes until those that start have begun, so that their refusals come first."""
     if len(streams) == 1:
         async with aclosing(streams[0]) as only:
             async for chunk in only:
                 yield 0, chunk
         return
-    reads = {
-        asyncio.ensure_future(anext(stream, None)): index for index, stream in enumerate(streams[:at_once])
-    }
-    waiting = iter(range(at_once, len(streams)))
+    reads: dict[asyncio.Future[Completion | None], int] = {}
+    waiting = iter(range(len(streams)))
+
+    def read(indices: Iterable[int]) -> None:
+        reads.update({asyncio.ensure_future(anext(streams[index], None)): index for index in indices})
+
     try:
-        await asyncio.gather(*reads)
+        read(islice(waiting, at_once))
+        await asyncio.gather(*(reads if in_step else ()))
         while reads:
             done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-            for read in sorted(done, key=reads.__getitem__):
-                index = reads.pop(read)
-                if (next_chunk := read.result()) is not None:
-                    reads[asyncio.ensure_future(anext(streams[index], None))] = index
+            for each in sorted(done, key=reads.__getitem__):
+                index, next_chunk = reads.pop(each), each.result()
+                read(islice(waiting, 1) if next_chunk is None else [index])
+                if next_chunk is not None:
                     yield index, next_chunk
-                elif index := next(waiting, 0):
-                    reads[asyncio.ensure_future(anext(streams[index], None))] = index
     finally:
-        for read in reads:
-            read.cancel()
+        for each in reads:
+            each.cancel()
         await asyncio.gather(*reads, return_exceptions=True)
         for stream in streams:
             await stream.aclose()

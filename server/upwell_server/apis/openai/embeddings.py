@@ -3,9 +3,7 @@
 from typing import Any, Literal
 
 from upwell_server.apis.common import fields
-from upwell_server.apis.common.dialect import (
-    encode_each,
-)
+from upwell_server.apis.common.dialect import encode_each
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.service import Service
 

@@ -5,9 +5,8 @@ import time
 from typing import Annotated, Any, Literal
 
 import msgspec
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
-from upwell_engine.request import MAX_GRAMMAR_CHOICES
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
@@ -50,38 +49,9 @@ class ResponseFormat(Body):
         return {"json_object": True} if self.type == "json_object" else None
 
 
-class StructuredOutputs(Body):
-    """Exactly one of `json`, `json_object`, `regex` and `choice`."""
-
-    # vLLM's clients send their whole object, unset fields included.
-    model_config = ConfigDict(extra="allow")
-    __pydantic_extra__: dict[str, Annotated[Any, Only(False)]]
-
-    definition: JsonObject | str | None = Field(None, alias="json")
-    json_object: bool | None = None
-    regex: str | None = None
-    choice: (
-        Annotated[list[str], Field(min_length=1, max_length=MAX_GRAMMAR_CHOICES, fail_fast=True)] | None
-    ) = None
-
-
-# Each route has rules of its own for the first four.
-_APART = ("max_tokens", "logprobs", "prompt_logprobs", "structured_outputs", *SCHEDULING)
-_Parameters: Any = fields.sampling_body(*(name for name in fields.PARAMETERS if name not in _APART))
-
-
-class Sampling(_Parameters):
-    """The engine's parameters, whose names and defaults are OpenAI's and vLLM's."""
-
-    structured_outputs: StructuredOutputs | None = None
-
-    def sampling(self) -> dict[str, Any]:
-        sampling = super().sampling()
-        if grammar := self.structured_outputs:
-            sampling["structured_outputs"] = grammar.given(
-                "json_object", "regex", "choice", json="definition"
-            )
-        return sampling
+# Each route has rules of its own for the first three.
+_APART = ("max_tokens", "logprobs", "prompt_logprobs", *SCHEDULING)
+Sampling: Any = fields.body_with(*(name for name in fields.PARAMETERS if name not in _APART))
 
 
 class GenerationBody(Sampling):
@@ -91,8 +61,8 @@ class GenerationBody(Sampling):
     response_format: ResponseFormat | None = None
     user: str | None = None
 
-    def sampling(self) -> dict[str, Any]:
-        sampling = super().sampling()
+    def options_given(self) -> dict[str, Any]:
+        sampling = super().options_given()
         if self.response_format and (grammar := self.response_format.grammar()):
             if self.structured_outputs is not None:
                 raise invalid("structured_outputs", "cannot go with response_format")

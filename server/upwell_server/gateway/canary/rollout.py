@@ -117,18 +117,15 @@ class Rollout:
             await asyncio.sleep(SYNC_SECONDS)
             try:
                 await self.sync()
-            except HttpError as failure:
+            except Unavailable as error:
                 if not self._is_cut_off:
-                    log.warning("%s; any canary is paused", failure.message)
+                    log.warning("%s; any canary is paused", error)
                 self._is_cut_off = True
                 self._show()
 
     async def _change(self, change: Change) -> None:
         async with self._lock:
-            try:
-                self._adopt(await asyncio.to_thread(self._apply, change))
-            except Unavailable as error:
-                raise HttpError(503, str(error)) from None
+            self._adopt(await asyncio.to_thread(self._apply, change))
 
     def _apply(self, change: Change) -> State:
         store, state = self._store, self.state

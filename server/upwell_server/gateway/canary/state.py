@@ -1,7 +1,11 @@
-"""What is stored of canaries, and how a step is judged. It needs only the standard library."""
+"""What is stored of canaries, and how a step is judged. It needs no extra."""
 
 from dataclasses import astuple, dataclass, field
+from itertools import pairwise
 from typing import Literal
+
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.options import Options, integer, number, option, several
 
 VERSION = 1
 SLOW_SHARE = 0.01
@@ -12,16 +16,27 @@ Promotions = dict[str, dict[str, str]]
 """By `Route.key`: for a name in the route's split, the variant that has taken its place."""
 
 
-@dataclass(frozen=True)
-class Plan:
-    steps: tuple[float, ...] = (5, 25, 50, 100)
-    """Percentages of the replaced variant's traffic."""
-    step_seconds: float = 60
-    step_timeout: float = 1800
-    min_requests: int = 100
-    max_error_rate: float = 0.01
-    max_p99: float = 60
-    max_p99_first_token: float = 10
+_seconds = number(0, 30 * 86400, above=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Options):
+    """Its fields are also flags of `upwell canary`, and of the body that this sends."""
+
+    steps: tuple[float, ...] = option(
+        (5, 25, 50, 100), several(number(0, 100, above=True), 100), "Rising percentages."
+    )
+    step_seconds: float = option(60, _seconds, "The least time that a step takes.")
+    step_timeout: float = option(1800, _seconds, "Seconds for a step to get enough requests, or roll back.")
+    min_requests: int = option(100, integer(1), "The fewest requests to judge a step on.")
+    max_error_rate: float = option(0.01, number(0, 1), "The share that may fail, from 0 to 1.")
+    max_p99: float = option(60, _seconds, "Seconds for a whole answer.")
+    max_p99_first_token: float = option(10, _seconds, "Seconds for a stream's first token.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.steps or any(earlier >= later for earlier, later in pairwise(self.steps)):
+            raise InvalidArgument("steps must rise", "steps")
 
 
 @dataclass(frozen=True)

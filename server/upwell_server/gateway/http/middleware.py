@@ -176,7 +176,7 @@ def as_http_error(error: Exception) -> HttpError:
         case InternalError():
             log.warning("a request failed: %s", error)
             return HttpError(502, f"the model failed: {said}")
-        case UpwellError():
+        case UpwellError() | errors.Unavailable():
             return HttpError(429 if isinstance(error, Overloaded) else 503, said)
     log.error("a request failed", exc_info=error)
     return HttpError(500, "the gateway failed; its log says why")

@@ -3,10 +3,7 @@
 import asyncio
 from collections import defaultdict
 from dataclasses import asdict
-from itertools import pairwise
-from typing import Annotated
-
-from pydantic import Field
+from typing import Any
 
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import Route
@@ -17,33 +14,17 @@ from upwell_server.gateway.config import VariantName
 from upwell_server.gateway.service import Gateway
 from upwell_server.gateway.settings import CANARY_PATH
 
-Seconds = Annotated[float, Field(gt=0, le=30 * 86400)]
-Percentage = Annotated[float, Field(gt=0, le=100)]
+_Plan: Any = fields.body_with(*Plan.schema(), of=Plan)
 
 
-class CanaryBody(fields.Body):
+class CanaryBody(_Plan):
     variant: VariantName
     replaces: VariantName | None = None
-    steps: Annotated[list[Percentage], Field(min_length=1, max_length=100)] | None = None
-    step_seconds: Seconds | None = None
-    step_timeout: Seconds | None = None
-    min_requests: fields.PositiveCount | None = None
-    max_error_rate: Annotated[float, Field(ge=0, le=1)] | None = None
-    max_p99: Seconds | None = None
-    max_p99_first_token: Seconds | None = None
-
-    def plan(self) -> Plan:
-        given = self.given(*asdict(Plan()))
-        if self.steps:
-            if any(earlier >= later for earlier, later in pairwise(self.steps)):
-                raise invalid("steps", "must rise")
-            given["steps"] = tuple(self.steps)
-        return Plan(**given)
 
 
 async def start_canary(gateway: Gateway, body: CanaryBody) -> JsonObject:
     """Needs the admin key. The gateway then judges the steps by itself."""
-    fleet, plan = gateway.fleet, body.plan()
+    fleet, plan = gateway.fleet, Plan(**body.options_given())
     if body.variant not in fleet.variants:
         raise invalid("variant", f"must be one of those in the gateway's config: {', '.join(fleet.variants)}")
     backends = fleet.variants[body.variant]

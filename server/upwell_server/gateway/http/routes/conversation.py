@@ -21,10 +21,8 @@ from upwell_server.model_client import ModelClient
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 SessionInPath = Annotated[str, Path(pattern=SESSION_ID)]
-
-
 _ISSUED_ID = re.compile("upwell-[0-9a-f]{32}")
-_Sampling: Any = fields.sampling_body("temperature", "top_k", "top_p", "seed", "stop")
+_Sampling: Any = fields.body_with("temperature", "top_k", "top_p", "seed", "stop")
 
 
 class TurnBody(_Sampling):
@@ -44,7 +42,7 @@ async def take_turn(gateway: Gateway, body: TurnBody) -> Any:
     system = [{"role": "system", "content": body.system}] if body.system else []
     request = ApiRequest(
         Chat([*system, {"role": "user", "content": body.message}]),
-        sampling_params(body.sampling() | body.given("max_tokens")),
+        sampling_params(body.options_given() | body.given("max_tokens")),
         model=body.model,
         session_id=_stored_id(session_id),
         stream=bool(body.stream),

@@ -44,7 +44,7 @@ async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
         raise HttpError(400, "a task must have exactly one of prompt and messages")
     prompt = body.prompt or Chat(fields.as_dicts(body.messages))
     limit = body.max_tokens or (DEFAULT_MAX_TOKENS if body.prompt else None)
-    asked = ApiRequest(prompt, sampling_params(body.sampling(), limit), model=body.model)
+    asked = ApiRequest(prompt, sampling_params(body.options_given(), limit), model=body.model)
     request: JsonObject = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
     request["sampling"] = spelled(asked.params)
     task_id = secrets.token_hex(16)
