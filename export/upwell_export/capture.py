@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from upwell_export.errors import ExportError, cause_of
+from upwell_export.errors import ExportError, explained
 from upwell_export.source import Source
 
 Place = tuple[str, int]
@@ -70,10 +70,8 @@ def _script(source: Source) -> torch.jit.ScriptModule:
         raise ExportError(
             "Only your own module can be scripted, if it takes its inputs in order and nests no outputs."
         )
-    try:
+    with explained("TorchScript cannot compile the model."):
         return torch.jit.script(source.scriptable)
-    except Exception as error:
-        raise ExportError(f"TorchScript cannot compile the model. {cause_of(error)}") from error
 
 
 def _trace(source: Source) -> tuple[torch.jit.ScriptModule, list[Place], list[Place]]:
@@ -88,12 +86,8 @@ def _trace(source: Source) -> tuple[torch.jit.ScriptModule, list[Place], list[Pl
 
     with warnings.catch_warnings(action="always"), torch.no_grad():
         warnings.showwarning = note  # type: ignore[assignment]
-        try:
+        with explained("The model cannot be traced. Try --method script."):
             traced = torch.jit.trace(source.module, source.arguments(source.example), check_trace=False)
-        except Exception as error:
-            raise ExportError(
-                f"The model cannot be traced. Try --method script. {cause_of(error)}"
-            ) from error
     places = sorted(place for place in frozen if not _only_validates(place))
     on_sizes = [place for place in places if place not in reads.places and not _is_trusted(place[0])]
     return traced, [place for place in places if place in reads.places], on_sizes

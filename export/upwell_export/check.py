@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from upwell_export.checkpoints import next_step
-from upwell_export.errors import CheckFailed, cause_of
+from upwell_export.errors import CheckFailed, explained
 from upwell_export.layout import Case, unmasked
 from upwell_export.source import MASK, Arrays, Run, Source, Tensor
 
@@ -33,10 +33,8 @@ class Agreement:
 def compare(run: Run, outputs: list[Tensor], cases: list[Case]) -> list[Agreement]:
     pairs: dict[str, list[np.ndarray]] = {tensor.name: [] for tensor in outputs}
     for inputs, expected in cases:
-        try:
+        with explained(f"The export fails on {describe(inputs)}.", CheckFailed):
             actual = run(inputs)
-        except Exception as error:
-            raise CheckFailed(f"The export fails on {describe(inputs)}. {cause_of(error)}") from error
         for tensor in outputs:
             want, got = expected[tensor.name], actual[tensor.name]
             if (want.shape, want.dtype) != (got.shape, got.dtype):

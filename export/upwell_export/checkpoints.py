@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 
-from upwell_export.errors import ExportError, cause_of
+from upwell_export.errors import ExportError
 from upwell_export.pooling import find_file, load_pooling, read_json
 from upwell_export.source import MASK, Arrays, Source, Tensor
 
@@ -70,16 +70,7 @@ class _Decoder(torch.nn.Module):
         return (logits, *(tensor for layer in cache.layers for tensor in (layer.keys, layer.values)))
 
 
-def load_checkpoint(model: str, task: str | None, max_length: int | None) -> Source:
-    try:
-        return _load(model, task, max_length)
-    except ExportError:
-        raise
-    except Exception as error:
-        raise ExportError(f"Cannot load {model}. {cause_of(error)}") from error
-
-
-def _load(model: str, task: Any, max_length: int | None) -> Source:
+def load_checkpoint(model: str, task: Any, max_length: int | None) -> Source:
     if model.lower().endswith(".gguf") or "quantization_config" in (read_json(model, "config.json") or {}):
         raise ExportError(f"{model} is quantised. Export its float original, or use `upwell serve {model}`.")
     task = task or _detect_task(model)

@@ -1,3 +1,7 @@
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
 class ExportError(Exception):
     """The model cannot be exported as asked. The repository is as it was."""
 
@@ -6,6 +10,12 @@ class CheckFailed(ExportError):
     """The exported model does not compute what its source does."""
 
 
-def cause_of(error: BaseException) -> str:
-    """Another library's error, short enough to quote."""
-    return f"{type(error).__name__}: {str(error).strip()[:600]}"
+@contextmanager
+def explained(what: str, kind: type[ExportError] = ExportError, *, keep_ours: bool = False) -> Iterator[None]:
+    """Says `what` went wrong, and quotes the start of the error that a user's code or a library raised."""
+    try:
+        yield
+    except Exception as error:
+        if keep_ours and isinstance(error, ExportError):
+            raise
+        raise kind(f"{what} {type(error).__name__}: {str(error).strip()[:600]}") from error

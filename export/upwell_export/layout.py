@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from upwell_export.errors import ExportError, cause_of
+from upwell_export.errors import ExportError, explained
 from upwell_export.source import MASK, Arrays, Source, Tensor
 
 Case = tuple[Arrays, Arrays]  # Inputs, and the source's outputs for them.
@@ -19,10 +19,8 @@ class Layout:
 
 
 def run_probes(source: Source) -> list[Case]:
-    try:
+    with explained("The model fails in PyTorch, before any export."):
         cases = [(probe, source.run(probe)) for probe in (source.example, *source.probes)]
-    except Exception as error:
-        raise ExportError(f"The model fails in PyTorch, before any export. {cause_of(error)}") from error
     for axis, traced in source.axis_sizes(source.example).items():
         if all(source.axis_sizes(probe)[axis] == traced for probe in source.probes):
             raise ExportError(

@@ -5,6 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from upwell_export.errors import ExportError, cause_of
+from upwell_export.errors import ExportError, explained
 from upwell_export.source import MASK, Arrays, Source, Tensor, flatten, to_array
 
 FACTORY_KEYS = ("model", "example_inputs", "dynamic_axes", "output_names", "labels")
@@ -45,10 +46,9 @@ def call_factory(reference: str) -> dict[str, Any]:
     code = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))
     try:
-        spec.loader.exec_module(code)
-        made = getattr(code, name)()
-    except Exception as error:
-        raise ExportError(f"{reference} failed. {cause_of(error)}") from error
+        with explained(f"{reference} failed."):
+            spec.loader.exec_module(code)
+            made = getattr(code, name)()
     finally:
         sys.path.remove(str(path.parent))
     if isinstance(made, torch.nn.Module):
@@ -100,14 +100,12 @@ def copy_module(model: torch.nn.Module) -> torch.nn.Module:
     # deepcopy refuses a tensor that autograd computed, such as the weight that weight_norm keeps.
     kept = (value for part in model.modules() for value in vars(part).values())
     computed = {id(each): each.detach() for each in kept if isinstance(each, torch.Tensor) and each.grad_fn}
-    try:
+    with explained("The model cannot be copied for export."):
         return copy.deepcopy(model, computed)
-    except Exception as error:
-        raise ExportError(f"The model cannot be copied for export. {cause_of(error)}") from error
 
 
 def _load_weights(model: torch.nn.Module, path: Path) -> None:
-    try:
+    with explained(f"Cannot load the weights {path}."):
         if path.suffix == ".safetensors":
             safetensors.torch.load_model(model, path)
             return
@@ -115,8 +113,6 @@ def _load_weights(model: torch.nn.Module, path: Path) -> None:
         # A training checkpoint holds the weights beside the optimiser's state.
         nested = [state[key] for key in ("state_dict", "model_state_dict", "model") if key in state]
         model.load_state_dict(nested[0] if nested else state)
-    except Exception as error:
-        raise ExportError(f"Cannot load the weights {path}. {cause_of(error)}") from error
 
 
 def _parameter_names(model: torch.nn.Module) -> list[str]:
@@ -186,18 +182,11 @@ def _run_example(source: Source, module: _ByName) -> Any:
         if received and (tensor := tensor_at.get(received[0].data_ptr())):
             tensor.bound = min(table.num_embeddings, tensor.bound or table.num_embeddings)
 
-    tables = [
-        part for part in module.modules() if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag)
-    ]
-    hooks = [table.register_forward_pre_hook(note_bound) for table in tables]
-    try:
-        with torch.no_grad():
-            return module.call(*arguments)
-    except Exception as error:
-        raise ExportError(f"The model fails on its own example inputs. {cause_of(error)}") from error
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with ExitStack() as hooks, torch.no_grad(), explained("The model fails on its own example inputs."):
+        for part in module.modules():
+            if isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag):
+                hooks.enter_context(part.register_forward_pre_hook(note_bound))
+        return module.call(*arguments)
 
 
 def _name_outputs(result: Any, given: Sequence[str] | None, inputs: list[str]) -> list[str]:

@@ -18,7 +18,7 @@ from upwell_export import check, int8, onnx_graph
 from upwell_export.calibration import read_calibration
 from upwell_export.capture import capture
 from upwell_export.checkpoints import load_checkpoint
-from upwell_export.errors import CheckFailed, ExportError, cause_of
+from upwell_export.errors import CheckFailed, ExportError, explained
 from upwell_export.layout import Case, Layout, find_layout, run_probes
 from upwell_export.modules import call_factory, load_module
 from upwell_export.report import Report
@@ -85,17 +85,13 @@ def export(
         job = _Job(source, layout, cases, tolerance, min_cosine or lossy_cosine)
         path = Path(scratch, ARTIFACT_FILES[format])
         module, used = capture(source, method)
-        try:
+        with explained(f"The model cannot be converted to {format}.", keep_ours=True):
             if format == "torchscript":
                 run = job.write_torchscript(module, path, native)
             else:
                 exportable = module if used == "script" else source.module
                 run = job.write_onnx(exportable, path, optimize, dtype, quantize, samples)
             agreements, tokens = job.verify(run, exact=lossy_cosine is None)
-        except ExportError:
-            raise
-        except Exception as error:
-            raise ExportError(f"The model cannot be converted to {format}. {cause_of(error)}") from error
         latency = check.time_runs(run, source.example)
         size = sum(file.stat().st_size for file in path.parent.iterdir())
         try:
@@ -189,7 +185,8 @@ def _load(model: Any, task: str | None, max_length: int | None, described: dict[
     elif described:
         raise ExportError(f"{', '.join(described)}: only for your own module, not for a checkpoint.")
     else:
-        return load_checkpoint(model, task, max_length)
+        with explained(f"Cannot load {model}.", keep_ours=True):
+            return load_checkpoint(model, task, max_length)
     if task:
         raise ExportError("--task is only for a checkpoint, not for your own module.")
     return load_module(**made | described, max_length=max_length)

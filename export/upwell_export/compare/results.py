@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from upwell_export.compression.evaluation import Quality
 
@@ -70,17 +68,8 @@ class Comparison:
         content = {
             "version": FORMAT_VERSION,
             "recommended": recommended and recommended.name,
-            "limits": dataclasses.asdict(limits, dict_factory=_finite_fields),
+            "limits": dataclasses.asdict(limits),
         }
-        return json.dumps(content | dataclasses.asdict(self, dict_factory=_finite_fields), indent=2)
-
-
-def _finite_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: _finite(value) for name, value in fields}
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+        # JSON has no NaN or infinity.
+        finite = json.loads(json.dumps(content | dataclasses.asdict(self)), parse_constant=lambda _: None)
+        return json.dumps(finite, indent=2)

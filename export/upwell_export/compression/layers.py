@@ -116,10 +116,7 @@ def linear_shapes(model: Architecture) -> dict[str, tuple[int, int]]:
 
 def _float_checkpoint(name: str) -> Path:
     remedy = "Start from the model's float32, float16 or bfloat16 checkpoint."
-    if name.lower().endswith(".gguf"):
-        raise ExportError(f"{name} is a GGUF file. {remedy}")
-    folder = fetch_checkpoint(name)
-    if folder.is_file():
+    if name.lower().endswith(".gguf") or (folder := fetch_checkpoint(name)).is_file():
         raise ExportError(f"{name} is a GGUF file. {remedy}")
     if quantization_settings(folder):
         raise ExportError(f"{name} is quantised already. {remedy}")

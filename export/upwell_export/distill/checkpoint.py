@@ -122,7 +122,12 @@ def open_checkpoint(
     checkpoint = Checkpoint(folder, interval, spell)
     with ExitStack() as held:
         with _blaming(folder):
-            held.enter_context(_locked(folder))
+            folder.mkdir(parents=True, exist_ok=True)
+            held.callback(os.close, lock := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ExportError(f"Another distillation is running with the checkpoint {folder}.") from None
             checkpoint.claim(run)
         finished = False
         try:
@@ -141,17 +146,3 @@ def _blaming(folder: Path) -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         raise ExportError(f"Cannot keep a checkpoint in {folder}: {error}") from error
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ExportError(f"Another distillation is running with the checkpoint {folder}.") from None
-        yield
-    finally:
-        os.close(handle)

@@ -19,7 +19,7 @@ from upwell_export.distill.checkpoint import Checkpoint
 from upwell_export.distill.examples import read_examples
 from upwell_export.distill.recipe import UNLABELLED, Recipe
 from upwell_export.distill.training import train
-from upwell_export.errors import ExportError, cause_of
+from upwell_export.errors import ExportError, explained
 
 FEWEST_EXAMPLES = 10
 MOST_HELD_OUT = 1000
@@ -33,7 +33,7 @@ class _Classifier:
         # transformers would make up a tokenizer that knows no words.
         if not any((folder / file).exists() for file in TOKENIZER_FILES):
             raise ExportError(f"{name} has no tokenizer.")
-        try:
+        with explained(f"Cannot load {name} as a classifier.", keep_ours=True):
             # By name, since the engine does not download an encoder's vocab.txt.
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
             config = transformers.AutoConfig.from_pretrained(folder)
@@ -42,10 +42,6 @@ class _Classifier:
             self.network, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
                 folder, config=config, dtype=torch.float32, output_loading_info=True
             )
-        except ExportError:
-            raise
-        except Exception as error:
-            raise ExportError(f"Cannot load {name} as a classifier. {cause_of(error)}") from error
         body = f"{self.network.base_model_prefix}."
         for key in sorted(loading["missing_keys"]):
             if not classes or (key.startswith(body) and "pooler" not in key):

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -164,23 +164,16 @@ def _held_signals(wanted: bool) -> Iterator[list[int]]:
     received: list[int] = []
     can = wanted and threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if can else ()
-    former = {
-        each: signal.getsignal(each) for each in numbers if signal.getsignal(each) is not signal.SIG_IGN
-    }
-
-    def release() -> None:
-        for number, handler in former.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
     def hold(number: int, _: object) -> None:
         received.append(number)
-        release()
+        handlers.close()
 
-    for number in former:
-        signal.signal(number, hold)
-    try:
+    with ExitStack() as handlers:
+        for number in numbers:
+            if (former := signal.getsignal(number)) is not signal.SIG_IGN:
+                handlers.callback(signal.signal, number, former or signal.SIG_DFL)
+                signal.signal(number, hold)
         yield received
-    finally:
-        release()
     if received:  # It came as the last step ended.
         signal.raise_signal(received[0])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from upwell_export.errors import ExportError, cause_of
+from upwell_export.errors import ExportError, explained
 from upwell_export.source import Source
 
 PRUNABLE = (nn.Linear, nn.Conv2d)
@@ -31,7 +31,7 @@ def remove(source: Source, layers: list[Any], share: float) -> list[nn.Module]:
         for each in model.modules()
         if isinstance(each, nn.MultiheadAttention) or (isinstance(each, PRUNABLE) and each not in layers)
     ]
-    try:
+    with explained(f"The model does not run with fewer channels. {REMEDY}"):
         with torch.enable_grad():  # Dependencies are read from autograd's graph.
             pruner = torch_pruning.pruner.BasePruner(
                 model.requires_grad_(),
@@ -55,10 +55,6 @@ def remove(source: Source, layers: list[Any], share: float) -> list[nn.Module]:
                 else:
                     left_whole += [module for module, makes, _ in members if makes]
         after = [each.shape for each in source.run(source.example).values()]
-    except Exception as error:
-        raise ExportError(
-            f"The model does not run with fewer channels. {REMEDY} {cause_of(error)}"
-        ) from error
     if after != shapes:
         raise ExportError(f"With fewer channels, the model's outputs change shape. {REMEDY}")
     for name, each in model.named_parameters():

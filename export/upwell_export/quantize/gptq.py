@@ -26,7 +26,7 @@ def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[
         if stage.weights.keys() & adding:
             hessian, pull = _toward_residual(weight, stage, ideal, stream.hidden, original.hidden)
         else:
-            hessian, pull = _toward_outputs(weight, stage.inputs, ideal.inputs)
+            hessian, pull = stage.hessian(), weight @ mean_product(ideal.inputs - stage.inputs, stage.inputs)
         grid, solved = round_with_feedback(weight, hessian, pull, scheme)
         sizes = [len(each) for each in stage.weights.values()]
         parts = zip(solved.split(sizes), grid.scales.split(sizes), grid.zeros.split(sizes), strict=True)
@@ -40,15 +40,10 @@ def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[
         yield layer, {name: matrix for pair in stages for name, matrix in round_stage(*pair).items()}
 
 
-def _toward_outputs(weight: Tensor, inputs: Tensor, ideal_inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The Hessian, and the mean of (what the outputs lack) xᵀ."""
-    return mean_product(inputs, inputs), weight @ mean_product(ideal_inputs - inputs, inputs)
-
-
 def _toward_residual(
     weight: Tensor, stage: Stage, ideal: Stage, hidden: Tensor, ideal_hidden: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The same for a matrix that adds to the residual stream, and so can mend that stream's drift too."""
+    """The Hessian, and the mean of (what the outputs lack) xᵀ. This mends the residual stream's drift too."""
     # Norms divide an error by the size of its token's state, and a few tokens' states are huge.
     sizes = ideal_hidden.norm(dim=1, keepdim=True)
     shares = (sizes.median() / sizes).nan_to_num(1).clamp(max=1).to(stage.inputs.dtype)

@@ -70,17 +70,6 @@ class Supervisor:
         )
         return self
 
-    def start(
-        self,
-        name: str,
-        command: Sequence[str],
-        environment: Mapping[str, str],
-        on_line: Callable[[str], None],
-    ) -> Child:
-        """Starts a child with `environment` added to ours. `on_line` gets its output, on another thread."""
-        self._children[name] = self._spawn(name, command, environment, on_line, subprocess.STDOUT)
-        return self._children[name]
-
     def kill(self, child: Child) -> None:
         """Ends it and all that it has started, and reads the rest of their output."""
         janitor.kill(self.directory, child.name)
@@ -89,7 +78,7 @@ class Supervisor:
     def run_step(self, name: str, command: Sequence[str]) -> None:
         """Runs a child to its end, on our stderr. If it fails, its last line of stdout says why."""
         lines: list[str] = []
-        step = self._spawn(name, command, {}, lines.append, None)
+        step = self.start(name, command, {}, lines.append, None)
         self.wait_until(step.has_ended)
         if step.process.returncode:
             step.reader.join(GRACE_SECONDS)
@@ -125,14 +114,15 @@ class Supervisor:
             child.reader.join(GRACE_SECONDS)
         return kind is _StopRequested
 
-    def _spawn(
+    def start(
         self,
         name: str,
         command: Sequence[str],
         environment: Mapping[str, str],
         on_line: Callable[[str], None],
-        stderr: int | None,
+        stderr: int | None = subprocess.STDOUT,
     ) -> Child:
+        """Starts a child with `environment` added to ours. `on_line` gets its output, on another thread."""
         private = {
             janitor.RUN_VARIABLE: str(self.directory),
             janitor.CHILD_VARIABLE: name,
@@ -163,7 +153,8 @@ class Supervisor:
         reader = threading.Thread(target=read, daemon=True)
         reader.start()
         threading.Thread(target=watch, daemon=True).start()
-        return Child(name, process, reader)
+        self._children[name] = Child(name, process, reader)
+        return self._children[name]
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals.append(number)
