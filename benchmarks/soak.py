@@ -3,7 +3,7 @@
     python benchmarks/soak.py SECONDS [--rate N]
 
 Exits with 1 if an answer is wrong, a request fails or hangs, a block leaks, or a resource grows.
-docs/testing.md has the rules.
+docs/internals/testing.md has the rules.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""What the soak measures of a server, and the rules that it judges by. docs/testing.md states them."""
+"""What the soak measures of a server, and its rules, which docs/internals/testing.md states."""
 
 import os
 import statistics

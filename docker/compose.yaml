@@ -1,4 +1,4 @@
-# Upwell on CPUs, with a batch worker, Redis, Prometheus and Grafana. See docs/deployment.md.
+# Upwell on CPUs, with a batch worker, Redis, Prometheus and Grafana. See docs/guides/deployment.md.
 name: upwell
 
 x-upwell: &upwell

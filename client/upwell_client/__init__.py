@@ -1,4 +1,4 @@
-"""Calls an Upwell server over HTTP or gRPC. docs/client.md is the manual."""
+"""Calls an Upwell server over HTTP or gRPC. docs/reference/client.md is the manual."""
 
 from upwell_client.async_client import AsyncClient
 from upwell_client.client import Client

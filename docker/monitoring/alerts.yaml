@@ -1,4 +1,4 @@
-# docs/monitoring.md says what to do about each. The latency limits are starting points: set your own.
+# docs/guides/monitoring.md says what to do about each. The latency limits are starting points: set your own.
 groups:
   - name: upwell-availability
     rules:

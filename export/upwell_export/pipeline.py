@@ -62,7 +62,7 @@ def export(
     provider: Literal["auto", "cpu", "cuda", "tensorrt"] = "auto",
     native: bool = False,
 ) -> Report:
-    """Adds `model` to `repository` as the next version of `name`. docs/export.md explains the options.
+    """Adds `model` to `repository` as the next version of `name`. docs/guides/export.md explains the options.
 
     `model` is a hub name, a folder, "file.py:factory" or a module. Raises ExportError, or its subclass
     CheckFailed, and then leaves the repository as it was.

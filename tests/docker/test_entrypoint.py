@@ -99,7 +99,7 @@ def test_kserves_client_calls_the_inference_service(tiny_llama, continuation):
     ids=["sagemaker", "vertex"],
 )
 def test_a_cloud_gets_its_listener_and_no_other(tiny_llama, continuation, variables, port, health, predict):
-    (example,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/guides/deployment.md").read_text(), re.DOTALL)
     body = json.loads(example)
     with container(tiny_llama, ["serve"], **variables) as server:
         assert server.open_ports() == {port}

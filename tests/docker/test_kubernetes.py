@@ -98,7 +98,7 @@ def test_the_adapter_gives_the_autoscaler_each_pods_active_and_waiting_requests(
 
 
 def test_the_manuals_kustomization_changes_the_image_and_the_model(tmp_path):
-    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.DOTALL)
+    (example,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/deployment.md").read_text(), re.DOTALL)
     (tmp_path / "docker").symlink_to(DOCKER)
     (tmp_path / "production").mkdir()
     (tmp_path / "production/kustomization.yaml").write_text(example)

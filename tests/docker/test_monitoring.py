@@ -185,4 +185,5 @@ def test_every_alert_fires_when_it_should_and_is_in_the_manual():
         case for test in read_yaml("monitoring/alerts.test.yaml")["tests"] for case in test["alert_rule_test"]
     ]
     assert {case["alertname"] for case in cases if case.get("exp_alerts")} == set(ALERTS)
-    assert set(re.findall(r"\| `(Upwell\w+)`", (ROOT / "docs/monitoring.md").read_text())) == set(ALERTS)
+    page = (ROOT / "docs/guides/monitoring.md").read_text()
+    assert set(re.findall(r"\| `(Upwell\w+)`", page)) == set(ALERTS)

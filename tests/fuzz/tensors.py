@@ -1,6 +1,6 @@
 """Strategies for whole requests: one that fits a model's metadata, and then what is done to it.
 
-No request asks for `classification` or declares a huge shape. docs/testing.md says why.
+No request asks for `classification` or declares a huge shape. docs/internals/testing.md says why.
 """
 
 import math

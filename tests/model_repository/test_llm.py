@@ -26,7 +26,7 @@ from tests.model_repository.wire import (
 from tests.support.serving import wait_for
 from upwell_engine import SamplingParams
 
-MANUAL = Path(__file__).parents[2] / "docs" / "models.md"
+MANUAL = Path(__file__).parents[2] / "docs/reference/triton-models.md"
 PROMPT = "Once upon a time"
 GREEDY = {"temperature": 0, "max_tokens": 24}
 EVERY_FLAG = {

@@ -33,17 +33,17 @@ def run(language, code, folder, changes):
 
 def test_the_gateways_examples(smollm_server, tmp_path):
     changes = {"http://127.0.0.1:9000": smollm_server.gateway_url}
-    first, second = examples("gateway.md", "python")
+    first, second = examples("reference/gateway.md", "python")
     assert run("python", first, tmp_path, changes).strip()
     assert "three" in run("python", second, tmp_path, changes)
-    alone, turn = examples("gateway.md", "sh")
+    alone, turn = examples("reference/gateway.md", "sh")
     assert json.loads(run("sh", turn, tmp_path, changes))["session_id"]
     with gateway(*alone.replace("grpc://127.0.0.1:8001", smollm_server.grpc_url).split()[2:4]) as running:
         assert httpx.get(f"{running.url}/health", timeout=60, trust_env=False).status_code == 200
 
 
 def test_the_batch_examples(smollm_server, tmp_path):
-    direct, shared, routes = examples("batch.md", "sh")
+    direct, shared, routes = examples("guides/batch.md", "sh")
     run("sh", direct, tmp_path, {"upwell batch": f"upwell batch --url {smollm_server.http_url}"})
     labels = [json.loads(row["result"]["text"]) for row in read_rows(tmp_path / "labels.jsonl")]
     assert len(labels) == 2 and set(labels) <= {"positive", "negative"}
@@ -58,7 +58,7 @@ def test_the_batch_examples(smollm_server, tmp_path):
         changes = {"redis://127.0.0.1:6379/0": redis.url, "localhost:9000": running.url}
         run("sh", f"{export}\n{job}", tmp_path, changes)
         assert ["result" in row for row in read_rows(tmp_path / "shared.jsonl")] == [True, True]
-        (task,) = examples("batch.md", "python")
+        (task,) = examples("guides/batch.md", "python")
         assert run("python", task, tmp_path, changes).split("\n", 1)[1].strip()
         submit, fetch = routes.splitlines()
         changes["/ID"] = "/" + json.loads(run("sh", submit, tmp_path, changes))["id"]

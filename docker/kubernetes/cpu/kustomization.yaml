@@ -1,4 +1,4 @@
-# It needs a Secret named upwell, and your own image. See docs/deployment.md.
+# It needs a Secret named upwell, and your own image. See docs/guides/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 labels:

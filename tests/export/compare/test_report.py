@@ -78,7 +78,7 @@ def test_the_recommendation_says_what_a_wider_limit_would_buy(limits, served, en
 def test_the_manual_names_every_field_of_the_json():
     fields = set()
     json.loads(comparison(FIELD[0]).to_json(Limits(), None), object_hook=fields.update)
-    manual = (Path(__file__).parents[3] / "docs/compare.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/guides/compare.md").read_text()
     section = manual.partition("## JSON")[2].partition("\n## ")[0]
     assert fields - {"single"} == set(re.findall(r"`(\w+)`", section)) - {"null"}
 

@@ -6,7 +6,7 @@ import pytest
 
 @pytest.mark.parametrize(
     ("page", "printed", "left"),
-    [("prune.md", "Parameters: 6,218 -> 3,114;", ["models"]), ("distill.md", "", [])],
+    [("guides/prune.md", "Parameters: 6,218 -> 3,114;", ["models"]), ("guides/distill.md", "", [])],
 )
 def test_the_python_examples_run(page, printed, left, tmp_path, monkeypatch, capsys):
     text = (Path(__file__).parents[3] / "docs" / page).read_text()

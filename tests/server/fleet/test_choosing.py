@@ -17,7 +17,7 @@ from upwell_server.gateway.config import FleetConfig, Route
 from upwell_server.gateway.fleet import backend, splits
 from upwell_server.gateway.fleet.balancer import Balancer
 
-MANUAL = Path(__file__).parents[3] / "docs" / "fleet.md"
+MANUAL = Path(__file__).parents[3] / "docs/guides/fleet.md"
 USERS = [f"user-{index}" for index in range(4000)]
 GOOD = """version = 1
 [variants]

@@ -170,7 +170,7 @@ def test_an_answers_rating_is_counted_once_for_its_variant(url, http, count):
 
 
 def test_the_manuals_rating(url, tmp_path):
-    (example,) = examples("fleet.md", "python")
+    (example,) = examples("guides/fleet.md", "python")
     printed = run("python", example, tmp_path, {"http://127.0.0.1:9000": url, "assistant": "replicated"})
     assert printed == "{'variant': 'pair', 'rating': 'up'}\n"
 

@@ -17,7 +17,7 @@ from upwell_server.launcher.repository import (
     write_repository,
 )
 
-MANUAL = Path(__file__).parents[3] / "docs/configuration.md"
+MANUAL = Path(__file__).parents[3] / "docs/reference/configuration.md"
 
 
 def app_of(command):
