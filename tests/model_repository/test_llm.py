@@ -307,9 +307,8 @@ def test_the_documented_metrics_are_the_published_ones(tiny_server):
 
 
 def test_every_sampling_parameter_is_documented():
-    assert [
-        field.name for field in fields(SamplingParams) if f"`{field.name}`" not in MANUAL.read_text()
-    ] == []
+    page = MANUAL.with_name("sampling-parameters.md").read_text()
+    assert [field.name for field in fields(SamplingParams) if f"| `{field.name}` |" not in page] == []
 
 
 def test_info_comes_from_the_engine(tiny_server, tiny_llama):
