@@ -19,7 +19,7 @@ class EngineSettings(Options):
         "Weight type: auto (the checkpoint's on a CPU, 16 bits on a GPU), float32, float16 or bfloat16.",
     )
     quantization: str | None = option(
-        None, one_of("int8", "int4"), "Quantise the weights while loading: int8 or int4."
+        None, one_of("int8", "int4", "fp8"), "Quantise the weights while loading: int8, int4 or fp8 (GPU)."
     )
     kv_cache_dtype: str = option(
         "auto",
@@ -56,6 +56,9 @@ class EngineSettings(Options):
     )
     tensor_parallel_size: int = option(1, integer(1, 64), "Split the model over this many ranks.")
     enforce_eager: bool = option(False, boolean, "Do not use CUDA graphs.")
+    allow_kernel_fallback: bool = option(
+        False, boolean, "Start even if a GPU kernel fails its self-check, on a far slower path."
+    )
     deterministic: bool = option(
         False, boolean, "Give the same tokens in any batch on a GPU, at a cost in speed."
     )

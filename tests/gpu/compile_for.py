@@ -5,6 +5,7 @@ The real launch code runs, so the compiler sees the arguments and specialisation
 
 import itertools
 import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import CASES, _products
 from upwell_engine.kernels.interface import HeadShape, Shapes
+from upwell_engine.kernels.quantization import quantize
 from upwell_engine.kernels.reference import ACTIVATIONS
 
 CPU = torch.device("cpu")
@@ -67,6 +69,10 @@ def launch_everything(gpu):
     for form in ("Q4_K", "Q6_K", "Q4_0"):
         matrix = random_quantized(48, 4096, form)
         list(_products(GpuKernels(gpu, torch.float16), matrix, Samples(CPU, torch.float16)))
+    # PyTorch's scaled matmul takes the first, where the GPU has it, and ours the second.
+    for outputs in (48, 49):
+        matrix = quantize(torch.ones(outputs, 4096), "fp8", CPU)
+        next(_products(GpuKernels(gpu, torch.float16), matrix, Samples(CPU, torch.float16)))
     for model in MODELS:
         samples = Samples(CPU, torch.float32)
         kernels = GpuKernels(gpu, torch.float16)
@@ -91,6 +97,19 @@ def launch_other_steps(gpu):
         kernels.activate(x, "silu", True)
 
 
+def buffers(kernel):
+    """The fewest that a loop has for any tile of K, V, weights or inputs. With one, nothing is prefetched."""
+    tiles = re.findall(r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x\d+x\d\d+x", kernel.asm["ttgir"])
+    return min(map(int, tiles)) if len(tiles) >= 2 else 0
+
+
+def unpackings(kernel):
+    """Of each integer weight. `level` subtracts this constant once for each that a thread unpacks."""
+    sizes = {kernel.src.fn.arg_names[place[0]]: value for place, value in kernel.src.constants.items()}
+    weights = sizes.get("OUTPUTS", 1) * sizes.get("INPUTS", 1)
+    return kernel.asm["ptx"].count("0fCB400000") * 32 * kernel.metadata.num_warps / weights
+
+
 def main(capability):
     compiled, gpu = compile_instead_of_launching(capability), Gpu(CPU, capability, 100)
     launch_everything(gpu)
@@ -101,7 +120,9 @@ def main(capability):
             "name": kernel.name,
             "shared": kernel.metadata.shared,
             "tensor_cores": "mma.sync" in kernel.asm["ptx"] or "wgmma.mma_async" in kernel.asm["ptx"],
-            "prefetches": "cp.async.cg" in kernel.asm["ptx"],
+            "copies_16_bytes": "cp.async.cg" in kernel.asm["ptx"],
+            "buffers": buffers(kernel),
+            "unpackings": unpackings(kernel),
             "at_start_up": key in at_start_up,
         }
         for key, kernel in compiled.items()

@@ -7,7 +7,9 @@ import pytest
 pytestmark = pytest.mark.slow
 # 99 KiB is what the consumer GPUs of sm_80's and sm_90's time allow, and they take the same tiles.
 SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
-KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_attend", "_merge", "_matmul", "_sample"}
+KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_sample"}
+KERNELS |= {"_plan", "_attend", "_merge", "_matmul"}
+FROM_CAPABILITY = {"_sum_splits": 80, "_round_to_fp8": 89}
 
 
 @pytest.fixture(scope="module")
@@ -19,14 +21,21 @@ def compiled(compilers):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_within_shared_memory(compiled, capability):
-    assert {kernel["name"] for kernel in compiled[capability]} == KERNELS
+    later = {name for name, least in FROM_CAPABILITY.items() if capability >= least}
+    assert {kernel["name"] for kernel in compiled[capability]} == KERNELS | later
     assert [kernel for kernel in compiled[capability] if kernel["shared"] > SHARED_BYTES[capability]] == []
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_attention_and_matmul_use_tensor_cores_and_prefetch_16_bytes_at_a_time(compiled, capability):
     products = [kernel for kernel in compiled[capability] if kernel["name"] in ("_attend", "_matmul")]
-    assert {(kernel["tensor_cores"], kernel["prefetches"]) for kernel in products} == {(True, True)}
+    assert {(kernel["tensor_cores"], kernel["copies_16_bytes"]) for kernel in products} == {(True, True)}
+    assert [kernel for kernel in products if kernel["buffers"] < 2] == []
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_matmul_unpacks_each_weight_once(compiled, capability):
+    assert max(kernel["unpackings"] for kernel in compiled[capability]) == 1
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)

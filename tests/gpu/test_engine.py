@@ -223,11 +223,14 @@ def cannot_compile(*arguments):
         (graphs.StaticBatch, "fill", lambda *_: None, ["cuda_graphs"], "a replay's logits"),
     ],
 )
-def test_a_broken_part_falls_back_alone(
+def test_a_broken_part_stops_the_start_or_if_allowed_falls_back_alone(
     start, checkpoint, monkeypatch, target, name, fault, fallbacks, reason
 ):
     monkeypatch.setattr(target, name, fault)
-    engine = start(checks=[part for part in fallbacks if part != "cuda_graphs"], max_num_batched_tokens=4)
+    settings = {"checks": [part for part in fallbacks if part != "cuda_graphs"], "max_num_batched_tokens": 4}
+    with pytest.raises(LoadError, match=f"{fallbacks[0]} failed .*{reason}.*--allow-kernel-fallback"):
+        start(**settings)
+    engine = start(allow_kernel_fallback=True, **settings)
     assert engine.info.fallbacks == fallbacks
     assert fallbacks[0] in engine.info.warnings[0]
     assert reason in engine.info.warnings[0]
@@ -237,7 +240,7 @@ def test_a_broken_part_falls_back_alone(
 def test_fast_attention_takes_the_query_of_a_rope_that_fell_back(start, checkpoint, monkeypatch):
     """GPT-2 turns nothing, so the reference's query is a view of Q, K and V."""
     monkeypatch.setattr(rowwise, "rope_and_store", cannot_compile)
-    engine = start("gpt2", checks=["rope"], max_num_batched_tokens=4)
+    engine = start("gpt2", checks=["rope"], allow_kernel_fallback=True, max_num_batched_tokens=4)
     assert engine.info.fallbacks == ["rope", "cuda_graphs"]
     assert_gives_the_reference_tokens(engine, checkpoint("gpt2"), PROMPTS[2:])
 
@@ -335,6 +338,7 @@ def test_two_real_gpus_give_the_reference_tokens(start, checkpoint):
         ({"dtype": "float32"}, "dtype on this GPU must be"),
         ({"kv_cache_dtype": "float32"}, "kv_cache_dtype on a GPU must be"),
         ({"device": "cpu", "kv_cache_dtype": "fp8"}, "kv_cache_dtype fp8 needs a GPU"),
+        ({"device": "cpu", "quantization": "fp8"}, "quantization fp8 needs a GPU"),
         ({"device": "cpu", "cpu_offload_gb": 1}, "cpu_offload_gb needs a GPU"),
         ({"device": "cpu", "gpu_memory_utilization": 0.5}, "gpu_memory_utilization needs a GPU"),
     ],

@@ -9,6 +9,7 @@ import torch
 from tests.support.quantized import FORMS, random_quantized
 from upwell_engine.kernels import reference
 from upwell_engine.kernels.gpu import sampling
+from upwell_engine.kernels.gpu.graphs import StaticBatch
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import row_error
@@ -46,9 +47,8 @@ def check_attention(gpu, dtype, spans, group=4, head_dim=64, cache_dtype=None, p
 @pytest.mark.parametrize("head_dim", [64, 128])
 @pytest.mark.parametrize("group", [1, 3, 4, 7, 8])
 def test_attention_on_ragged_sequences_in_scattered_pages(gpu, dtype, group, head_dim):
-    check_attention(gpu, dtype, MIXED, group, head_dim)
-    # Enough rows for the tall tile.
-    check_attention(gpu, dtype, [(30, 31), (3, 6 + 256 // group)], group, head_dim)
+    # The last is more than one tall tile.
+    check_attention(gpu, dtype, [*MIXED[:3], (60, 63 + 64 // group)], group, head_dim)
 
 
 @pytest.mark.parametrize("window", [None, 1, 20, 70])
@@ -56,6 +56,23 @@ def test_attention_on_ragged_sequences_in_scattered_pages(gpu, dtype, group, hea
 def test_attention_with_a_window_whole_and_split(gpu, dtype, window, multiprocessors):
     gpu.multiprocessors = multiprocessors
     check_attention(gpu, dtype, [(0, 1), (64, 65), (258, 260)], group=1, window=window)
+
+
+def test_a_padded_batch_splits_sequences_of_both_tiles(gpu, dtype, samples):
+    gpu.multiprocessors = 3
+    fast, plain = pair(gpu, dtype)
+    batch, static = (
+        samples.batch([(9, 10), (270, 287), (130, 132), (70, 71)]),
+        StaticBatch(24, 18, gpu.device),
+    )
+    static.fill(batch, 24)
+    layer, query = samples.attention(batch, 4, 1, 16, dtype), samples.normal(24, 4 * 16)
+    with fast.one_step():
+        got = fast.attend(query, layer, static.view(24))
+        decode, prefill = (plan[1].tolist() for plan in fast._plans.values())
+    assert [decode[0], prefill[1], decode[2], decode[3]] == [1, 2, 3, 2]
+    assert_near(got[:21], plain.attend(query[:21], layer, batch))
+    assert got[21:].eq(0).all()
 
 
 @pytest.mark.parametrize(
@@ -214,7 +231,7 @@ def check_linear(gpu, dtype, quantization, rows, outputs=70, inputs=328, **epilo
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 70, 328), (17, 32, 512), (65, 70, 100), (513, 130, 72)]
+    ("rows", "outputs", "inputs"), [(2, 70, 1100), (17, 32, 512), (65, 70, 100), (257, 130, 72)]
 )
 def test_matmul_at_every_tile_and_remainder(gpu, dtype, quantization, rows, outputs, inputs):
     check_linear(gpu, dtype, quantization, rows, outputs, inputs)
@@ -240,7 +257,7 @@ def test_a_gated_layer_and_an_empty_batch(gpu, dtype, samples):
 @pytest.mark.parametrize("quantization", [None, "int4"])
 def test_deterministic_matmul_gives_a_row_the_same_bits_in_any_batch(gpu, dtype, samples, quantization):
     fast, _ = pair(gpu, dtype, None, quantization, deterministic=True)
-    packed, x = fast.pack_linear(samples.normal(32, 320).cpu()), samples.normal(70, 320)
+    packed, x = fast.pack_linear(samples.normal(32, 512).cpu()), samples.normal(70, 512)
     assert torch.equal(fast.linear(x[67:68].clone(), packed), fast.linear(x, packed)[67:68])
 
 

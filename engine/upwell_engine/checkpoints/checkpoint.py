@@ -20,6 +20,8 @@ FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 class Checkpoint:
     quantization: str | None = None
     """The format's name, if the weights come quantised."""
+    keeps_fp8 = False
+    """Set it for kernels that read fp8 weights. Others get them in floats."""
 
     def __init__(self, folder: Path, root: str) -> None:
         """Names are given without `root`, whether or not the files have it."""
@@ -52,6 +54,10 @@ class Checkpoint:
     def matrix(self, name: str, outputs: int, inputs: int, inputs_first: bool = False) -> Matrix:
         """[outputs, inputs], and still quantised if it is stored so."""
         return self.read(name, inputs, outputs).T if inputs_first else self.read(name, outputs, inputs)
+
+    def cache_scales(self, layer: str) -> tuple[float, float] | None:
+        """Of K and V in an fp8 cache, if it has them. `layer` is the prefix of that layer's tensors."""
+        return None
 
     def _require(self, name: str, types: Collection[str]) -> str:
         if name not in self._places:

@@ -10,6 +10,7 @@ from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.packed.awq import AwqCheckpoint
 from upwell_engine.checkpoints.packed.checkpoint import PackedCheckpoint, choice, refusal
 from upwell_engine.checkpoints.packed.compressed_tensors import CompressedTensorsCheckpoint
+from upwell_engine.checkpoints.packed.fp8 import Fp8Checkpoint
 from upwell_engine.checkpoints.packed.gptq import GptqCheckpoint
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import read_architecture, read_json_object
@@ -20,6 +21,7 @@ QUANT_METHODS: dict[str, type[PackedCheckpoint]] = {
     "gptq": GptqCheckpoint,
     "awq": AwqCheckpoint,
     "compressed-tensors": CompressedTensorsCheckpoint,
+    "fp8": Fp8Checkpoint,
 }
 
 

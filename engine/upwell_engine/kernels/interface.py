@@ -72,6 +72,8 @@ class Attention:
 
     Slots past a sequence's context hold stale values of other sequences, which need not be finite.
     """
+    cache_scales: tuple[float, float] = (1.0, 1.0)
+    """An fp8 cache holds K and V divided by these."""
 
 
 class HeadShape(NamedTuple):

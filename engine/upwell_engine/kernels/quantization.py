@@ -14,6 +14,8 @@ from torch import Tensor
 
 from upwell_engine.kernels.memory import zeros_on_demand
 
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
 GROUP_SIZE = 64
 GROUP_MULTIPLE = 16
 ROWS_AT_ONCE = 1024
@@ -25,7 +27,7 @@ ARRAYS = ("codes", "scales", "offsets", "multipliers", "zeros")
 class Quantized:
     """A matrix whose rows are cut into groups of inputs, the last one padded. A block is one or more groups.
 
-    At 8 bits `codes` is int8. At 4 bits each uint8 holds two codes, the even input in its low half.
+    At 8 bits `codes` is int8 or fp8. At 4 bits each uint8 holds two codes, the even input in its low half.
     With s = scale * multiplier, or just the scale where there are no multipliers, a weight is:
 
         code * s, less 8 * s at 4 bits     without offsets or zeros
@@ -45,6 +47,8 @@ class Quantized:
     zeros: Tensor | None = None  # int8 [outputs, groups]
     order: Tensor | None = None
     """int32 [inputs]: the input that each column of codes stands for, if they are not in order."""
+    fp8_inputs: bool = False
+    """Kernels may round what it multiplies to fp8 as well. The codes are then fp8, and the scales float32."""
 
     @property
     def bits(self) -> int:
@@ -58,7 +62,8 @@ class Quantized:
     @property
     def form(self) -> tuple[Any, ...]:
         """What a kernel's work depends on, besides the shape."""
-        return self.bits, self.group, self.block, self.scales.dtype, tuple(self.arrays), self.order is None
+        types = self.codes.dtype, self.scales.dtype, self.fp8_inputs
+        return *types, self.group, self.block, tuple(self.arrays), self.order is None
 
     @property
     def nbytes(self) -> int:
@@ -83,7 +88,8 @@ class Quantized:
 
     def __getitem__(self, rows: slice | Tensor) -> Tensor:
         """Those rows in float32."""
-        codes = self.codes[rows]
+        # As bytes, because PyTorch cannot index fp8 on every device.
+        codes = self.codes.view(torch.uint8)[rows].view(self.codes.dtype)
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
         weights = codes.float().unflatten(1, (-1, self.group))
@@ -188,17 +194,22 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 
 def quantize(weight: Tensor, method: str, device: torch.device) -> Quantized:
-    """Rounds to nearest. `method` is int8 or int4."""
-    rounding = {"int8": _round_to_int8, "int4": _round_to_int4}[method]
+    """Rounds to nearest. `method` is int8 or int4, in groups, or fp8, with a scale for each row."""
+    rounding = {"int8": _round_to_int8, "int4": _round_to_int4, "fp8": _round_to_fp8}[method]
     outputs, inputs = weight.shape
-    blocks = (
-        F.pad(rows.to(device).float(), (0, -inputs % GROUP_SIZE)) for rows in weight.split(ROWS_AT_ONCE)
-    )
-    parts = [rounding(block.unflatten(1, (-1, GROUP_SIZE))) for block in blocks]
+    group = inputs + -inputs % GROUP_MULTIPLE if method == "fp8" else GROUP_SIZE
+    blocks = (F.pad(rows.to(device).float(), (0, -inputs % group)) for rows in weight.split(ROWS_AT_ONCE))
+    parts = [rounding(block.unflatten(1, (-1, group))) for block in blocks]
     codes, scales, *offsets = (
         torch.cat(pieces).flatten(1).contiguous() for pieces in zip(*parts, strict=True)
     )
-    return Quantized(codes, scales, offsets[0] if offsets else None, (outputs, inputs))
+    offset = offsets[0] if offsets else None
+    return Quantized(codes, scales, offset, (outputs, inputs), group, group, fp8_inputs=method == "fp8")
+
+
+def _round_to_fp8(groups: Tensor) -> tuple[Tensor, ...]:
+    scales = groups.abs().amax(dim=2, keepdim=True).clamp(min=1e-20) / FP8_MAX
+    return (groups / scales).to(FP8), scales
 
 
 def _step(span: Tensor, levels: int) -> Tensor:

@@ -119,8 +119,9 @@ class ReferenceKernels:
             query, key = _turn(query, cos, sin), _turn(key, cos, sin)
         real = batch.slots >= 0
         slots, page_size = batch.slots[real].long(), attention.cache.shape[3]
-        largest = torch.finfo(self.cache_dtype).max
-        stored = torch.stack([key, value], dim=1)[real].float().clamp(-largest, largest).to(self.cache_dtype)
+        dtype, (key_scale, value_scale) = attention.cache.dtype, attention.cache_scales
+        stored = torch.stack([key.float() / key_scale, value.float() / value_scale], dim=1)[real]
+        stored = stored.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
         # As bytes, because PyTorch cannot index fp8 on every device.
         attention.cache.view(torch.uint8)[slots // page_size, :, :, slots % page_size] = stored.view(
             torch.uint8
@@ -130,21 +131,27 @@ class ReferenceKernels:
     def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
         output = query.new_zeros(query.shape)
         offsets, page_size = batch.query_offsets.tolist(), attention.cache.shape[3]
+        key_scale, value_scale = attention.cache_scales
         for index, length in enumerate(batch.context_lengths.tolist()):
             start, end = offsets[index], offsets[index + 1]
             if start == end or length == 0:
                 continue
             page_ids = batch.page_table[index, : -(-length // page_size)].long()
-            pages = attention.cache.view(torch.uint8)[page_ids].view(self.cache_dtype).float()
+            pages = attention.cache.view(torch.uint8)[page_ids].view(attention.cache.dtype).float()
             key, value = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
             keys_at = torch.arange(length, device=self.device)
             distance = keys_at[start - end :, None] - keys_at
             visible = (distance >= 0) & (distance < (attention.window or length))
             heads = query[start:end].unflatten(1, (attention.heads, -1)).transpose(0, 1).float()
             mixed = F.scaled_dot_product_attention(
-                heads[None], key[None], value[None], visible, scale=attention.scale, enable_gqa=True
+                heads[None],
+                key[None],
+                value[None],
+                visible,
+                scale=attention.scale * key_scale,
+                enable_gqa=True,
             )
-            output[start:end] = mixed[0].transpose(0, 1).flatten(1)
+            output[start:end] = mixed[0].transpose(0, 1).flatten(1) * value_scale
         return output
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

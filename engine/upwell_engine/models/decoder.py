@@ -15,7 +15,7 @@ from upwell_engine.models.linear import ColumnParallelLinear, Linear
 from upwell_engine.models.part import Part, WeightLoader
 
 HEAD = "lm_head.weight"
-BYTES_PER_WEIGHT = {None: 2, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 64}
+BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 64}
 # Tensor cores are much slower on a width that is not a multiple of this.
 VOCABULARY_MULTIPLE = 16
 
@@ -107,6 +107,10 @@ class Decoder(Part):
         head = "int8" if quantization and model.family.head_bears_int8 else None
         per_row = (BYTES_PER_WEIGHT[head] + (0 if model.tied_head else 2)) * model.hidden_size
         return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row)
+
+    def scale_cache(self, scales: Sequence[tuple[float, float]]) -> None:
+        for layer, pair in zip(self.layers, scales, strict=True):
+            layer.attention.cache_scales = pair
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         x, residual = self.embeddings(batch)

@@ -33,6 +33,8 @@ class Norm(Part):
 
 
 class SelfAttention(Part):
+    cache_scales = (1.0, 1.0)
+
     def __init__(
         self, model: Architecture, index: int, qkv: tuple[str, ...], output: str, norms: tuple[str, ...] = ()
     ) -> None:
@@ -71,7 +73,7 @@ class SelfAttention(Part):
 
     def mix(self, x: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         """All that joins a token to others. `output` takes the result, and needs no other row."""
-        attention = self._over(pages)
+        attention = self._over(pages, self.cache_scales)
         return self.kernels.attend(
             self.kernels.rope_and_store(self.qkv(x), attention, batch), attention, batch
         )

@@ -32,5 +32,8 @@ class Model(Protocol):
 
     def load(self, loader: WeightLoader) -> None: ...
 
+    def scale_cache(self, scales: Sequence[tuple[float, float]]) -> None:
+        """Sets each layer's `Attention.cache_scales`."""
+
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         """A `Forward`, given each layer's pages."""

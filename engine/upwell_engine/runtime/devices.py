@@ -71,6 +71,7 @@ def using(device: torch.device) -> AbstractContextManager[Any]:
 
 def _refuse_gpu_settings(settings: EngineSettings) -> None:
     given = {
+        "quantization fp8": settings.quantization == "fp8",
         "kv_cache_dtype fp8": settings.kv_cache_dtype == "fp8",
         "cpu_offload_gb": settings.cpu_offload_gb > 0,
         "gpu_memory_utilization": settings.gpu_memory_utilization != EngineSettings.gpu_memory_utilization,
@@ -113,7 +114,7 @@ def place_on_gpu(
     from upwell_engine.kernels.gpu.self_check import Fallbacks, check_kernels
 
     dtype = _gpu_dtype(settings, stored_dtype, gpu)
-    fallbacks = Fallbacks(group.all)
+    fallbacks = Fallbacks(group.all, settings.allow_kernel_fallback)
     kernels = GpuKernels(
         gpu,
         getattr(torch, dtype),
@@ -129,6 +130,8 @@ def place_on_gpu(
     warnings = []
     if dtype == "float16" and stored_dtype == "bfloat16":
         warnings.append("this bfloat16 model runs in float16, which clips activations at 65504")
+    if settings.quantization == "fp8" and not gpu.multiplies_fp8:
+        warnings.append("this GPU cannot multiply in fp8, so only the weights are fp8, and not activations")
     if settings.deterministic and fallbacks.reasons:
         warnings.append("batching can change tokens despite --deterministic, since a fast part fell back")
     sequences = settings.max_num_seqs or 256

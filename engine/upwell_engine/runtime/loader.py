@@ -16,6 +16,7 @@ from upwell_engine.models.protocol import Model
 from upwell_engine.parallel.group import Group
 from upwell_engine.request import SamplingParams
 from upwell_engine.runtime import host
+from upwell_engine.runtime.cache_scales import cache_scales
 from upwell_engine.runtime.devices import Placement, place_on_cpu, place_on_gpu
 from upwell_engine.runtime.memory import MemoryBudget
 from upwell_engine.runtime.runner import Runner
@@ -75,6 +76,8 @@ class ModelLoader:
     def _load_on_gpu(self, gpu: Gpu, budget: MemoryBudget) -> None:
         settings, stored_dtype = self._settings, self._sources[0].stored_dtype
         self.placement = place_on_gpu(settings, stored_dtype, self._group, gpu, self._models)
+        for source in self._sources:
+            source.checkpoint.keeps_fp8 = True
         self._load_weights(self._context)
         gpu.release_unused_memory()
         # The profiling pass: all that serving needs, graphs included, on pools of one page.
@@ -93,6 +96,8 @@ class ModelLoader:
             positions = min(context, model.context)
             model.load(WeightLoader(source.checkpoint, kernels, dtype, positions, self._group))
             source.checkpoint.refuse_unread()
+            if self._settings.kv_cache_dtype == "fp8":
+                model.scale_cache(cache_scales(source, model, kernels.device, dtype, positions))
 
     def _page_shapes(self, model: Model) -> list[tuple[int, ...]]:
         return [spec.page_shape(self._settings.block_size) for spec in model.cache_specs]

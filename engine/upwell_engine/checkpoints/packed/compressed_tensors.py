@@ -1,8 +1,10 @@
 """The compressed-tensors format, which llm-compressor writes."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from upwell_engine.checkpoints.checkpoint import FLOAT_TYPES
@@ -15,11 +17,14 @@ from upwell_engine.checkpoints.packed.checkpoint import (
 )
 from upwell_engine.checkpoints.packed.codes import grouped, unpack, words_for
 from upwell_engine.errors import LoadError
-from upwell_engine.kernels.quantization import Matrix
+from upwell_engine.kernels.quantization import FP8, GROUP_MULTIPLE, Matrix, Quantized
 
 FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
-# They say how to round activations and the KV cache, which our kernels do in their own way.
-ACTIVATION_SCALES = (".input_scale", ".input_zero_point", ".k_scale", ".v_scale")
+# Our kernels find their own scales for activations, and only an fp8 cache needs any.
+OPTIONAL_SCALES = (
+    *(".input_scale", ".input_zero_point", ".activation_scale"),
+    *(".q_scale", ".k_scale", ".v_scale", ".kv_scale"),
+)
 
 
 class Scheme(NamedTuple):
@@ -29,6 +34,7 @@ class Scheme(NamedTuple):
     rows: int | None
     columns: int | None
     """Of the weights that share a scale. None is all."""
+    rounds_inputs: bool
 
     def scales_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
         return -(-outputs // (self.rows or outputs)), -(-inputs // (self.columns or inputs))
@@ -49,14 +55,31 @@ class CompressedTensorsCheckpoint(PackedCheckpoint):
         self._schemes = [_scheme(group) for group in groups.values()]
         kinds = sorted({f"{scheme.type}{scheme.bits}" for scheme in self._schemes})
         self.quantization = "-".join(["compressed-tensors", *kinds])
-        self._unread = {name for name in self._unread if not name.endswith(ACTIVATION_SCALES)}
+
+    def refuse_unread(self) -> None:
+        self._unread = {name for name in self._unread if not name.endswith(OPTIONAL_SCALES)}
+        super().refuse_unread()
+
+    def cache_scales(self, layer: str) -> tuple[float, float] | None:
+        scales = []
+        for ends in (".k_scale", ".kv_scale"), (".v_scale", ".kv_scale"):
+            name = next(
+                (each for each in self._places if each.startswith(layer) and each.endswith(ends)), None
+            )
+            if name is None:
+                return None
+            # Where each head has its own, the largest clips none of them.
+            scales.append(float(self._stored(name).float().max()))
+            if not 0 < scales[-1] < math.inf:
+                raise LoadError(f"the tensor {name} is {scales[-1]}, which cannot scale an fp8 KV cache")
+        return scales[0], scales[1]
 
     def _unpack(self, layer: str, outputs: int, inputs: int) -> Matrix:
         scheme = self._scheme_of(layer, outputs, inputs)
-        self._require(f"{layer}.weight_scale", FLOAT_TYPES)
-        scales = _by_output(self._stored(f"{layer}.weight_scale"), scheme, outputs, inputs)
+        self._require(f"{layer}.{self.scales_name}", FLOAT_TYPES)
+        scales = _by_output(self._stored(f"{layer}.{self.scales_name}"), scheme, outputs, inputs)
         if scheme.type == "float":
-            return self._widened(layer, scales, scheme.columns or inputs, inputs)
+            return self._fp8(layer, scales.float(), scheme)
         if f"{layer}.weight_packed" in self:
             words = self._part(f"{layer}.weight_packed", outputs, words_for(inputs, scheme.bits))
             codes = unpack(words, scheme.bits, inputs)
@@ -72,7 +95,7 @@ class CompressedTensorsCheckpoint(PackedCheckpoint):
         is_packed = f"{layer}.weight_packed" in self
         name = f"{layer}.weight_packed" if is_packed else f"{layer}.weight"
         kind = self._require(name, ["I32"] if is_packed else ["I8", "F8_E4M3"])
-        stored, scales = self._stored(name), self._stored(f"{layer}.weight_scale")
+        stored, scales = self._stored(name), self._stored(f"{layer}.{self.scales_name}")
         fitting = [
             scheme
             for scheme in self._schemes
@@ -84,7 +107,7 @@ class CompressedTensorsCheckpoint(PackedCheckpoint):
         if not fitting:
             raise LoadError(
                 f"{name} is {kind} {list(stored.shape)} with scales {list(scales.shape)}, which fits none "
-                f"of the config_groups for a layer of {[outputs, inputs]}, or it lacks its weight_zero_point"
+                f"of the config's schemes for a layer of {[outputs, inputs]}, or lacks its weight_zero_point"
             )
         return max(fitting, key=lambda scheme: scheme.bits)
 
@@ -99,9 +122,16 @@ class CompressedTensorsCheckpoint(PackedCheckpoint):
             zeros = _unsigned(self._part(name, *shape, types=["I8"]), scheme.bits)
         return _by_output(zeros, scheme, outputs, inputs)
 
-    def _widened(self, layer: str, scales: Tensor, group: int, inputs: int) -> Tensor:
-        """No kernel reads FP8 weights."""
+    def _fp8(self, layer: str, scales: Tensor, scheme: Scheme) -> Matrix:
         stored = self._stored(f"{layer}.weight")
+        outputs, inputs = stored.shape
+        whole_row = inputs + -inputs % GROUP_MULTIPLE
+        group = min(scheme.columns or whole_row, whole_row)
+        if self.keeps_fp8 and group % GROUP_MULTIPLE == 0:
+            codes = F.pad(stored.view(torch.uint8), (0, -inputs % group)).view(FP8)
+            return Quantized(
+                codes, scales, None, (outputs, inputs), group, group, fp8_inputs=scheme.rounds_inputs
+            )
         weight = torch.empty(
             stored.shape, dtype=getattr(torch, self.dtype_name(self._family.tokens + ".weight"))
         )
@@ -126,11 +156,14 @@ def _scheme(group: Any) -> Scheme:
     spans = {"tensor": (None, None), "channel": (1, None), "group": (1, group_columns), "block": (None, None)}
     strategy = choice(weights, "strategy", spans, "group" if group_columns else "tensor")
     span: Any = weights.get("block_structure") if strategy == "block" else spans[strategy]
-    if strategy == "block" and not (
-        isinstance(span, list) and len(span) == 2 and all(isinstance(each, int) and each > 0 for each in span)
-    ):
+    if strategy == "block" and not is_block(span):
         raise refusal("block_structure", span)
-    return Scheme(kind, bits, bool(weights.get("symmetric", True)), *span)
+    rounds_inputs = bool(group.get("input_activations"))
+    return Scheme(kind, bits, bool(weights.get("symmetric", True)), span[0], span[1], rounds_inputs)
+
+
+def is_block(span: Any) -> bool:
+    return isinstance(span, list) and len(span) == 2 and all(type(each) is int and each > 0 for each in span)
 
 
 def _unsigned(signed: Tensor, bits: int) -> Tensor:

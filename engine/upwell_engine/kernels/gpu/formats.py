@@ -5,8 +5,18 @@ fp8 is E4M3. It is converted with integer operations, since most GPUs have no in
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from upwell_engine.kernels.gpu.hardware import Gpu
+from upwell_engine.kernels.quantization import FP8
+
+
+def readable(tensor: Tensor, gpu: Gpu) -> Tensor:
+    """As `widen` takes it: fp8 goes as bytes to a GPU that has no such type."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 and gpu.capability < 90 else tensor
 
 
 @triton.jit
@@ -32,6 +42,12 @@ def narrow(x, dtype: tl.constexpr):
     else:
         result = saturate(x, dtype).to(dtype)
     return result
+
+
+@triton.jit
+def level(code):
+    """A small integer to float32. Next to 1.5 * 2**23, float32 counts in ones; a conversion is far slower."""
+    return (code.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
 
 
 @triton.jit

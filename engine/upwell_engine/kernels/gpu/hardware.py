@@ -22,6 +22,10 @@ class Gpu:
         """Such a GPU lacks bfloat16, and has only 64 KiB of shared memory for each program."""
         return self.capability < 80
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        return self.capability >= 89
+
     def memory(self) -> tuple[int, int]:
         """Free and total bytes. What PyTorch has cached counts as used."""
         torch.cuda.synchronize(self.device)

@@ -1,6 +1,7 @@
-"""The `Kernels` interface on a GPU. Any part that fails its self-check is left to the reference."""
+"""The `Kernels` interface on a GPU. A part that fails its self-check may be left to the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,8 +15,9 @@ from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.matmul import matmul
 from upwell_engine.kernels.gpu.self_check import Fallbacks, check_matrix, check_replay
+from upwell_engine.kernels.gpu.tiles import tiles_for
 from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
-from upwell_engine.kernels.quantization import Matrix, Quantized
+from upwell_engine.kernels.quantization import FP8, Matrix, Quantized
 from upwell_engine.kernels.reference import Linear, ReferenceKernels
 
 
@@ -40,19 +42,22 @@ class GpuKernels(ReferenceKernels):
         fallbacks: Fallbacks | None = None,
     ) -> None:
         super().__init__(gpu.device, dtype, cache_dtype, quantization)
-        self.gpu, self.deterministic = gpu, deterministic
+        self.gpu, self.tiles, self.deterministic = gpu, tiles_for(gpu), deterministic
         self.fallbacks = fallbacks or Fallbacks()
         # A step that streams weights waits for the bus, not for Python.
         self._graphs = graphs and not offload_bytes
         self._bytes_to_offload = offload_bytes
         self._checked_forms: set[tuple[Any, ...]] = set()
+        self._plans: dict[paged.Launch, Tensor] | None = None
 
     def _store(self, weight: Matrix, quantization: str | None) -> Matrix:
         stored = super()._store(weight, quantization)
         # Each form is a kernel of its own, and only the checkpoint says which will run.
-        if isinstance(weight, Quantized) and weight.form not in self._checked_forms:
-            self._checked_forms.add(weight.form)
-            check_matrix(self, weight.narrow(0, 0, min(48, weight.shape[0])).moved(self._place))
+        if isinstance(stored, Quantized) and (stored.codes.dtype == FP8 or isinstance(weight, Quantized)):
+            outputs = stored.shape[0]
+            if (form := (*stored.form, outputs % 16 == 0)) not in self._checked_forms:
+                self._checked_forms.add(form)
+                check_matrix(self, stored.narrow(0, 0, min(48 + outputs % 16, outputs)))
         return stored
 
     def pack_linear(
@@ -86,7 +91,7 @@ class GpuKernels(ReferenceKernels):
         elif "matmul" in self.fallbacks:
             return super().linear(x, replace(weights, weight=weight))
         else:
-            y = matmul(x, weight, self.gpu, self.deterministic)
+            y = matmul(x, weight, self.gpu, self.tiles, self.deterministic)
             if weights.bias is not None:
                 y += weights.bias
         if weights.activation:
@@ -106,7 +111,18 @@ class GpuKernels(ReferenceKernels):
     def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
         if "attention" in self.fallbacks:
             return super().attend(query, attention, batch)
-        return paged.attend(query, attention, batch, self.gpu, self.deterministic)
+        chosen = paged.launches(len(query), attention, self.gpu, self.tiles, self.deterministic)
+        plans = {} if self._plans is None else self._plans
+        return paged.attend(query, attention, batch, self.gpu, chosen, plans)
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """Within it every `attend` is on the same batch, so they share their plans."""
+        self._plans = {}
+        try:
+            yield
+        finally:
+            self._plans = None
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         if draws.all_greedy or "sampling" in self.fallbacks:
@@ -114,7 +130,7 @@ class GpuKernels(ReferenceKernels):
         return sampling.sample(logits, draws)
 
     def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
-        fallbacks = self.fallbacks
+        fallbacks, forward = self.fallbacks, self.one_step()(forward)
         if not self._graphs:
             return forward
         if "rope" in fallbacks or "attention" in fallbacks:

@@ -1,31 +1,23 @@
-"""Matmul with int8 or int4 weights, and with plain ones where the order of the sum must be fixed."""
+"""Matmul with quantised weights, and with plain ones where the order of the sum must be fixed."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
-from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from upwell_engine.kernels.gpu.formats import narrow
+from upwell_engine.kernels.gpu.formats import level, narrow, readable, widen
 from upwell_engine.kernels.gpu.hardware import Gpu
-from upwell_engine.kernels.quantization import ARRAYS, GROUP_SIZE, Matrix
+from upwell_engine.kernels.gpu.rowwise import round_to_fp8
+from upwell_engine.kernels.gpu.tiles import MatmulTile, Tiles
+from upwell_engine.kernels.quantization import ARRAYS, GROUP_SIZE, Matrix, Quantized
 
-
-class Tile(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-
-
-# Each with the most rows that it is for. Few rows wait on memory, so they take many thin, deep tiles.
-TILES = {32: Tile(16, 32, 256, 4, 3), 512: Tile(64, 64, 64, 4, 4), 2**31: Tile(128, 128, 64, 8, 3)}
-TILES_BEFORE_AMPERE = {32: Tile(16, 16, 64, 4, 1), 2**31: Tile(32, 32, 64, 4, 1)}
 DETERMINISTIC_ROWS = 64
+MOST_SPLITS = 8
+SUMS_PER_PROGRAM = 512
 
 
 @triton.jit
@@ -38,19 +30,20 @@ def _factors(array, output, first, inputs, SPAN: tl.constexpr, RUN: tl.constexpr
 
 @triton.jit
 def _weights(
-    codes, scales, offsets, multipliers, zeros, output, first, inputs,
+    codes, scales, offsets, multipliers, zeros, output, first, inputs, BITS: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """float32 [OUTPUTS, INPUTS], from the layout of `Quantized`. Each RUN inputs share their factors."""
     groups = tl.cdiv(inputs, GROUP)
-    if codes.dtype.element_ty == tl.int8:
+    if BITS == 8:
         index = first + tl.arange(0, INPUTS)[None, :]
-        levels = tl.load(codes + output * groups * GROUP + index, index < groups * GROUP, 0)
+        stored = tl.load(codes + output * groups * GROUP + index, index < groups * GROUP, 0.0)
+        levels = level(stored) if stored.dtype == tl.int8 else widen(stored, tl.float32)
     else:
         index = tl.multiple_of(first // 2, INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
         pairs = tl.load(codes + output * groups * (GROUP // 2) + index, index < groups * (GROUP // 2), 0)
-        levels = tl.interleave(pairs & 15, pairs >> 4)
-    weights = tl.reshape(levels.to(tl.float32), [OUTPUTS, INPUTS // RUN, RUN])
+        levels = level(tl.interleave(pairs & 15, pairs >> 4))
+    weights = tl.reshape(levels, [OUTPUTS, INPUTS // RUN, RUN])
     scale = _factors(scales, output, first, inputs, BLOCK, RUN, INPUTS)
     offset = -scale
     if offsets is not None:
@@ -62,15 +55,15 @@ def _weights(
         weights += (offset * _factors(zeros, output, first, inputs, GROUP, RUN, INPUTS))[:, :, None]
     elif offsets is not None:
         weights += offset[:, :, None]
-    elif codes.dtype.element_ty == tl.uint8:
+    elif BITS == 4:
         weights -= 8 * scale[:, :, None]
     return tl.reshape(weights, [OUTPUTS, INPUTS])
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
-    x, codes, scales, offsets, multipliers, zeros, y, rows, outputs, inputs,
-    GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
+    x, codes, scales, offsets, multipliers, zeros, y, partial, rows, outputs, inputs,
+    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share their weights, which then come from the L2 cache.
@@ -80,7 +73,8 @@ def _matmul(
     weight_row = tl.minimum(output, outputs - 1).to(tl.int64)[:, None]
     # Transposed, because tensor cores take only their left operand from registers, where weights unpack.
     total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    for step in range(tl.cdiv(inputs, INPUTS)):
+    split, splits, steps = tl.program_id(1), tl.num_programs(1), tl.cdiv(inputs, INPUTS)
+    for step in range(split * steps // splits, (split + 1) * steps // splits):
         index = step * INPUTS + tl.arange(0, INPUTS)[None, :]
         values = tl.load(x + row[:, None] * inputs + index, (row < rows)[:, None] & (index < inputs), 0.0)
         if scales is None:
@@ -88,32 +82,64 @@ def _matmul(
         else:
             weights = _weights(
                 codes, scales, offsets, multipliers, zeros, weight_row, step * INPUTS, inputs,
-                GROUP, BLOCK, RUN, OUTPUTS, INPUTS,
+                BITS, GROUP, BLOCK, RUN, OUTPUTS, INPUTS,
             )  # fmt: skip
         total = tl.dot(weights.to(values.dtype), tl.trans(values), total)
     inside = (row < rows)[None, :] & (output < outputs)[:, None]
-    tl.store(y + row[None, :] * outputs + output[:, None], narrow(total, y.dtype.element_ty), inside)
-
-
-def tiles(gpu: Gpu) -> dict[int, Tile]:
-    return TILES_BEFORE_AMPERE if gpu.is_before_ampere else TILES
-
-
-def matmul(x: Tensor, weight: Matrix, gpu: Gpu, deterministic: bool) -> Tensor:
-    x, rows, (outputs, inputs) = x.contiguous(), len(x), weight.shape
-    as_if_rows = DETERMINISTIC_ROWS if deterministic else rows
-    tile = next(tile for most, tile in tiles(gpu).items() if as_if_rows <= most)
-    if isinstance(weight, Tensor):
-        arrays, group, block = {"codes": weight}, GROUP_SIZE, GROUP_SIZE
+    place = row[None, :] * outputs + output[:, None]
+    if splits == 1:
+        tl.store(y + place, narrow(total, y.dtype.element_ty), inside)
     else:
-        arrays, group, block = weight.arrays, weight.group, weight.block
+        tl.store(partial + split * rows * outputs + place, total, inside)
+
+
+@triton.jit(do_not_specialize=["count", "splits"])
+def _sum_splits(partial, y, count, splits, SPLITS: tl.constexpr, SUMS: tl.constexpr):
+    place, split = tl.program_id(0) * SUMS + tl.arange(0, SUMS), tl.arange(0, SPLITS)[:, None]
+    parts = tl.load(
+        partial + split * count + place[None, :], (split < splits) & (place < count)[None, :], 0.0
+    )
+    tl.store(y + place, narrow(tl.sum(parts, 0), y.dtype.element_ty), place < count)
+
+
+def grid(rows: int, outputs: int, inputs: int, tile: MatmulTile, gpu: Gpu) -> tuple[int, int]:
+    """The result's tiles, and the ways that the inputs are split. Each split at least fills the pipeline."""
+    tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
+    wanted = tile.programs * gpu.multiprocessors // max(tiles, 1)
+    return tiles, max(1, min(wanted, inputs // (tile.inputs * tile.stages), MOST_SPLITS))
+
+
+def matmul(x: Tensor, weight: Matrix, gpu: Gpu, tiles: Tiles, deterministic: bool) -> Tensor:
+    x, rows, (outputs, inputs) = x.contiguous(), len(x), weight.shape
+    tile = tiles.for_rows(DETERMINISTIC_ROWS)._replace(programs=0) if deterministic else tiles.for_rows(rows)
+    if isinstance(weight, Tensor):
+        arrays, bits, group, block = {"codes": weight}, 16, GROUP_SIZE, GROUP_SIZE
+    elif not deterministic and is_for_scaled_matmul(weight, gpu):
+        codes, scales = round_to_fp8(x)
+        return torch._scaled_mm(
+            codes, weight.codes.T, scales, weight.scales.view(1, -1), out_dtype=x.dtype, use_fast_accum=True
+        )
+    else:
+        arrays = weight.arrays | {"codes": readable(weight.codes, gpu)}
+        bits, group, block = weight.bits, weight.group, weight.block
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-    y = x.new_empty(rows, outputs)
-    _matmul[(triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs),)](
-        x, *map(arrays.get, ARRAYS), y, rows, outputs, inputs,
-        GROUP=group, BLOCK=block, RUN=math.gcd(group, tile.inputs),
+    y, (programs, splits) = x.new_empty(rows, outputs), grid(rows, outputs, inputs, tile, gpu)
+    partial = x.new_empty(splits * y.numel() if splits > 1 else 1, dtype=torch.float32)
+    _matmul[(programs, splits)](
+        x, *map(arrays.get, ARRAYS), y, partial, rows, outputs, inputs,
+        BITS=bits, GROUP=group, BLOCK=block, RUN=math.gcd(group, tile.inputs),
         ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+    if splits > 1:
+        _sum_splits[(triton.cdiv(y.numel(), SUMS_PER_PROGRAM),)](
+            partial, y, y.numel(), splits, SPLITS=MOST_SPLITS, SUMS=SUMS_PER_PROGRAM
+        )
     return y
+
+
+def is_for_scaled_matmul(weight: Quantized, gpu: Gpu) -> bool:
+    """PyTorch's takes one scale a row, and sides that divide by 16."""
+    outputs, inputs = weight.shape
+    return gpu.multiplies_fp8 and weight.fp8_inputs and weight.block == inputs and outputs % 16 == 0

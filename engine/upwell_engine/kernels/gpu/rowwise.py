@@ -1,4 +1,4 @@
-"""The kernels that treat each row alone: add with norm, activation, and rope with the KV write."""
+"""The kernels that treat each row alone: add with norm, activation, rounding, and rope with the KV write."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from upwell_engine.kernels.gpu.formats import narrow, saturate
 from upwell_engine.kernels.interface import Activation, Attention, Batch, Norm
+from upwell_engine.kernels.quantization import FP8
 
 ELEMENTS_PER_PROGRAM = 1024
 
@@ -82,13 +83,35 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 
 @triton.jit
+def _round_to_fp8(x, codes, scales, width, COLUMNS: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
+    value = saturate(
+        tl.load(x + row * width + column, column < width, 0.0).to(tl.float32), x.dtype.element_ty
+    )
+    scale = tl.maximum(tl.max(tl.abs(value)), 1e-20) / 448.0
+    tl.store(codes + row * width + column, narrow(value * (1 / scale), tl.uint8), column < width)
+    tl.store(scales + row, scale)
+
+
+def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes, and a float32 scale for each row."""
+    x, (rows, width) = x.contiguous(), x.shape
+    codes, scales = torch.empty_like(x, dtype=torch.uint8), x.new_empty(rows, 1, dtype=torch.float32)
+    columns = triton.next_power_of_2(width)
+    _round_to_fp8[(rows,)](
+        x, codes, scales, width, COLUMNS=columns, num_warps=min(16, max(4, columns // 512))
+    )
+    return codes.view(FP8), scales
+
+
+@triton.jit
 def _norm_weights(query_weight, key_weight, is_query, column, inside):
     return tl.where(is_query, tl.load(query_weight + column, inside), tl.load(key_weight + column, inside))
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "tokens", "heads", "kv_heads", "page_size"])
 def _rope_and_store(
-    qkv, query, cache, positions, slots, rope, query_weight, key_weight, eps,
+    qkv, query, cache, positions, slots, rope, query_weight, key_weight, eps, key_gain, value_gain,
     tokens, heads, kv_heads, page_size, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     # A row is one head of one token, be it of Q, K or V. Its two halves are held apart.
@@ -120,8 +143,9 @@ def _rope_and_store(
     plane = (slot // page_size).to(tl.int64) * (2 * kv_heads) + head - heads
     stored = cache + (plane * page_size + slot % page_size) * (2 * HALF) + column
     kept = inside & ~is_query & (slot >= 0)
-    tl.store(stored, narrow(first, cache.dtype.element_ty), kept)
-    tl.store(stored + HALF, narrow(second, cache.dtype.element_ty), kept)
+    to_cache = tl.where(is_value, value_gain, key_gain)
+    tl.store(stored, narrow(first * to_cache, cache.dtype.element_ty), kept)
+    tl.store(stored + HALF, narrow(second * to_cache, cache.dtype.element_ty), kept)
 
 
 def rope_and_store(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -130,11 +154,11 @@ def rope_and_store(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
     norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
     if attention.query_norm and attention.key_norm:
         norms = (attention.query_norm.weight, attention.key_norm.weight, attention.query_norm.eps)
-    columns = triton.next_power_of_2(half)
+    columns, (key_scale, value_scale) = triton.next_power_of_2(half), attention.cache_scales
     tile_rows = max(1, ELEMENTS_PER_PROGRAM // columns)
     _rope_and_store[(triton.cdiv(tokens * (heads + 2 * attention.kv_heads), tile_rows),)](
         qkv.contiguous(), query, cache.view(torch.uint8) if cache.itemsize == 1 else cache,
-        batch.positions, batch.slots, attention.rope, *norms,
+        batch.positions, batch.slots, attention.rope, *norms, 1 / key_scale, 1 / value_scale,
         tokens, heads, attention.kv_heads, cache.shape[3], HALF=half, ROWS=tile_rows, COLUMNS=columns,
     )  # fmt: skip
     return query

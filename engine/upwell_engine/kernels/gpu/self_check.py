@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
-from upwell_engine.kernels.gpu.attention import TALL_FROM_ROWS
+from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu.graphs import GraphedForward
-from upwell_engine.kernels.gpu.matmul import tiles
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.interface import Attention, Batch, Forward, HeadShape, Shapes
 from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
@@ -26,17 +25,23 @@ TOLERANCE = 0.03
 
 
 class Fallbacks:
-    """The parts that are left to the reference, each with its reason."""
+    """The parts left to the reference, each with its reason. Unless `allowed`, the first is an error."""
 
-    def __init__(self, on_every_rank: Callable[[bool], bool] = bool) -> None:
+    def __init__(self, on_every_rank: Callable[[bool], bool] = bool, allowed: bool = False) -> None:
         self.reasons: dict[str, str] = {}
-        self._on_every_rank = on_every_rank
+        self._on_every_rank, self._allowed = on_every_rank, allowed
         self._all = False
 
     def __contains__(self, part: str) -> bool:
         return self._all or part in self.reasons
 
     def add(self, part: str, reason: str) -> None:
+        if not self._allowed:
+            eager = "--enforce-eager or " if part == "cuda_graphs" else ""
+            raise LoadError(
+                f"the GPU's {part} failed the self-check: {reason}. To start without it, on a slower path, "
+                f"pass {eager}--allow-kernel-fallback"
+            )
         self.reasons.setdefault(part, reason)
 
     def attempt(self, part: str, action: Callable[[], Result]) -> Result | None:
@@ -126,24 +131,29 @@ def _activations(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iter
 
 def _matmuls(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
     weight = samples.normal(48, model.hidden_size) / 8
-    # With any quantisation the output layer is int8.
-    methods = sorted({kernels.quantization, "int8"}) if kernels.quantization else []
+    # With any quantisation the output layer is int8. fp8 has a form for each width, checked as it loads.
+    methods = sorted({kernels.quantization, "int8"} - {"fp8"}) if kernels.quantization else []
     forms: list[Matrix] = [quantize(weight, method, kernels.device) for method in methods]
     for packed in forms or [weight]:
         yield from _products(kernels, packed, samples)
 
 
 def _products(kernels: "GpuKernels", matrix: Matrix, samples: Samples) -> Iterator[Tensor]:
-    for fewer in [0, *tiles(kernels.gpu)][:-1]:
-        yield kernels.linear(samples.normal(fewer + 1, matrix.shape[1]), Linear(matrix))
+    for fewer in [0, *sorted(kernels.tiles.matmul)][:-1]:
+        x = samples.normal(fewer + 1, matrix.shape[1])
+        if isinstance(matrix, Quantized) and matrix.fp8_inputs:
+            # The reference does not round its inputs, so they are ones that rounding leaves alone.
+            x = quantize(x, "fp8", x.device)[:].to(x.dtype)
+        yield kernels.linear(x, Linear(matrix))
 
 
 def _layer(kernels: "GpuKernels", shape: HeadShape, samples: Samples, batch: Batch) -> Attention:
     heads, kv_heads, head_dim, has_rope, has_norms = shape
     few, dtype = min(2, kv_heads), kernels.cache_dtype
-    return samples.attention(
+    layer = samples.attention(
         batch, few * heads // kv_heads, few, head_dim, dtype, has_rope=has_rope, has_norms=has_norms
     )
+    return replace(layer, cache_scales=(0.5, 2.0))
 
 
 def _ropes(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
@@ -157,8 +167,9 @@ def _ropes(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[T
 
 def _attentions(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
     for shape in model.attentions:
-        long_enough_for_tall_tiles = 2 + TALL_FROM_ROWS * shape.kv_heads // shape.heads
-        for spans, window in ([(149, 150)], None), ([(5, 5 + long_enough_for_tall_tiles), (70, 71)], 40):
+        # Each batch takes both tiles, and the first is long enough to be split.
+        tall = 2 + kernels.tiles.decode.rows * shape.kv_heads // shape.heads
+        for spans, window in ([(149, 150), (260, 260 + tall)], None), ([(5, 5 + tall), (70, 71)], 40):
             batch = samples.batch(spans)
             layer = replace(_layer(kernels, shape, samples, batch), window=window)
             yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
