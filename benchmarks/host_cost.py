@@ -2,25 +2,27 @@
 
     python benchmarks/host_cost.py [step] [triton]
 
-`step` times the engine's loop with no forward pass and no draw. `triton` serves the smallest possible model
-on the CPU, so its figure includes that model, the server and the client.
+`step` times the engine's loop, with a step in flight and Llama 3's size of vocabulary. Only the kernels are
+left out. `triton` serves the smallest possible model on the CPU, so its figure includes that model, the
+server and the client.
 """
 
 import asyncio
 import gc
 import random
-import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from tests.support.checkpoints import byte_tokenizer, write_tiny_checkpoint
+from tests.support.checkpoints import EOS, byte_tokenizer, write_tiny_checkpoint
 from tests.support.serving import serve
 from upwell_client import AsyncClient
 from upwell_engine import SamplingParams
@@ -43,13 +45,37 @@ SMALLEST_MODEL = {
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
 }
+VOCABULARY, LONG_PROMPT = 128_256, 100_000
+PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
+GRAMMAR = {"structured_outputs": {"regex": "[a-z]*"}, "ignore_eos": False}
+# What the first streams add to SAMPLING, how many do, and the length of their prompts if it is special.
+CASES = {
+    "plain": ({}, 0, None),
+    "penalties on all": (PENALTIES, STREAMS, None),
+    "logprobs=1 on all": ({"logprobs": 1}, STREAMS, None),
+    "logprobs=5 on all": ({"logprobs": 5}, STREAMS, None),
+    "a grammar on one": (GRAMMAR, 1, None),
+    "a grammar on all": (GRAMMAR, STREAMS, None),
+    "one of 100,000 tokens": ({}, 1, LONG_PROMPT),
+}
 
 
-class NoDraw(ReferenceKernels):
+class NoKernels(ReferenceKernels):
     tokens = torch.tensor(random.choices(LETTERS, k=STREAMS), dtype=torch.int32)
+    rivals = torch.tensor([random.sample(LETTERS, 20) for _ in range(STREAMS)])
+    values = torch.rand(STREAMS, 20)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return self.tokens[: len(logits)]
+
+    def penalize(self, *arguments: object) -> None:
+        pass
+
+    mask = penalize
+
+    def rank(self, logprobs: Tensor, tokens: Tensor) -> tuple[Tensor, ...]:
+        rows = len(tokens)
+        return tokens, self.values[:rows, :1], self.tokens[:rows], self.rivals[:rows], self.values[:rows]
 
 
 def prompts() -> list[list[int]]:
@@ -57,22 +83,43 @@ def prompts() -> list[list[int]]:
     return [random.choices(LETTERS, k=PROMPT - index % PAGE) for index in range(STREAMS)]
 
 
-def step_milliseconds() -> list[float]:
-    tokenizer, context = Tokenizer(byte_tokenizer().backend_tokenizer), PROMPT + REPLY
-    logits, pages = torch.empty(STREAMS, 259), STREAMS * context // PAGE
-    runner = Runner(NoDraw(), lambda batch: logits[: len(batch.logit_rows)], [torch.empty(1, pages, 1)], PAGE)
-    processor = RequestProcessor(tokenizer, logits.shape[1], frozenset(), context, "max_model_len")
+def busy_engine(extra: dict[str, object], streams: int, length: int | None) -> Engine:
+    """Past its prompts, with every stream decoding."""
+    tokenizer, context = Tokenizer(byte_tokenizer().backend_tokenizer), LONG_PROMPT + REPLY
+    logits, pages = torch.empty(STREAMS, VOCABULARY), (STREAMS * (PROMPT + REPLY) + context) // PAGE
+    runner = Runner(
+        NoKernels(), lambda batch: logits[: len(batch.logit_rows)], [torch.empty(1, pages, 1)], PAGE
+    )
+    processor = RequestProcessor(tokenizer, VOCABULARY, frozenset([EOS]), context, "max_model_len")
     engine = Engine(
         None, processor, Scheduler(pages, PAGE, STREAMS, 8192), runner, max_queue_size=0, plan_ahead=True
     )
     for index, prompt in enumerate(prompts()):
-        engine.submit(Request(str(index), prompt, SamplingParams(**SAMPLING)))
-    gc.freeze()  # As the engine process does once it has loaded.
-    times = []
-    while engine.wait(0):
-        began = time.perf_counter()
-        if len(engine.step()) == STREAMS:
-            times.append(1000 * (time.perf_counter() - began))
+        special = index < streams
+        params = SamplingParams(**SAMPLING | (extra if special else {}))
+        tokens = random.choices(LETTERS, k=length) if special and length else prompt
+        engine.submit(Request(str(index), tokens, params))
+    while len(engine.step()) < STREAMS:
+        pass
+    return engine
+
+
+@mock.patch("upwell_engine.runtime.runner.widen", lambda pages, firsts, width: pages)
+@mock.patch("upwell_engine.sampling.sampler.logprobs_of", lambda logits, rows: logits)
+@mock.patch("upwell_engine.sampling.scores.rank", NoKernels().rank)
+def step_milliseconds() -> dict[str, list[tuple[float, float]]]:
+    """Each step's wall time and CPU time. The cases take turns, so that the machine's moods touch all."""
+    gc.freeze()  # Both as the engine process does once it has loaded.
+    gc.set_threshold(20_000)
+    engines = {name: busy_engine(*case) for name, case in CASES.items()}
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in CASES}
+    for _ in range(REPLY // PAGE - 2):
+        for name, engine in engines.items():
+            for _ in range(PAGE):
+                wall, cpu = time.perf_counter(), time.thread_time()
+                if len(engine.step()) != STREAMS:
+                    raise RuntimeError(f"{name}: a stream ended early")
+                times[name].append((1000 * (time.perf_counter() - wall), 1000 * (time.thread_time() - cpu)))
     return times
 
 
@@ -91,11 +138,11 @@ async def streamed_tokens_per_second(url: str) -> float:
 
 
 def report_step() -> None:
-    times = [each for _ in range(3) for each in step_milliseconds()]
-    print(
-        f"host only: a decode step of {STREAMS} sequences takes {statistics.mean(times):.2f} ms on average, "
-        f"{statistics.median(times):.2f} ms at the median (bar: 1.5 ms)"
-    )
+    means = {name: np.mean(times, axis=0) for name, times in step_milliseconds().items()}
+    print(f"host only: a decode step of {STREAMS} sequences, on average (bars: 1.5 ms, and 1.5x of plain)")
+    for name, (wall, cpu) in means.items():
+        ratio, cpu_ratio = means[name] / means["plain"]
+        print(f"  {name:22} {wall:5.2f} ms {ratio:5.2f}x   CPU time {cpu:5.2f} ms {cpu_ratio:5.2f}x")
 
 
 def report_triton() -> None:

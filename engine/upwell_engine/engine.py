@@ -90,11 +90,12 @@ class Engine:
             self._speculator.draft(self.scheduler)
         earlier, self._in_flight = self._in_flight, None
         step = self.scheduler.plan()
-        sampled = step and self._runner.launch(step)
+        logits = step and self._runner.forward(step)
+        # While the device runs the model, the host learns the tokens that penalties and grammars follow.
         if earlier:
             self._commit(*earlier, outputs)
-        if step and sampled:
-            if self._plan_ahead and not sampled.reads_history:
+        if step and logits and (sampled := self._runner.sample(step, logits)):
+            if self._plan_ahead:
                 self._in_flight = (step, sampled)
             else:
                 self._commit(step, sampled, outputs)
@@ -149,7 +150,7 @@ class Engine:
             )
 
     def _commit(self, step: Step, sampled: SampledTokens, outputs: Outputs) -> None:
-        tokens, details = sampled.wait()
+        tokens, details = sampled.wait(), sampled.details(self.tokenizer.token_bytes)
         generated = 0
         for sequence, gained in self.scheduler.commit(step, tokens):
             if not sequence.live:  # A sibling has just failed.

@@ -74,9 +74,7 @@ def launch_everything(gpu):
         matrix = quantize(torch.ones(outputs, 4096), "fp8", CPU)
         next(_products(GpuKernels(gpu, torch.float16), matrix, Samples(CPU, torch.float16)))
     for model in MODELS:
-        samples = Samples(CPU, torch.float32)
-        kernels = GpuKernels(gpu, torch.float16)
-        kernels.sample(samples.normal(1, model.vocab_size), samples.draws([(1, 0, 1, 0)]))
+        launch(GpuKernels(gpu, torch.float16), model, "sampling")
 
 
 def launch_other_steps(gpu):

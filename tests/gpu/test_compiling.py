@@ -7,7 +7,7 @@ import pytest
 pytestmark = pytest.mark.slow
 # 99 KiB is what the consumer GPUs of sm_80's and sm_90's time allow, and they take the same tiles.
 SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
-KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_sample"}
+KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_sample", "_penalize", "_mask"}
 KERNELS |= {"_plan", "_attend", "_merge", "_matmul"}
 FROM_CAPABILITY = {"_sum_splits": 80, "_round_to_fp8": 89}
 

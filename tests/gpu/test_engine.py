@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from upwell_engine.loading import load_engine
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.request import Request
 from upwell_engine.runtime.devices import place_on_cpu, place_on_gpu
+from upwell_engine.runtime.memory import MemoryBudget
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.settings import EngineSettings
@@ -245,9 +247,29 @@ def test_fast_attention_takes_the_query_of_a_rope_that_fell_back(start, checkpoi
     assert_gives_the_reference_tokens(engine, checkpoint("gpt2"), PROMPTS[2:])
 
 
-def with_memory(monkeypatch, gpu, free_at_first, free_after_profiling, total):
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_rank_whose_capture_fails_ends_the_load_and_casts_no_vote(gpu, allowed):
+    """The others are inside the model's collectives, so they would never vote."""
+    votes = []
+    fast = kernels.GpuKernels(gpu, torch.float16, fallbacks=self_check.Fallbacks(votes.append, allowed, 2))
+    with pytest.raises(LoadError, match=r"cuda_graphs failed.*ptxas said no.*--enforce-eager"):
+        fast.accelerate(cannot_compile, BatchLimits(1, 1, 1))
+    assert votes == []
+
+
+def with_memory(monkeypatch, gpu, free_at_first, free_after_profiling, total, others_took=0):
     readings = iter([(free_at_first * MIB, total * MIB), (free_after_profiling * MIB, total * MIB)])
+    ours = iter([7 * MIB, (7 + free_at_first - free_after_profiling - others_took) * MIB])
     monkeypatch.setattr(type(gpu), "memory", lambda self: next(readings))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: next(ours))
+
+
+@pytest.mark.parametrize(("others_took", "pool"), [(0, 400), (240, 400), (-100, 400), (500, 144)])
+def test_others_shrink_the_pool_only_by_taking_what_it_needs(gpu, monkeypatch, others_took, pool):
+    """We may use 500 MiB and have used 100. 256 of what is free are never spent."""
+    with_memory(monkeypatch, gpu, 1000, 900 - others_took, 2000, others_took)
+    budget = MemoryBudget(gpu, EngineSettings(gpu_memory_utilization=0.25), [(MIB, 0)])
+    assert budget.affordable_pages(MIB, 1) == pool
 
 
 def test_the_pool_takes_what_profiling_leaves_and_shares_it_with_a_draft(start, checkpoint, gpu, monkeypatch):
@@ -293,18 +315,31 @@ def test_a_t4_runs_in_float16(start, gpu, monkeypatch):
 
 def test_a_step_is_queued_before_the_last_is_read_and_reads_no_tensor_itself(start, monkeypatch):
     engine, events = start(checks=(), max_num_batched_tokens=2), []
-    launch, wait = Runner.launch, SampledTokens.wait
 
-    def launch_blind(self, step):
-        events.append("launch")
-        with Capturable():
-            return launch(self, step)
+    def watch(owner, name, mode):
+        original = getattr(owner, name)
 
-    monkeypatch.setattr(Runner, "launch", launch_blind)
-    monkeypatch.setattr(SampledTokens, "wait", lambda self: events.append("wait") or wait(self))
-    params = SamplingParams(max_tokens=3, min_tokens=3, top_k=9, logit_bias={5: 1}, logprobs=2)
+        def watched(*arguments):
+            events.append(name)
+            with mode():
+                return original(*arguments)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    watch(Runner, "forward", Capturable)
+    watch(Runner, "sample", Capturable)
+    watch(SampledTokens, "wait", nullcontext)
+    params = SamplingParams(
+        max_tokens=3,
+        min_tokens=3,
+        top_k=9,
+        logit_bias={5: 1},
+        logprobs=2,
+        repetition_penalty=2,
+        bad_words="ab",
+    )
     generate(engine, [[40]], params)
-    assert events == ["launch", "launch", "wait", "launch", "wait", "wait"]
+    assert events == ["forward", "sample", *["forward", "wait", "sample"] * 2, "wait"]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="the interpreter has no bfloat16 and no streams")
@@ -313,7 +348,10 @@ def test_on_a_real_gpu_a_launch_never_waits(start, checkpoint):
     assert engine.info.fallbacks == []
     torch.cuda.set_sync_debug_mode("error")
     try:
-        generate(engine, params=SamplingParams(max_tokens=4, top_k=9, top_p=0.9, logprobs=2, n=2))
+        generate(
+            engine,
+            params=SamplingParams(max_tokens=4, top_k=9, top_p=0.9, logprobs=2, n=2, repetition_penalty=2),
+        )
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_gives_the_reference_tokens(engine, checkpoint(), near_tie=0.2)

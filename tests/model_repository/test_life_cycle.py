@@ -195,6 +195,15 @@ def test_a_postprocessing_config_that_would_break_streams_is_refused(server, cha
     assert message in response.json()["error"]
 
 
+def test_a_count_that_would_still_give_one_engine_is_refused(server):
+    need(server, "generation")
+    config = HTTP.get(f"{server.http_url}/v2/models/generation/config").json()
+    server.unload("generation")
+    body = {"parameters": {"config": json.dumps(config | {"instance_group": [{"count": 2}]})}}
+    response = HTTP.post(f"{server.http_url}/v2/repository/models/generation/load", json=body)
+    assert "upwell: generation has 2 instances, but a server has one engine" in response.json()["error"]
+
+
 def test_shared_memory_levels_off_and_goes_with_the_model(server):
     need(server, "llm_info")
 

@@ -1,12 +1,13 @@
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from upwell_engine.errors import LoadError
 from upwell_engine.settings import EngineSettings
-from upwell_server.triton.settings_file import read_settings
+from upwell_server.triton.settings_file import check_instances, read_settings
 
 SHIPPED = Path(__file__).parents[2] / "model_repository"
 
@@ -56,6 +57,8 @@ def test_a_wrong_file_is_named(llm, content, message):
     ("group", "setting", "device"),
     [
         ("kind: KIND_GPU gpus: [2]", "auto", "cuda:2"),
+        ("kind: KIND_GPU gpus: [3, 2]", "auto", "cuda:2"),
+        ("gpus: [2]", "auto", "cuda:2"),
         ("kind: KIND_GPU gpus: [2]", "cpu", "cpu"),
         ("kind: KIND_CPU # KIND_GPU gpus: [2]\n", "auto", "auto"),
     ],
@@ -65,3 +68,25 @@ def test_the_instance_group_picks_the_gpu(llm, group, setting, device):
     config.write_text(config.read_text().replace("kind: KIND_CPU", group))
     (llm / "1/model.json").write_text(json.dumps({"device": setting}))
     assert read_settings(llm.parent).device == device
+
+
+@pytest.mark.parametrize(
+    ("groups", "settings", "refusal"),
+    [
+        ([(1, [])], {}, None),
+        ([(1, [2])], {"device": "cuda:2", "tensor_parallel_size": 2}, None),
+        ([(1, [0, 1])], {"tensor_parallel_size": 2}, None),
+        ([(1, [3]), (1, [2])], {"device": "cuda:2", "tensor_parallel_size": 2}, None),
+        ([(2, [])], {}, "2 instances.*count: 1"),
+        ([(2, [0, 1])], {"tensor_parallel_size": 2}, "4 instances"),
+        ([(1, [0]), (1, [0])], {}, "2 instances"),
+        ([(1, []), (1, [0])], {}, "2 instances"),
+        ([(1, [0, 1])], {}, "set tensor_parallel_size to 2.*a server for each"),
+        ([(1, [0, 2])], {"tensor_parallel_size": 2}, "consecutive"),
+        ([(1, [0, 1])], {"device": "cpu", "tensor_parallel_size": 2}, "device cpu"),
+    ],
+    ids=str,
+)
+def test_instance_groups_are_honoured_or_refused(groups, settings, refusal):
+    with pytest.raises(LoadError, match=refusal) if refusal else nullcontext():
+        check_instances("llm", [{"count": n, "gpus": gpus} for n, gpus in groups], EngineSettings(**settings))

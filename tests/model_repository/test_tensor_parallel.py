@@ -2,6 +2,7 @@
 
 import ipaddress
 import random
+import sys
 
 import psutil
 import pytest
@@ -121,4 +122,19 @@ def test_what_cannot_be_split_is_refused(tiny_llama):
 def test_a_rank_that_dies_while_starting_fails_the_load(tiny_llama, monkeypatch):
     monkeypatch.setattr("sys.executable", "false")
     with pytest.raises(LoadError, match="rank 1 exited with status 1"):
+        load_engine(EngineSettings(model=tiny_llama, device="cpu", tensor_parallel_size=2))
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_during_warm_up_fails_the_load(tiny_llama, monkeypatch, tmp_path):
+    """Rank 0 is in the first step's collective by then."""
+    faulty = tmp_path / "python"
+    faulty.write_text(
+        f"#!{sys.executable}\nimport runpy, sys\nfrom upwell_engine.runtime.runner import Runner\n"
+        "Runner.forward = lambda *_: 1 / 0\nsys.argv = sys.argv[3:]\n"
+        "runpy.run_module(sys.argv[0], run_name='__main__')\n"
+    )
+    faulty.chmod(0o700)
+    monkeypatch.setattr("sys.executable", str(faulty))
+    with pytest.raises(LoadError, match="rank 1 failed: ZeroDivisionError"):
         load_engine(EngineSettings(model=tiny_llama, device="cpu", tensor_parallel_size=2))

@@ -28,7 +28,7 @@ class Beam:
 
     def advance(self, sequence: Sequence, gained: list[int], details: Details | None) -> list[Delta]:
         if details:
-            self.generation.keep_prompt_scores(details.scores)
+            self.generation.keep_prompt_logprobs(details.prompt_logprobs)
         return self.search.report(sequence, details.candidates) if details and gained else []
 
     def extended(self, candidate: Candidate) -> "Beam":
@@ -36,9 +36,8 @@ class Beam:
         so_far = replace(self.so_far, token_ids=list(self.so_far.token_ids))
         child = Beam(self.search, so_far, copy.copy(self.stream), self.total + candidate.shaped_logprob)
         write_token(job, child.stream, so_far, candidate.token, len(so_far.token_ids) + 1)
-        if candidate.score:
-            logprobs = self.generation.logprobs(candidate.score, job.params.logprobs or 0)
-            so_far.logprobs = [*(so_far.logprobs or []), logprobs]
+        if candidate.logprobs:
+            so_far.logprobs = [*(so_far.logprobs or []), candidate.logprobs]
         so_far.cumulative_logprob = child.total
         so_far.score = child.total / len(so_far.token_ids) ** job.params.length_penalty
         return child
@@ -54,7 +53,7 @@ class BeamSearch:
         self.generation, self._width = generation, job.params.num_beams
         # Enough that a full width could go on from any one beam, besides every way in which it could end.
         self.policy = job.policy(0, candidates=self._width + max(self._width, len(job.stop_ids)))
-        self._reports: dict[Sequence, list[Candidate]] = {}
+        self._reports: dict[Sequence, tuple[Candidate, ...]] = {}
         self._finished: list[Beam] = []
 
     @classmethod
@@ -63,7 +62,7 @@ class BeamSearch:
         first = Beam(cls(generation), Delta(job.id, 0, "", []), job.text_stream())
         generation.start(first, len(job.prompt) + 1)
 
-    def report(self, sequence: Sequence, candidates: list[Candidate]) -> list[Delta]:
+    def report(self, sequence: Sequence, candidates: tuple[Candidate, ...]) -> list[Delta]:
         generation = self.generation
         self._reports[sequence] = candidates
         generation.pass_on_place(sequence)
@@ -117,7 +116,7 @@ class BeamSearch:
         wanted, logits_processor = self.generation.job.params.n, self.policy.logits_processor
         if logits_processor and logits_processor.grammar:
             for beam in self._finished[:wanted]:
-                logits_processor.grammar.check(beam.so_far.token_ids)
+                logits_processor.grammar.check(beam.so_far.token_ids, 0, len(beam.so_far.token_ids))
         if len(self._finished) < wanted:
             raise InvalidArgument(
                 f"n is {wanted}, but the constraints leave only {len(self._finished)} beams"

@@ -24,7 +24,8 @@ class Continuation:
     def advance(self, sequence: Sequence, gained: list[int], details: Details | None) -> list[Delta]:
         generation = self.generation
         job = generation.job
-        scores = generation.keep_prompt_scores(details.scores) if details else ()
+        if details and details.prompt_logprobs:
+            generation.keep_prompt_logprobs(details.prompt_logprobs)
         if not gained:
             return []
         delta = Delta(job.id, self._index, "", [])
@@ -41,14 +42,13 @@ class Continuation:
             write_token(job, self._stream, delta, token, self._count)
             if delta.finish_reason:
                 break
-        if not self.policy.plain:
-            self._check_grammar(sequence, delta)
-            if job.params.logprobs is not None:
-                kept = scores[: len(delta.token_ids)]
-                delta.logprobs = [generation.logprobs(score, job.params.logprobs) for score in kept]
-                for score in kept:
-                    self._cumulative_logprob += score.logprob
-                delta.cumulative_logprob = self._cumulative_logprob
+        if job.grammar and delta.token_ids:
+            self._check_grammar(sequence)
+        if details and job.params.logprobs is not None:
+            delta.logprobs = list(details.logprobs[: len(delta.token_ids)])
+            for logprobs in delta.logprobs:
+                self._cumulative_logprob += logprobs[0].logprob
+            delta.cumulative_logprob = self._cumulative_logprob
         if self._screen:
             self._screen.filter(delta)
             if not (delta.token_ids or delta.finish_reason or delta.prompt_logprobs):
@@ -59,7 +59,7 @@ class Continuation:
             delta.last = not generation.sequences
         return [delta]
 
-    def _check_grammar(self, sequence: Sequence, delta: Delta) -> None:
-        logits_processor = self.policy.logits_processor
-        if logits_processor and logits_processor.grammar and delta.token_ids:
-            logits_processor.grammar.check(sequence.tokens[logits_processor.prompt_length :][: self._count])
+    def _check_grammar(self, sequence: Sequence) -> None:
+        processor, start = self.policy.logits_processor, self.policy.prompt_length
+        if processor is not None and processor.grammar:
+            processor.grammar.check(sequence.tokens, start, start + self._count)

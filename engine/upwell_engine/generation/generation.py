@@ -1,8 +1,7 @@
 """A running request: the sequences it owns, and what it tells its caller."""
 
 from upwell_engine.generation.job import Job
-from upwell_engine.request import Delta, Logprob, Logprobs
-from upwell_engine.sampling.scores import Score
+from upwell_engine.request import Delta, Logprobs
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.text.stream import TextStream
@@ -61,28 +60,13 @@ class Generation:
         for sequence in list(self.sequences):
             self.drop(sequence)
 
-    def keep_prompt_scores(self, scores: list[Score]) -> list[Score]:
-        """Returns the others, which are the output's."""
-        length, top = len(self.job.prompt), self.job.params.prompt_logprobs or 0
+    def keep_prompt_logprobs(self, logprobs: tuple[Logprobs, ...]) -> None:
         if self._prompt_logprobs is not None:
-            self._prompt_logprobs += [
-                self.logprobs(score, top) for score in scores if score.position < length
-            ]
-        return [score for score in scores if score.position >= length]
+            self._prompt_logprobs += logprobs
 
     def take_prompt_logprobs(self) -> list[Logprobs | None] | None:
         taken, self._prompt_logprobs = self._prompt_logprobs, None
         return taken
-
-    def logprobs(self, score: Score, top: int) -> Logprobs:
-        spell = self.job.tokenizer.token_bytes
-        ranked = enumerate(zip(score.top_tokens[:top], score.top_logprobs, strict=False), start=1)
-        others = [
-            Logprob(token, value, rank, spell(token))
-            for rank, (token, value) in ranked
-            if token != score.token
-        ]
-        return [Logprob(score.token, score.logprob, score.rank, spell(score.token)), *others]
 
 
 def write_token(job: Job, stream: TextStream, delta: Delta, token: int, count: int) -> None:

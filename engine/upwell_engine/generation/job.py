@@ -57,8 +57,8 @@ class Job:
             draw=draw_record(params, choice),
             prompt_length=length,
             logits_processor=logits_processor or None,
-            scores_prompt=params.prompt_logprobs is not None,
-            scores_output=params.logprobs is not None,
+            prompt_logprobs=params.prompt_logprobs,
+            logprobs=params.logprobs,
             candidates=candidates,
         )
 

@@ -32,7 +32,7 @@ class Batch:
     slots: Tensor  # [T] page * page_size + offset where the token's K and V go; -1 for padding
     query_offsets: Tensor  # [S + 1]
     context_lengths: Tensor  # [S] including this step's tokens
-    page_table: Tensor  # [S, widest]; entries past a sequence's pages are 0
+    page_table: Tensor  # [S, widest]; entries past a sequence's pages are others', or 0
     logit_rows: Tensor  # [R] ascending; may be empty
 
 
@@ -109,6 +109,16 @@ class Draws:
     """Known on the host, so that a GPU can skip work without being asked."""
 
 
+@dataclass(frozen=True)
+class Penalties:
+    """For P distinct rows of logits. The reference's `penalize` is the definition."""
+
+    rows: Tensor  # int32 [P]
+    slots: Tensor  # int32 [P], each one's row of `counts`
+    strengths: Tensor  # float32 [P, 3]: repetition, presence and frequency
+    counts: Tensor  # int32 [slots, vocabulary]: twice a token's count in the output, plus 1 if in the prompt
+
+
 Forward = Callable[[Batch], Tensor]
 """Returns float32 logits [R, vocabulary], which the caller may overwrite and may use until its next call."""
 
@@ -174,6 +184,12 @@ class Kernels(Protocol):
 
         `forward` makes the same kernel calls for every batch, and touches tensors only through them.
         """
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        """In place."""
+
+    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        """Sets logits[rows[i], t] to -inf unless bit t % 8 of the byte allowed[i, t // 8] is set."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """float32 [R, vocabulary] to int32 [R], with no wait for the device. Leaves `logits` as they are.

@@ -8,7 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+from upwell_engine.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    BatchLimits,
+    Draws,
+    Forward,
+    Norm,
+    Penalties,
+)
 from upwell_engine.kernels.memory import zeros_on_demand
 from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
 
@@ -159,6 +168,17 @@ class ReferenceKernels:
 
     def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
         return forward
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        values, counts = logits[penalties.rows], penalties.counts[penalties.slots]
+        repetition, presence, frequency = penalties.strengths.split(1, dim=1)
+        repeated = torch.where(values > 0, values / repetition, values * repetition)
+        fines = torch.where(counts > 1, presence + frequency * (counts >> 1), 0)
+        logits[penalties.rows] = torch.where(counts > 0, repeated - fines, values)
+
+    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        bits = allowed[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
+        logits[rows] = logits[rows].masked_fill(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sample(logits, draws)

@@ -114,7 +114,7 @@ def place_on_gpu(
     from upwell_engine.kernels.gpu.self_check import Fallbacks, check_kernels
 
     dtype = _gpu_dtype(settings, stored_dtype, gpu)
-    fallbacks = Fallbacks(group.all, settings.allow_kernel_fallback)
+    fallbacks = Fallbacks(group.all, settings.allow_kernel_fallback, group.size)
     kernels = GpuKernels(
         gpu,
         getattr(torch, dtype),

@@ -20,6 +20,7 @@ from upwell_engine.runtime.cache_scales import cache_scales
 from upwell_engine.runtime.devices import Placement, place_on_cpu, place_on_gpu
 from upwell_engine.runtime.memory import MemoryBudget
 from upwell_engine.runtime.runner import Runner
+from upwell_engine.sampling.logits_processor import LogitsProcessor
 from upwell_engine.sampling.policy import Policy, draw_record
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
@@ -156,18 +157,19 @@ class ModelLoader:
         model.runner.drain(scheduler)
 
     def _run_largest_step(self, model: LoadedModel) -> None:
-        """The whole token budget, with as many rows as may be drawn and scored. All of it is in page 0."""
+        """The whole token budget, with as many rows as may be penalised and scored. All is in page 0."""
         limits = self.placement
         lengths = _dealt(limits.max_num_batched_tokens, [model.context] * limits.max_num_seqs)
         lengths = tuple(filter(None, lengths))
-        owner = SimpleNamespace(policy=Policy(FILTERED_DRAW, scores_output=True))
+        penalised = LogitsProcessor(SamplingParams(presence_penalty=1), 0, frozenset(), [], None)
+        owner = SimpleNamespace(policy=Policy(FILTERED_DRAW, 0, penalised, logprobs=0))
         step = Step(
             sequences=tuple(Sequence([0], model.context, 0, owner) for _ in lengths),
             starts=(0,) * len(lengths),
             ends=lengths,
             logit_counts=_dealt(limits.max_logit_rows, list(lengths)),
             ids=[0] * sum(lengths),
-            page_table=bytes(4 * len(lengths) * self._pages_for(lengths[0])),
+            page_table=[bytes(4 * self._pages_for(length)) for length in lengths],
             copies=[(0, 0)] * limits.max_num_seqs,
         )
         if sampled := model.runner.launch(step):

@@ -1,5 +1,7 @@
 """Decides how much of a GPU is left for the KV pool, and refuses a model that leaves too little."""
 
+import torch
+
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.settings import EngineSettings
@@ -17,16 +19,22 @@ class MemoryBudget:
         self._gpu, self._settings = gpu, settings
         gpu.release_unused_memory()
         self._free, self._total = gpu.memory()
-        share = int(self._total * settings.gpu_memory_utilization)
-        self._allowed = max(0, min(share, self._free - SPARE_BYTES))
+        self._held_before = torch.cuda.memory_reserved(gpu.device)
+        self._share = int(self._total * settings.gpu_memory_utilization)
         layers, tables = map(sum, zip(*sizes, strict=True))
         self._weights = tables + max(0, layers - int(settings.cpu_offload_gb * GIB))
         if self._weights >= self._allowed:
             raise self.refusal("before any room for a step or the KV pool")
 
+    @property
+    def _allowed(self) -> int:
+        return max(0, min(self._share, self._free - SPARE_BYTES))
+
     def affordable_pages(self, page_bytes: int, at_least: int) -> int:
         """Call while everything but the pool is in memory, and the largest step has run."""
-        used = self._free - self._gpu.memory()[0]
+        # The card's free memory would count whatever others took meanwhile. It bounds only what is possible.
+        used = torch.cuda.memory_reserved(self._gpu.device) - self._held_before
+        self._free = used + self._gpu.memory()[0]
         pages = (self._allowed - used) // page_bytes
         if pages < at_least:
             raise self.refusal(

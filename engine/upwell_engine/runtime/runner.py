@@ -1,8 +1,7 @@
 """Turns the scheduler's steps into tensors, and runs them."""
 
-from array import array
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,9 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from upwell_engine.kernels.interface import Batch, Forward, Kernels
-from upwell_engine.kernels.transfer import to_device
+from upwell_engine.kernels.transfer import integers, to_device
 from upwell_engine.parallel.group import ALONE, Group
 from upwell_engine.runtime.devices import using
+from upwell_engine.sampling.logits_processor import BatchProcessor
 from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
@@ -20,9 +20,16 @@ from upwell_engine.scheduler.step import Step
 Packet = NDArray[np.int32]
 """A step in one buffer, which makes one transfer: a header, the fields of `Batch`, then pages to copy.
 
-The header says whether any id is still being sampled, and how long each of the other parts is.
+The header says whether any id is still being sampled, the page table's width, and each other part's length.
+The table's rows lie end to end, so that one long sequence costs the host only its own pages.
 """
-HEADER_LENGTH = 9
+HEADER_LENGTH = 11
+
+
+class Logits(NamedTuple):
+    rows: Tensor
+    positions: NDArray[Any]
+    """Of the token that each row follows."""
 
 
 class Runner:
@@ -31,23 +38,30 @@ class Runner:
     ) -> None:
         """Each pool is [layers, pages, ...]."""
         self._kernels, self._forward, self._page_size, self._group = kernels, forward, page_size, group
-        # As bytes, because PyTorch cannot index fp8 on every device.
-        self._pools = [pool.view(torch.uint8) for pool in pools]
-        self._previous_tokens = torch.empty(0)
+        self._pools = list(map(_as_words, pools))
+        self._processor, self._previous_tokens = BatchProcessor(kernels), torch.empty(0)
         self.tell_other_ranks: Callable[[Packet], None] = lambda packet: None
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> SampledTokens | None:
-        """Queues the step on the device. None if it has no logits."""
-        packet, logit_positions = self._flatten(step)
+    def forward(self, step: Step) -> Logits:
+        """Queues the model's pass. The step before must be sampled, but need not be committed."""
+        packet, positions = self._flatten(step)
         self.tell_other_ranks(packet)
         with using(self._kernels.device):
-            logits = self._run(packet)
-            if len(logit_positions) == 0:
-                return None
-            sampled = SampledTokens(self._kernels, step, logits, logit_positions)
+            return Logits(self._run(packet), positions)
+
+    @torch.inference_mode()
+    def sample(self, step: Step, logits: Logits) -> SampledTokens | None:
+        """Queues the draws, if there are any. Edits read the tokens so far, so those must be committed."""
+        if len(logits.positions) == 0:
+            return None
+        with using(self._kernels.device):
+            sampled = SampledTokens(self._kernels, self._processor, step, *logits)
         self._previous_tokens = sampled.tokens
         return sampled
+
+    def launch(self, step: Step) -> SampledTokens | None:
+        return self.sample(step, self.forward(step))
 
     @torch.inference_mode()
     def follow(self, packet: Packet) -> None:
@@ -64,29 +78,32 @@ class Runner:
         """Runs every sequence of a scheduler to its limit."""
         while step := scheduler.plan():
             if sampled := self.launch(step):
-                scheduler.commit(step, sampled.wait()[0])
+                scheduler.commit(step, sampled.wait())
 
     def _flatten(self, step: Step) -> tuple[Packet, NDArray[Any]]:
-        starts, ends, logit_counts = map(_integers, (step.starts, step.ends, step.logit_counts))
+        starts, ends, logit_counts = map(integers, (step.starts, step.ends, step.logit_counts))
         counts = ends - starts
         offsets = np.zeros(len(counts) + 1, np.int32)
         counts.cumsum(out=offsets[1:])
-        ids = _integers(step.ids)
+        ids = integers(step.ids)
         owner = np.arange(len(counts)).repeat(counts)
         positions = np.arange(len(ids)) + (starts - offsets[:-1])[owner]
-        table = np.frombuffer(step.page_table, np.int32).reshape(len(counts), -1)
-        slots = table[owner, positions // self._page_size] * self._page_size + positions % self._page_size
+        widths = np.fromiter(map(len, step.page_table), np.int32) // 4
+        width, firsts = int(widths.max()), widths.cumsum() - widths
+        pages = np.frombuffer(b"".join([*step.page_table, bytes(4 * width)]), np.int32)
+        page_index, offset = np.divmod(positions, self._page_size)
+        slots = pages[firsts[owner] + page_index] * self._page_size + offset
         logit_rows = np.flatnonzero(positions >= (ends - logit_counts)[owner])
         copies = np.array(step.copies, np.int32).ravel()
 
-        parts = [ids, positions, slots, offsets, ends, table.ravel(), logit_rows, copies]
-        header = [int(ids.min() < 0), *map(len, parts)]
+        parts = [ids, positions, slots, offsets, ends, pages, firsts, logit_rows, copies]
+        header = [int(ids.min() < 0), width, *map(len, parts)]
         return np.concatenate([header, *parts], dtype=np.int32), positions[logit_rows]
 
     def _run(self, packet: Packet) -> Tensor:
-        has_pending_ids, *lengths = packet[:HEADER_LENGTH].tolist()
+        has_pending_ids, width, *lengths = packet[:HEADER_LENGTH].tolist()
         parts = to_device(packet[HEADER_LENGTH:], self._kernels.device).split_with_sizes(lengths)
-        ids, positions, slots, offsets, ends, table, logit_rows, copies = parts
+        ids, positions, slots, offsets, ends, pages, firsts, logit_rows, copies = parts
         if lengths[-1]:
             for pool in self._pools:
                 pool[:, copies[1::2]] = pool[:, copies[::2]]
@@ -94,11 +111,16 @@ class Runner:
             if self._group.rank == 0:
                 ids = torch.where(ids < 0, self._previous_tokens[(-1 - ids).clamp_(min=0)], ids)
             ids = self._group.from_leader(ids)
-        return self._forward(
-            Batch(ids, positions, slots, offsets, ends, table.view(len(ends), -1), logit_rows)
-        )
+        table = widen(pages, firsts, width)
+        return self._forward(Batch(ids, positions, slots, offsets, ends, table, logit_rows))
 
 
-def _integers(values: Sequence[int]) -> NDArray[np.int32]:
-    """Faster than np.array, which first inspects every value."""
-    return np.frombuffer(array("i", values), np.int32)
+def widen(pages: Tensor, firsts: Tensor, width: int) -> Tensor:
+    """Row i is pages[firsts[i]:][:width]."""
+    return pages.unfold(0, width, 1).index_select(0, firsts)
+
+
+def _as_words(pool: Tensor) -> Tensor:
+    """Indexing moves an element at a time, so the widest is fastest. Nor can every device index fp8."""
+    pages = pool.flatten(2).view(torch.uint8)
+    return pages if pages.shape[2] % 8 else pages.view(torch.int64)

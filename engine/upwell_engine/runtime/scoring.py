@@ -31,7 +31,7 @@ class Scorer:
         gpu = find_gpu(settings)
         with using(device_of(gpu)):
             self._runner = ModelLoader(settings, [source], gpu, ALONE).models[0].runner
-        self._page_table = np.arange(pages, dtype=np.int32).tobytes()
+        self._page_table = [np.arange(pages, dtype=np.int32).tobytes()]
 
     def logits(self, ids: list[int], first: int) -> Iterator[Tensor]:
         """The rows of positions `first` onwards, a step at a time, on the host. Each overwrites the last."""

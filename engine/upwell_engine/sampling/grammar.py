@@ -6,15 +6,18 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 import llguidance
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_engine.sampling import grammar_trial
+from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
@@ -22,6 +25,8 @@ MAX_GRAMMAR_CHARACTERS = 256 * 1024
 MAX_OPTIONAL_PROPERTIES = 1000
 # Ordinary schemas take a few milliseconds.
 CHEAP_SECONDS = 0.1
+# llguidance's threads are four fifths of the cores, and one alone would only add a hand-over.
+PARALLEL_FROM_MASKS = 16 if len(os.sched_getaffinity(0)) > 2 else sys.maxsize
 # Free whitespace would let a model fill its whole reply with it. The last two would let it break a schema.
 JSON_OPTIONS: Any = {
     "whitespace_flexible": False,
@@ -31,43 +36,70 @@ JSON_OPTIONS: Any = {
     "coerce_one_of": False,
     "lenient": False,
 }
+_threads = functools.cache(LLExecutor)
 
 
 class Grammar:
     """Follows whichever output it is asked about, stepping back as far as that differs from the last."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
-        self._matcher, self._vocab_size, self._eos_token_ids = matcher, vocab_size, eos_token_ids
+    def __init__(self, matcher: LLMatcher, mask_bytes: int, eos_token_ids: frozenset[int]) -> None:
+        self._matcher, self.mask_bytes, self._eos_token_ids = matcher, mask_bytes, eos_token_ids
         self._consumed: list[int] = []
+        # The first `_agreed` came from this list. It only ever grows, so they need no second look.
+        self._source: list[int] = []
+        self._agreed = 0
 
     def copy(self) -> "Grammar":
         """Call before first use."""
-        return Grammar(self._matcher.deep_copy(), self._vocab_size, self._eos_token_ids)
+        return Grammar(self._matcher.deep_copy(), self.mask_bytes, self._eos_token_ids)
 
-    def forbidden_after(self, output: list[int]) -> NDArray[np.bool_] | None:
-        """None if `output` is itself outside the grammar, as a wrong draft may be."""
-        if not self._follow(output):
-            return None
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(~bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+    @staticmethod
+    def write_masks(rows: list[tuple[Sequence, int, int, "Grammar"]], allowed: NDArray[np.uint8]) -> None:
+        """Fills a row of bits for each sequence, position to predict, length of prompt and grammar."""
+        ready: dict[LLMatcher, int] = {}
+        for index, (sequence, position, start, grammar) in enumerate(rows):
+            if grammar._matcher in ready:  # Beams and drafts share one, which is about to move on.
+                _compute_masks(ready, allowed)
+                ready = {}
+            tokens = sequence.tokens
+            if grammar._follow(tokens, start, len(tokens), sequence.drafts[: position - len(tokens)]):
+                ready[grammar._matcher] = index
+            else:  # A wrong draft, so this row's draw will be thrown away.
+                allowed[index] = 255
+        _compute_masks(ready, allowed)
 
-    def check(self, output: list[int]) -> None:
-        """Masks make this hold, unless the grammar outgrew its limits or bans left it no token."""
-        ended = output[-1] in self._eos_token_ids
-        if not self._follow(output[:-1] if ended else output) or (ended and not self._matcher.is_accepting()):
+    def check(self, tokens: list[int], start: int, end: int) -> None:
+        """Masks make this hold of tokens[start:end], unless the grammar outgrew its limits or bans did it."""
+        ended = tokens[end - 1] in self._eos_token_ids
+        followed = self._follow(tokens, start, end - ended, []) and not self._matcher.is_error()
+        if not followed or (ended and not self._matcher.is_accepting()):
             reason = _reason(self._matcher) or "the other parameters ban every token it allows"
             raise InvalidArgument(f"structured_outputs could not be followed: {reason}")
 
-    def _follow(self, output: list[int]) -> bool:
+    def _follow(self, tokens: list[int], start: int, end: int, drafts: list[int]) -> bool:
         consumed = self._consumed
-        if output[: len(consumed)] != consumed:
-            pairs = enumerate(zip(consumed, output, strict=False))
-            common = next((index for index, (old, new) in pairs if old != new), len(output))
-            self._matcher.rollback(len(consumed) - common)
-            del consumed[common:]
-        if new := output[len(consumed) :]:
-            consumed += new[: self._matcher.try_consume_tokens(new)]
-        return len(consumed) == len(output) and not self._matcher.is_error()
+        agreed = self._agreed if tokens is self._source and start + self._agreed <= end else 0
+        new = tokens[start + agreed : end] + drafts
+        if len(consumed) > agreed:
+            common = len(list(takewhile(bool, map(eq, consumed[agreed:], new))))
+            if surplus := len(consumed) - agreed - common:
+                self._matcher.rollback(surplus)
+                del consumed[-surplus:]
+            del new[:common]
+        taken = self._matcher.try_consume_tokens(new) if new else 0
+        consumed += new[:taken]
+        followed = taken == len(new)
+        self._source, self._agreed = tokens, end - start if followed else min(end - start, len(consumed))
+        return followed
+
+
+def _compute_masks(rows: dict[LLMatcher, int], allowed: NDArray[np.uint8]) -> None:
+    address, (count, width) = allowed.ctypes.data, allowed.shape
+    if len(rows) >= PARALLEL_FROM_MASKS:
+        _threads().unsafe_compute_mask_ptr(list(rows.items()), address, width, count)
+        return
+    for matcher, index in rows.items():
+        matcher.unsafe_compute_mask_ptr(address + index * width, width)
 
 
 class GrammarCompiler:
@@ -76,8 +108,8 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int]) -> None:
         if not eos_token_ids:
             raise InvalidArgument("structured_outputs needs a model that has an end-of-sequence token")
-        self._vocab_size, self._eos_token_ids = vocab_size, eos_token_ids
         known = max(vocab_size, max(tokenizer.vocabulary().values()) + 1)
+        self._mask_bytes, self._eos_token_ids = 4 * -(-known // 32), eos_token_ids
         try:
             self._tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=known, eos_token=sorted(eos_token_ids))
         except ValueError as error:
@@ -99,7 +131,7 @@ class GrammarCompiler:
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidArgument(f"{field} is not supported: {_reason(matcher)}")
-        return Grammar(matcher, self._vocab_size, self._eos_token_ids)
+        return Grammar(matcher, self._mask_bytes, self._eos_token_ids)
 
 
 def is_costly(structured_outputs: Mapping[str, Any], copies: int) -> bool:

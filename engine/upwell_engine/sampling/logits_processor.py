@@ -1,96 +1,134 @@
 """Penalties, biases, bans and grammars: all that edits logits before the draw.
 
-Each edit is a function of the tokens so far, with no state of its own to keep in step. So drafts, beams and
-preemption need nothing from this file.
+Each edit is a function of the tokens so far. What is kept between steps only saves reading them again, so
+drafts, beams and preemption need nothing from this file.
 """
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from array import array
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from upwell_engine.kernels.transfer import to_device
+from upwell_engine.kernels.interface import Kernels, Penalties
+from upwell_engine.kernels.transfer import integers, staging, to_device
 from upwell_engine.request import SamplingParams
+from upwell_engine.scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
     from upwell_engine.sampling.grammar import Grammar
 
-_Sparse = list[tuple[NDArray[Any], NDArray[Any]]]
 
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class LogitsProcessor:
     params: SamplingParams
     prompt_length: int
     stop_ids: frozenset[int]
     bad_phrases: list[list[int]]
     grammar: "Grammar | None"
+    strengths: bytes = field(init=False)
+    """One row of `Penalties.strengths`, or empty if there is no penalty."""
+    is_biased: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        params = self.params
+        strengths = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        self.strengths = b"" if strengths == (1, 0, 0) else array("f", strengths).tobytes()
+        self.is_biased = bool(params.logit_bias or params.min_tokens or self.bad_phrases)
 
     def __bool__(self) -> bool:
-        return bool(self.reads_history or self.params.logit_bias or self.params.min_tokens)
+        return bool(self.strengths or self.is_biased or self.grammar)
 
-    @property
-    def reads_history(self) -> bool:
-        """If so, the previous token must be on the host before the next can be drawn."""
-        params = self.params
-        penalised = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
-        return bool(penalised or self.bad_phrases or self.grammar)
-
-
-class Edits:
-    """Gathers a step's edits on the host, then applies each kind to all rows at once."""
-
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
-        # Within a list no index repeats, so the result does not depend on the order of the writes.
-        self._repetitions: _Sparse = []
-        self._penalties: _Sparse = []
-        self._biases: _Sparse = []
-        self._masks: list[tuple[int, NDArray[np.bool_]]] = []
-
-    def add(self, row: int, logits_processor: LogitsProcessor, length: int, history: list[int]) -> None:
-        """The row follows `length` tokens. They are `history`, if the logits_processor reads it."""
-        params, offset = logits_processor.params, row * self._vocab_size
-        output = history[logits_processor.prompt_length :]
-        if params.repetition_penalty != 1:
-            seen = np.unique(history)
-            self._repetitions.append((seen + offset, np.full(len(seen), params.repetition_penalty)))
-        if output and (params.presence_penalty or params.frequency_penalty):
-            seen, counts = np.unique(output, return_counts=True)
-            self._penalties.append(
-                (seen + offset, -params.presence_penalty - params.frequency_penalty * counts)
-            )
-        biases = dict(params.logit_bias or {})
-        if length - logits_processor.prompt_length < params.min_tokens:
-            biases.update(dict.fromkeys(logits_processor.stop_ids, -math.inf))
-        for *start, last in logits_processor.bad_phrases:
-            if not start or output[-len(start) :] == start:
+    def biases(self, sequence: Sequence, position: int) -> dict[int, float]:
+        biases, written = dict(self.params.logit_bias or {}), position - self.prompt_length
+        if written < self.params.min_tokens:
+            biases.update(dict.fromkeys(self.stop_ids, -math.inf))
+        for *start, last in self.bad_phrases:
+            if len(start) <= written and sequence.span(position - len(start), position) == start:
                 biases[last] = -math.inf
-        if biases:
-            self._biases.append((np.array(list(biases)) + offset, np.array(list(biases.values()))))
-        if (
-            logits_processor.grammar
-            and (forbidden := logits_processor.grammar.forbidden_after(output)) is not None
-        ):
-            self._masks.append((row, forbidden))
-
-    def apply(self, logits: Tensor) -> None:
-        flat = logits.view(-1)
-        if self._repetitions:
-            places, penalty = _joined(self._repetitions, logits.device)
-            values = flat[places]
-            flat[places] = torch.where(values > 0, values / penalty, values * penalty)
-        for additions in filter(None, (self._penalties, self._biases)):
-            places, values = _joined(additions, logits.device)
-            flat[places] += values
-        for row, forbidden in self._masks:
-            logits[row].masked_fill_(to_device(forbidden, logits.device), -math.inf)
+        return biases
 
 
-def _joined(edits: _Sparse, device: torch.device) -> tuple[Tensor, Tensor]:
-    places, values = (np.concatenate(column) for column in zip(*edits, strict=True))
-    return to_device(places.astype(np.int64), device), to_device(values.astype(np.float32), device)
+Row = tuple[int, Sequence, int, LogitsProcessor]
+"""A row of logits, its sequence, the position that it predicts, and that sequence's processor."""
+_NO_SLOT = -1, 0
+
+
+class BatchProcessor:
+    """Applies each kind of edit to all of a step's rows at once."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._counts = torch.empty(0)
+        self._counted: dict[int, tuple[int, int]] = {}
+        """By serial number: a sequence's slot in the counts, and how many of its tokens that holds."""
+
+    def apply(self, logits: Tensor, rows: list[Row]) -> None:
+        if penalised := [row for row in rows if row[3].strengths]:
+            self._penalize(logits, penalised)
+        if biased := [row for row in rows if row[3].is_biased]:
+            _add_biases(logits, biased)
+        grammars = [(each, at, its.prompt_length, its.grammar) for _, each, at, its in rows if its.grammar]
+        if grammars:
+            # Reached through a grammar, because the rest of the engine runs without llguidance.
+            first = grammars[0][3]
+            allowed = staging((len(grammars), first.mask_bytes), logits.device)
+            first.write_masks(grammars, allowed.numpy())
+            masked = to_device(integers([row[0] for row in rows if row[3].grammar]), logits.device)
+            self._kernels.mask(logits, masked, allowed.to(logits.device, non_blocking=True))
+
+    def _penalize(self, logits: Tensor, rows: list[Row]) -> None:
+        """A sequence keeps its slot from step to step, so only its newest tokens go to the device."""
+        device, vocab_size = logits.device, logits.shape[1]
+        if len(rows) > len(self._counts):
+            del self._counts  # So that the two are never in memory together.
+            shape = 1 << (len(rows) - 1).bit_length(), vocab_size
+            self._counts, self._counted = logits.new_empty(shape, dtype=torch.int32), {}
+        # A sequence's first row takes its slot. Its drafts' rows are counted afresh, in slots of their own.
+        indices, sequences, positions, processors = zip(*rows, strict=True)
+        serials = [sequence.rank.serial for sequence in sequences]
+        held = list(map(self._counted.pop, serials, repeat(_NO_SLOT)))
+        if _NO_SLOT in held:
+            free = iter(sorted(set(range(len(self._counts))).difference(slot for slot, _ in held)))
+            for index in [index for index, each in enumerate(held) if each is _NO_SLOT]:
+                held[index] = self._start_counting(next(free), sequences[index], processors[index])
+        slots, counted = zip(*held, strict=True)
+        # Backwards, so that the first row is the one that stays.
+        self._counted = dict(zip(serials[::-1], zip(slots[::-1], positions[::-1], strict=True), strict=True))
+        added = list(map(Sequence.span, sequences, counted, positions))
+        places = np.multiply(integers(slots), vocab_size, dtype=np.int64).repeat(integers([*map(len, added)]))
+        places += integers([*chain.from_iterable(added)])
+        self._counts.view(-1).index_add_(0, to_device(places, device), self._counts.new_full(places.shape, 2))
+        strengths = np.frombuffer(b"".join([each.strengths for each in processors]), np.float32).reshape(
+            -1, 3
+        )
+        on_device = to_device(integers(indices + slots), device).chunk(2)
+        self._kernels.penalize(
+            logits, Penalties(on_device[0], on_device[1], to_device(strengths, device), self._counts)
+        )
+
+    def _start_counting(self, slot: int, sequence: Sequence, processor: LogitsProcessor) -> tuple[int, int]:
+        counts = self._counts[slot].zero_()
+        if processor.params.repetition_penalty != 1:
+            prompt = integers(sequence.tokens[: processor.prompt_length]).astype(np.int64)
+            counts.index_fill_(0, to_device(prompt, counts.device), 1)
+        return slot, processor.prompt_length
+
+
+def _add_biases(logits: Tensor, rows: list[Row]) -> None:
+    tokens: list[int] = []
+    values: list[float] = []
+    lengths = []
+    for _, sequence, position, processor in rows:
+        biases = processor.biases(sequence, position)
+        tokens += biases
+        values += biases.values()
+        lengths.append(len(biases))
+    places = np.array([row[0] * logits.shape[1] for row in rows]).repeat(lengths) + integers(tokens)
+    # No place repeats, so the result does not depend on the order of the writes.
+    added = to_device(np.array(values, np.float32), logits.device)
+    logits.view(-1).index_add_(0, to_device(places, logits.device), added)

@@ -22,16 +22,15 @@ class Policy:
     """One DRAW record, so that a step's records can be joined without a Python loop over fields."""
     prompt_length: int = 0
     logits_processor: LogitsProcessor | None = None
-    scores_prompt: bool = False
-    scores_output: bool = False
+    prompt_logprobs: int | None = None
+    logprobs: int | None = None
     candidates: int = 0
     """For a beam: how many of the best next tokens to report."""
     plain: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.plain = not (
-            self.logits_processor or self.scores_prompt or self.scores_output or self.candidates
-        )
+        is_scored = self.prompt_logprobs is not None or self.logprobs is not None
+        self.plain = not (self.logits_processor or is_scored or self.candidates)
 
 
 def draw_record(params: SamplingParams, choice: int) -> bytes:

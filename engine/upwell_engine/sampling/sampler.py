@@ -1,8 +1,9 @@
 """From a step's logits to its tokens, without waiting for the device."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from itertools import chain, count, repeat
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -12,10 +13,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from upwell_engine.kernels.interface import Draws, Kernels
-from upwell_engine.kernels.transfer import HostCopy, to_device
-from upwell_engine.sampling.logits_processor import Edits
+from upwell_engine.kernels.transfer import HostCopy, integers, to_device
+from upwell_engine.request import Logprobs
+from upwell_engine.sampling.logits_processor import BatchProcessor, Row
 from upwell_engine.sampling.policy import DRAW, Policy, noise_keys
-from upwell_engine.sampling.scores import PendingScores, Score
+from upwell_engine.sampling.scores import PendingScores, Spell, logprobs_of
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.step import Step
 
@@ -27,43 +29,44 @@ class Candidate(NamedTuple):
 
     shaped_logprob: float
     token: int
-    score: Score | None
+    logprobs: Logprobs | None
 
 
-@dataclass
 class Details:
     """What a sequence asked for beyond its token."""
 
-    scores: list[Score] = field(default_factory=list)
-    candidates: list[Candidate] = field(default_factory=list)
+    prompt_logprobs: tuple[Logprobs, ...] = ()
+    logprobs: tuple[Logprobs, ...] = ()
+    candidates: tuple[Candidate, ...] = ()
 
 
 class SampledTokens:
     """One step's draws. They are made on the device, and `wait` brings them to the host."""
 
-    def __init__(self, kernels: Kernels, step: Step, logits: Tensor, positions: NDArray[Any]) -> None:
+    def __init__(
+        self, kernels: Kernels, processor: BatchProcessor, step: Step, logits: Tensor, positions: NDArray[Any]
+    ) -> None:
         """`positions` has, for each row of logits, the position of the token that it follows."""
-        self.reads_history = False
-        """The next step cannot be planned until this one is committed."""
-        self._edits = Edits(logits.shape[1])
+        self._edited: list[Row] = []
         self._scored: list[tuple[Sequence, int, int, int]] = []
+        """A sequence, its row, the prompt's token there or -1, and how many rivals to list."""
         self._beams: list[tuple[Sequence, int]] = []
         self._candidates: list[tuple[Sequence, HostCopy, PendingScores | None]] = []
         self._scores: PendingScores | None = None
         policies: list[Policy] = [sequence.owner.policy for sequence in step.sequences]
         if not all(map(_is_plain, policies)):
-            self._note_wishes(step)
+            self._note_wishes(step, positions)
 
         # Logprobs are the model's own, so they are taken before any edit.
         raw = None
         if self._scored:
-            _, rows, places, known = zip(*self._scored, strict=True)
-            scored_rows = to_device(np.array(rows), logits.device)
-            raw = logits[scored_rows].log_softmax(dim=1)
+            _, rows, known, rivals = zip(*self._scored, strict=True)
+            scored_rows, given = to_device(integers(rows + known), logits.device).chunk(2)
+            raw = logprobs_of(logits, scored_rows)
         raw_of_beams = [logits[row].log_softmax(dim=0) for _, row in self._beams]
         for (_, row), logprobs in zip(self._beams, raw_of_beams, strict=True):
             logits[row] = logprobs
-        self._edits.apply(logits)
+        processor.apply(logits, self._edited)
 
         records = b"".join([policy.draw for policy in policies])
         seeds, draws_with = _unpack_draws(records, step.logit_counts, logits.device)
@@ -71,56 +74,51 @@ class SampledTokens:
         self.tokens = kernels.sample(logits, draws_with(keys=keys))
         self._tokens_on_host = HostCopy(self.tokens)
         if raw is not None:
-            given = to_device(np.array(known, np.int32), logits.device)
             self._scores = PendingScores(
-                raw, torch.where(given < 0, self.tokens[scored_rows], given), list(places)
+                raw, torch.where(given < 0, self.tokens.index_select(0, scored_rows), given), rivals
             )
         for (sequence, row), logprobs in zip(self._beams, raw_of_beams, strict=True):
             self._rank_candidates(sequence, logits[row], logprobs)
 
-    def wait(self) -> tuple[list[int], dict[Sequence, Details]]:
-        details: dict[Sequence, Details] = {}
+    def wait(self) -> list[int]:
+        return list(self._tokens_on_host.arrays()[0].tolist())
+
+    def details(self, spell: Spell) -> dict[Sequence, Details]:
+        details: dict[Sequence, Details] = defaultdict(Details)
         if self._scores:
-            for (sequence, *_), score in zip(self._scored, self._scores.wait(), strict=True):
-                details.setdefault(sequence, Details()).scores.append(score)
+            for (sequence, _, known, _), logprobs in zip(self._scored, self._scores.wait(spell), strict=True):
+                if known < 0:
+                    details[sequence].logprobs += (logprobs,)
+                else:
+                    details[sequence].prompt_logprobs += (logprobs,)
         for sequence, best, scores in self._candidates:
-            values, tokens = best.lists()
-            found = map(Candidate, values, tokens, scores.wait() if scores else [None] * len(tokens))
-            details.setdefault(sequence, Details()).candidates.extend(found)
-        return self._tokens_on_host.lists()[0], details
+            values, tokens = (each.tolist() for each in best.arrays())
+            found = map(Candidate, values, tokens, scores.wait(spell) if scores else repeat(None))
+            details[sequence].candidates = tuple(found)
+        return details
 
-    def _note_wishes(self, step: Step) -> None:
-        last_row = 0
-        for sequence, end, count in zip(step.sequences, step.ends, step.logit_counts, strict=True):
-            last_row += count
-            if not sequence.owner.policy.plain:
-                for back in range(count - 1, -1, -1):
-                    self._note_row(sequence, last_row - 1 - back, end - back)
-
-    def _note_row(self, sequence: Sequence, row: int, position: int) -> None:
-        """`row` predicts the token at `position`."""
-        policy: Policy = sequence.owner.policy
-        if position < policy.prompt_length:
-            self._scored.append((sequence, row, position, sequence.tokens[position]))
-            return
-        if policy.candidates:
-            self._beams.append((sequence, row))
-            self.reads_history = True
-        elif policy.scores_output:
-            self._scored.append((sequence, row, position, -1))
-        if policy.logits_processor:
-            history = []
-            if policy.logits_processor.reads_history:
-                history = (sequence.tokens + sequence.drafts)[:position]
-                self.reads_history = True
-            self._edits.add(row, policy.logits_processor, position, history)
+    def _note_wishes(self, step: Step, positions: NDArray[Any]) -> None:
+        owners = chain.from_iterable(map(repeat, step.sequences, step.logit_counts))
+        for row, sequence, position in zip(count(), owners, (positions + 1).tolist(), strict=False):
+            policy: Policy = sequence.owner.policy
+            if policy.plain or not sequence.live:
+                continue
+            if position < policy.prompt_length:
+                self._scored.append((sequence, row, sequence.tokens[position], policy.prompt_logprobs or 0))
+                continue
+            if policy.candidates:
+                self._beams.append((sequence, row))
+            elif policy.logprobs is not None:
+                self._scored.append((sequence, row, -1, policy.logprobs))
+            if policy.logits_processor is not None:
+                self._edited.append((row, sequence, position, policy.logits_processor))
 
     def _rank_candidates(self, sequence: Sequence, shaped: Tensor, raw: Tensor) -> None:
         policy: Policy = sequence.owner.policy
         best = shaped.topk(min(policy.candidates, len(shaped)))
         scores = None
-        if policy.scores_output:
-            scores = PendingScores(raw[None], best.indices, [len(sequence.tokens)] * len(best.indices))
+        if policy.logprobs is not None:
+            scores = PendingScores(raw[None], best.indices, [policy.logprobs] * len(best.indices))
         self._candidates.append((sequence, HostCopy(best.values, best.indices), scores))
 
 

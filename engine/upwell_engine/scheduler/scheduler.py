@@ -169,9 +169,7 @@ class Scheduler:
         if not paid:
             return None
         sequences, starts, ends, logit_counts = (tuple(paid[field::4]) for field in range(4))
-        tables = [sequence.pages.tobytes() for sequence in sequences]
-        width = max(map(len, tables))
-        page_table = b"".join([table.ljust(width, b"\0") for table in tables])
+        page_table = [sequence.pages.tobytes() for sequence in sequences]
         return Step(sequences, starts, ends, logit_counts, ids, page_table, copies)
 
     def _affordable(self, budget: int, start: int) -> int:

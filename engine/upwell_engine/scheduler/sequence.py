@@ -92,6 +92,11 @@ class Sequence:
         """What it finds in the prefix cache is its own request's work, and counts as no hit."""
         self.live = True
 
+    def span(self, start: int, end: int) -> list[int]:
+        """Of its tokens, followed by its drafts."""
+        known, tokens = len(self.tokens), self.tokens[start:end]
+        return tokens if end <= known else tokens + self.drafts[max(0, start - known) : end - known]
+
     def key(self, page_index: int, page_size: int) -> bytes:
         while len(self.keys) <= page_index:
             start = len(self.keys) * page_size

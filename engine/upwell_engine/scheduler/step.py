@@ -15,7 +15,7 @@ class Step:
     logit_counts: tuple[int, ...]
     ids: list[int]
     """Flat. A negative id stands for the token that the previous step samples at row -1 - id."""
-    page_table: bytes
-    """int32 [sequences, widest], padded with 0."""
+    page_table: list[bytes]
+    """Each sequence's pages, as int32."""
     copies: list[tuple[int, int]]
     """Pages to copy first, as (from, to). Read them all before writing any."""

@@ -31,7 +31,7 @@ class DraftModel:
     def catch_up(self, sequences: list[Sequence]) -> None:
         self._follow_only(dict.fromkeys(sequences, 1))
         if (step := self._scheduler.plan()) and (sampled := self._runner.launch(step)):
-            self._scheduler.commit(step, sampled.wait()[0])
+            self._scheduler.commit(step, sampled.wait())
 
     def propose(self, lengths: dict[Sequence, int]) -> None:
         self._follow_only(lengths)

@@ -48,6 +48,8 @@ def main(descriptor: int, address: Path) -> int:
         return 1
     # Otherwise each full collection walks all of torch and transformers, and stalls every stream.
     gc.freeze()
+    # Above what one step makes, nearly all of which is gone by the next.
+    gc.set_threshold(20_000)
     loaded.set()
     load_seconds = time.monotonic() - began
     _announce(engine.info, load_seconds)

@@ -14,7 +14,7 @@ from upwell_server.engine_process.link import EngineLink, Event
 from upwell_server.triton.metrics import Metrics
 from upwell_server.triton.open_requests import OpenRequests
 from upwell_server.triton.responder import Inbox, Responder
-from upwell_server.triton.settings_file import read_settings
+from upwell_server.triton.settings_file import check_instances, read_settings
 from upwell_server.triton.tensors import Inputs, Outputs, error_response, response
 
 
@@ -23,8 +23,8 @@ class LinkedModel:
         self.name = args["model_name"]
         self.config = json.loads(args["model_config"])
         try:
-            self.check_config()
             self.settings = read_settings(Path(args["model_repository"]).parent)
+            self.check_config()
             self.open_requests = OpenRequests()
             self._metrics = Metrics()
             self.link = EngineLink(self.settings, self.on_events, self._metrics.publish)
@@ -103,6 +103,9 @@ class GeneratingModel(LinkedModel, ABC):
     @property
     def decoupled(self) -> bool:
         return bool(self.config.get("model_transaction_policy", {}).get("decoupled"))
+
+    def check_config(self) -> None:
+        check_instances(self.name, self.config["instance_group"], self.settings)
 
     def start(self) -> None:
         self.responder = Responder(self.link, self._inbox, self.open_requests, self.RESPONSE_SECONDS)

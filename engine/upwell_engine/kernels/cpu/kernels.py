@@ -8,6 +8,7 @@ from torch import Tensor
 from upwell_engine.kernels.cpu import calls
 from upwell_engine.kernels.cpu.buffers import Arena
 from upwell_engine.kernels.cpu.library import load_library
+from upwell_engine.kernels.cpu.logits import mask, penalize
 from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
 from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
 from upwell_engine.kernels.memory import zeros_on_demand
@@ -187,6 +188,8 @@ class CpuKernels:
         finally:
             self._mode = self._immediate
         return recording
+
+    penalize, mask = staticmethod(penalize), staticmethod(mask)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         rows, vocabulary = logits.shape

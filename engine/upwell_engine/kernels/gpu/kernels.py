@@ -16,7 +16,16 @@ from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.matmul import matmul
 from upwell_engine.kernels.gpu.self_check import Fallbacks, check_matrix, check_replay
 from upwell_engine.kernels.gpu.tiles import tiles_for
-from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+from upwell_engine.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    BatchLimits,
+    Draws,
+    Forward,
+    Norm,
+    Penalties,
+)
 from upwell_engine.kernels.quantization import FP8, Matrix, Quantized
 from upwell_engine.kernels.reference import Linear, ReferenceKernels
 
@@ -123,6 +132,12 @@ class GpuKernels(ReferenceKernels):
             yield
         finally:
             self._plans = None
+
+    def penalize(self, logits: Tensor, penalties: Penalties) -> None:
+        (super() if "sampling" in self.fallbacks else sampling).penalize(logits, penalties)
+
+    def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+        (super() if "sampling" in self.fallbacks else sampling).mask(logits, rows, allowed)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         if draws.all_greedy or "sampling" in self.fallbacks:

@@ -1,4 +1,4 @@
-"""`reference.sample` with no sort and no scratch memory: one program to a row finds each cut by bisection."""
+"""Penalties, masks, and a draw with no sort: one program to a row finds each cut by bisection."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -7,9 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from upwell_engine.kernels.interface import Draws
+from upwell_engine.kernels.interface import Draws, Penalties
 
 LARGEST_BLOCK = 4096
+EDIT_BLOCK = 2048
 
 
 @triton.jit
@@ -88,6 +89,41 @@ def _sample(logits, temperatures, top_ks, top_ps, min_ps, keys, tokens, vocabula
         best_token = tl.where(scores > best, token, best_token)
         best = tl.maximum(best, scores)
     tl.store(tokens + index, tl.min(tl.where(best == tl.max(best), best_token, vocabulary - 1)))
+
+
+@triton.jit(do_not_specialize=["rows", "slots", "strengths"])
+def _penalize(logits, rows, slots, strengths, counts, vocabulary, BLOCK: tl.constexpr):
+    index, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    count = tl.load(counts + tl.load(slots + index).to(tl.int64) * vocabulary + token, token < vocabulary, 0)
+    places = logits + tl.load(rows + index).to(tl.int64) * vocabulary + token
+    values, repetition = tl.load(places, count > 0, 0.0), tl.load(strengths + 3 * index)
+    presence, frequency = tl.load(strengths + 3 * index + 1), tl.load(strengths + 3 * index + 2)
+    repeated = tl.where(values > 0, values / repetition, values * repetition)
+    fines = tl.where(count > 1, presence + frequency * (count >> 1).to(tl.float32), 0.0)
+    tl.store(places, repeated - fines, count > 0)
+
+
+@triton.jit(do_not_specialize=["rows", "allowed", "width"])
+def _mask(logits, rows, allowed, width, vocabulary, BLOCK: tl.constexpr):
+    index, token = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    byte = tl.load(allowed + index * width + (token >> 3), token < vocabulary, 0).to(tl.int32)
+    places = logits + tl.load(rows + index).to(tl.int64) * vocabulary + token
+    forbidden = (token < vocabulary) & (((byte >> (token & 7)) & 1) == 0)
+    tl.store(places, tl.full([BLOCK], float("-inf"), tl.float32), forbidden)
+
+
+def penalize(logits: Tensor, penalties: Penalties) -> None:
+    vocabulary = logits.shape[1]
+    _penalize[len(penalties.rows), triton.cdiv(vocabulary, EDIT_BLOCK)](
+        logits, penalties.rows, penalties.slots, penalties.strengths, penalties.counts, vocabulary, EDIT_BLOCK
+    )
+
+
+def mask(logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
+    vocabulary = logits.shape[1]
+    _mask[len(rows), triton.cdiv(vocabulary, EDIT_BLOCK)](
+        logits, rows, allowed, allowed.shape[1], vocabulary, EDIT_BLOCK
+    )
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:

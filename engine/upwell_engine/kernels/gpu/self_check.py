@@ -12,7 +12,7 @@ from torch import Tensor
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.interface import Attention, Batch, Forward, HeadShape, Shapes
+from upwell_engine.kernels.interface import Attention, Batch, Forward, HeadShape, Penalties, Shapes
 from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
 from upwell_engine.kernels.reference import Linear
 
@@ -27,9 +27,11 @@ TOLERANCE = 0.03
 class Fallbacks:
     """The parts left to the reference, each with its reason. Unless `allowed`, the first is an error."""
 
-    def __init__(self, on_every_rank: Callable[[bool], bool] = bool, allowed: bool = False) -> None:
+    def __init__(
+        self, on_every_rank: Callable[[bool], bool] = bool, allowed: bool = False, ranks: int = 1
+    ) -> None:
         self.reasons: dict[str, str] = {}
-        self._on_every_rank, self._allowed = on_every_rank, allowed
+        self._on_every_rank, self._allowed, self._ranks = on_every_rank, allowed, ranks
         self._all = False
 
     def __contains__(self, part: str) -> bool:
@@ -55,6 +57,9 @@ class Fallbacks:
             raise
         except Exception as error:  # The compiler, the driver and PyTorch each raise kinds of their own.
             reason = f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
+        if reason and part == "cuda_graphs" and self._ranks > 1:
+            # The others wait in one of the model's collectives, which a vote would never meet.
+            raise LoadError(f"the GPU's {part} failed the self-check: {reason}. Pass --enforce-eager")
         if self._on_every_rank(reason is None):
             return result
         self.add(part, reason or "it failed on another rank")
@@ -178,7 +183,14 @@ def _attentions(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Itera
 def _draws(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
     draws = samples.draws([(0, 0, 1, 0), (1, 0, 1, 0), (4, 5, 1, 0), (4, 9, 0.5, 0), (4, 0, 1, 0.7)])
     tokens = kernels.sample(samples.normal(5, model.vocab_size, dtype=torch.float32), draws)
-    yield torch.nn.functional.one_hot(tokens.long().cpu(), model.vocab_size)
+    yield tokens[:, None] == torch.arange(model.vocab_size, device=tokens.device)
+    logits, rows = samples.normal(2, model.vocab_size, dtype=torch.float32), samples.integers([1])
+    noise = 2 * samples.normal(2, model.vocab_size + 8, dtype=torch.float32).abs()
+    strengths, counts = 1 + noise[:1, :3], noise[:, 8:].int().contiguous()
+    kernels.penalize(logits, Penalties(rows, rows, strengths, counts))
+    yield logits.clone()
+    kernels.mask(logits, rows, (16 * noise[:1, : -(-model.vocab_size // 8)]).to(torch.uint8))
+    yield logits.clamp(min=-20)
 
 
 Cases = Callable[["GpuKernels", Shapes, Samples], Iterator[Tensor]]
