@@ -1,5 +1,6 @@
 """The engine's loop: take requests in, plan a step, run it, and hand out what it gave."""
 
+import functools
 import threading
 import time
 from bisect import bisect_left, insort
@@ -46,6 +47,8 @@ class Engine:
         self.close = on_close
         self.processor, self._runner, self._speculator = processor, runner, speculator
         self._plan_ahead = plan_ahead and speculator is None
+        # Logprobs spell thousands of tokens a step, and this look-up runs no Python.
+        self._spell = functools.cache(self.tokenizer.token_bytes)
         self._in_flight: tuple[Step, SampledTokens] | None = None
         self._generations: dict[str, Generation] = {}
         self._deadlines: list[tuple[float, str]] = []
@@ -150,7 +153,7 @@ class Engine:
             )
 
     def _commit(self, step: Step, sampled: SampledTokens, outputs: Outputs) -> None:
-        tokens, details = sampled.wait(), sampled.details(self.tokenizer.token_bytes)
+        tokens, details = sampled.wait(), sampled.details(self._spell)
         generated = 0
         for sequence, gained in self.scheduler.commit(step, tokens):
             if not sequence.live:  # A sibling has just failed.

@@ -134,10 +134,10 @@ class GpuKernels(ReferenceKernels):
             self._plans = None
 
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
-        (super() if "sampling" in self.fallbacks else sampling).penalize(logits, penalties)
+        (super().penalize if "sampling" in self.fallbacks else sampling.penalize)(logits, penalties)
 
     def mask(self, logits: Tensor, rows: Tensor, allowed: Tensor) -> None:
-        (super() if "sampling" in self.fallbacks else sampling).mask(logits, rows, allowed)
+        (super().mask if "sampling" in self.fallbacks else sampling.mask)(logits, rows, allowed)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         if draws.all_greedy or "sampling" in self.fallbacks:
