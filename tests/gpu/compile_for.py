@@ -101,10 +101,14 @@ def buffers(kernel):
     return min(map(int, tiles)) if len(tiles) >= 2 else 0
 
 
+def size(kernel, name):
+    sizes = {kernel.src.fn.arg_names[place[0]]: value for place, value in kernel.src.constants.items()}
+    return sizes.get(name, 1)
+
+
 def unpackings(kernel):
     """Of each integer weight. `level` subtracts this constant once for each that a thread unpacks."""
-    sizes = {kernel.src.fn.arg_names[place[0]]: value for place, value in kernel.src.constants.items()}
-    weights = sizes.get("OUTPUTS", 1) * sizes.get("INPUTS", 1)
+    weights = size(kernel, "OUTPUTS") * size(kernel, "INPUTS")
     return kernel.asm["ptx"].count("0fCB400000") * 32 * kernel.metadata.num_warps / weights
 
 
@@ -119,6 +123,7 @@ def main(capability):
             "shared": kernel.metadata.shared,
             "tensor_cores": "mma.sync" in kernel.asm["ptx"] or "wgmma.mma_async" in kernel.asm["ptx"],
             "copies_16_bytes": "cp.async.cg" in kernel.asm["ptx"],
+            "rows": size(kernel, "ROWS"),
             "buffers": buffers(kernel),
             "unpackings": unpackings(kernel),
             "at_start_up": key in at_start_up,

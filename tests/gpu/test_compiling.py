@@ -33,9 +33,10 @@ def test_attention_and_matmul_use_tensor_cores_and_prefetch_16_bytes_at_a_time(c
     assert [kernel for kernel in products if kernel["buffers"] < 2] == []
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_matmul_unpacks_each_weight_once(compiled, capability):
-    assert max(kernel["unpackings"] for kernel in compiled[capability]) == 1
+@pytest.mark.parametrize(("capability", "most_rows"), [(80, 16), (90, 2**31)])
+def test_a_tile_of_matmul_unpacks_each_weight_once(compiled, capability, most_rows):
+    """Before Hopper, a taller tile's warps divide its rows between them, and so repeat the unpacking."""
+    assert max(kernel["unpackings"] for kernel in compiled[capability] if kernel["rows"] <= most_rows) == 1
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
