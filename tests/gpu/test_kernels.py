@@ -10,9 +10,11 @@ from tests.support.quantized import FORMS, random_quantized
 from upwell_engine.kernels import reference
 from upwell_engine.kernels.gpu import sampling
 from upwell_engine.kernels.gpu.graphs import StaticBatch
+from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import row_error
+from upwell_engine.kernels.gpu.tiles import tiles_for
 from upwell_engine.kernels.reference import ReferenceKernels
 
 FP8 = torch.float8_e4m3fn
@@ -61,6 +63,7 @@ def test_attention_with_a_window_whole_and_split(gpu, dtype, window, multiproces
 def test_a_padded_batch_splits_sequences_of_both_tiles(gpu, dtype, samples):
     gpu.multiprocessors = 3
     fast, plain = pair(gpu, dtype)
+    fast.tiles = tiles_for(Gpu(gpu.device, 80, 3))
     batch, static = (
         samples.batch([(9, 10), (270, 287), (130, 132), (70, 71)]),
         StaticBatch(24, 18, gpu.device),
