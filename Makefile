@@ -29,7 +29,7 @@ test-programs:
 	.ci/install-programs curl redis-server
 
 test-gpu: $(INSTALLED)
-	$(PYTHON) -m pytest tests/gpu $(ARGS)
+	$(PYTHON) benchmarks/gpu_check.py --tiny --budget 7200 --out build/gpu-check -- $(ARGS)
 
 test-docker: $(INSTALLED) test-programs
 	docker/install-checkers
