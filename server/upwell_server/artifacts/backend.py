@@ -14,6 +14,7 @@ from upwell_server.artifacts.manifest import Classify, Tokenize, read_manifest
 from upwell_server.artifacts.runtimes import load_runtime
 from upwell_server.artifacts.text import ClassifyStep, TokenizeStep
 from upwell_server.triton.declared import check_declared
+from upwell_server.triton.tensors import error_response, response
 
 __all__ = ["TritonPythonModel"]
 
@@ -53,12 +54,10 @@ class TritonPythonModel:
 
     def _response(self, request: Any, answer: Answer) -> Any:
         if isinstance(answer, EngineError):
-            code = getattr(pb_utils.TritonError, answer.code)
-            return pb_utils.InferenceResponse(error=pb_utils.TritonError(f"{answer.code}: {answer}", code))
-        # Up to 24.11, Triton can crash when it drops an output that was not requested.
+            return error_response(answer)
         names = request.requested_output_names()
-        return pb_utils.InferenceResponse([self._tensor(name, answer[name]) for name in names])
+        return response({name: self._declared(answer[name]) for name in names}, names)
 
-    def _tensor(self, name: str, array: np.ndarray) -> Any:
+    def _declared(self, array: np.ndarray) -> np.ndarray:
         is_scalar = array.ndim == self._batch_axes
-        return pb_utils.Tensor(name, np.ascontiguousarray(array[..., None] if is_scalar else array))
+        return np.ascontiguousarray(array[..., None] if is_scalar else array)
