@@ -36,8 +36,9 @@ def read_request(fields: dict[str, Any], recipe: Recipe) -> StoredRequest:
     if body.get("stream"):
         raise InvalidArgument("stream is not supported in a batch")
     # A row is its operator's own, and may set what a gateway's caller may not.
-    sampling = recipe.sampling | {name: body[name] for name in SCHEDULING if name in body}
-    body = {name: value for name, value in body.items() if name not in SCHEDULING}
+    body = {name: value for name, value in body.items() if value is not None}
+    own = (*SCHEDULING, "use_beam_search", "best_of")
+    sampling = recipe.sampling | {name: body.pop(name) for name in own if name in body}
     return {"url": url, "body": body, "sampling": sampling, "system": recipe.system, "chat": recipe.chat}
 
 

@@ -114,6 +114,13 @@ def test_flags_lie_between_openais_defaults_and_a_rows_body(tiny_server, tmp_pat
     assert "JSON" in rows[2]["error.message"] and "it has none" in rows[3]["error.message"]
 
 
+def test_a_row_may_have_nulls_and_the_engines_older_names_for_beams(tiny_server, tmp_path):
+    bodies = [{"num_beams": 3}, {"use_beam_search": True, "best_of": 3, "unknown": None}]
+    given = [openai_row("/v1/chat/completions", messages=HELLO, **SHORT, **body) for body in bodies]
+    first, second = run_job(write_rows(tmp_path / "in.jsonl", given), tiny_server.grpc_url)
+    assert second["response"]["body"]["choices"] == first["response"]["body"]["choices"]
+
+
 def test_a_job_in_which_every_row_failed_has_failed(tiny_server, tmp_path):
     source = write_rows(tmp_path / "in.jsonl", [{"prompt": "x" * 3000}] * 2)
     for _ in range(2):
