@@ -87,6 +87,7 @@ def boolean(name: str, value: Any) -> bool:
     return spelled in ("true", "1")
 
 
+@takes(type="string")
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise refusal(name, "a string", value)
@@ -97,6 +98,7 @@ def text(name: str, value: Any) -> str:
     return value
 
 
+@takes(type="object")
 def json_object(name: str, value: Any) -> dict[Any, Any]:
     """An object, or a string that holds one: Triton's request parameters cannot nest."""
     try:
@@ -111,6 +113,7 @@ def json_object(name: str, value: Any) -> dict[Any, Any]:
 def one_of(*choices: Any) -> Check:
     by_spelling = {str(choice): choice for choice in choices}
 
+    @takes(enum=list(choices))
     def check(name: str, value: Any) -> Any:
         if not isinstance(value, str | int) or str(value) not in by_spelling:
             raise refusal(name, f"one of {', '.join(by_spelling)}", value)
