@@ -265,7 +265,6 @@ def test_a_killed_engine_fails_open_requests_and_comes_back(server):
     server.unload("ensemble")
 
 
-@pytest.mark.slow
 def test_one_model_loads_alone_and_the_engine_leaves_with_it(tiny_llama):
     with serve(tiny_llama, models=["postprocessing"]) as alone:
         assert infer(alone, "postprocessing", TOKENS_BATCH=[67], SEQUENCE_LENGTH=1) == {"OUTPUT": ["a"]}

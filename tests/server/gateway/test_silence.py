@@ -115,7 +115,6 @@ def test_a_request_may_wait_in_the_queue_for_many_times_the_limit(url, small_ser
         asyncio.run(run(ahead))
 
 
-@pytest.mark.slow
 def test_a_server_that_restricts_metadata_has_still_answered(tiny_llama):
     async def probe(url):
         async with WatchedClient(url) as client:

@@ -207,7 +207,6 @@ def test_serve_refuses_a_missing_key_file_before_it_loads_anything(tmp_path):
     assert done.returncode and done.stderr.startswith("upwell: cannot read the key file")
 
 
-@pytest.mark.slow
 def test_serve_passes_on_its_settings_with_no_secret_on_a_command_line(tiny_llama, tmp_path, http):
     (tmp_path / "keys").write_text(BOB)
     with redis_server(password="hunter2") as redis:
