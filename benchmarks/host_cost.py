@@ -4,7 +4,7 @@
 
 `step` times the engine's loop, with a step in flight and Llama 3's size of vocabulary. Only the kernels are
 left out. `triton` serves the smallest possible model on the CPU, so its figure includes that model, the
-server and the client.
+server and the client. Its chat streams have their replies parsed for tool calls.
 """
 
 import asyncio
@@ -45,6 +45,7 @@ SMALLEST_MODEL = {
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
 }
+TOOLS = {"tools": [{"type": "function", "function": {"name": "look_up"}}], "tool_choice": "auto"}
 VOCABULARY, LONG_PROMPT = 128_256, 100_000
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
 GRAMMAR = {"structured_outputs": {"regex": "[a-z]*"}, "ignore_eos": False}
@@ -123,11 +124,15 @@ def step_milliseconds() -> dict[str, list[tuple[float, float]]]:
     return times
 
 
-async def streamed_tokens_per_second(url: str) -> float:
+async def streamed_tokens_per_second(url: str, chat: bool = False) -> float:
     async with AsyncClient(url) as client:
 
         async def stream(prompt: list[int]) -> int:
-            return sum([len(chunk.token_ids) async for chunk in client.stream(prompt, **SAMPLING)])
+            if chat:
+                chunks = client.stream_chat(bytes(prompt).hex()[:PROMPT], **TOOLS, **SAMPLING)
+            else:
+                chunks = client.stream(prompt, **SAMPLING)
+            return sum([len(chunk.token_ids) async for chunk in chunks])
 
         await stream([3])
         began = time.perf_counter()
@@ -149,9 +154,10 @@ def report_triton() -> None:
     flags = ["--device=cpu", f"--max-num-seqs={STREAMS}", "--max-num-batched-tokens=8192"]
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_checkpoint(folder, **SMALLEST_MODEL)
-        with serve(model, *flags, models=["llm"], env={"OMP_NUM_THREADS": "1"}) as server:
+        with serve(model, *flags, models=["llm", "chat"], env={"OMP_NUM_THREADS": "1"}) as server:
             urls = {"gRPC": server.grpc_url, "HTTP": server.http_url}
             rates = {name: asyncio.run(streamed_tokens_per_second(url)) for name, url in urls.items()}
+            rates["gRPC chat"] = asyncio.run(streamed_tokens_per_second(server.grpc_url, chat=True))
     for name, rate in rates.items():
         print(f"host only: Triton carries {rate:,.0f} tokens/s to {STREAMS} {name} streams (bar: 20,000)")
 
