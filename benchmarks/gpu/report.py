@@ -89,11 +89,14 @@ def _details(rows: list[Row], stage: str) -> list[list[object]]:
 def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-    return str(value).replace("|", r"\|")
+    return str(value)
 
 
 def _table(title: str, header: list[str], rows: Iterable[list[object]]) -> str:
     if not (body := list(rows)):
         return ""
-    lines = ("| " + " | ".join(map(_cell, row)) + " |\n" for row in [header, ["---"] * len(header), *body])
+    cells = (
+        [_cell(each).replace("|", r"\|") for each in row] for row in [header, ["---"] * len(header), *body]
+    )
+    lines = (f"| {' | '.join(row)} |\n" for row in cells)
     return f"## {title}\n\n{''.join(lines)}"
