@@ -31,6 +31,10 @@ class Overloaded(Unavailable):
     """The server is well, but full."""
 
 
+class ConversationFull(Overloaded):
+    """Too many requests are open in this conversation, whatever the server's load."""
+
+
 class Unreachable(UpwellError):
     """No Triton server answers at the URL, or the connection broke."""
 
@@ -66,8 +70,8 @@ _BY_OPENING = {
     "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,
 }
-_OVERLOADED = " [OVERLOADED]"
-"""Triton has one status for a server that is full and one that is down, so Upwell's models add this."""
+_BY_MARK = {" [OVERLOADED]": Overloaded, " [CONVERSATION_FULL]": ConversationFull}
+"""Triton has one status for a server that is full and one that is down, so Upwell's models add these."""
 _ENSEMBLE_PREFIX = re.compile(r"^(in ensemble '[^']*', )+")
 
 
@@ -75,8 +79,9 @@ def error_from(message: str, otherwise: type[UpwellError] = InternalError) -> Up
     """The error that a server's message stands for. `otherwise` is what its status suggests."""
     message = _ENSEMBLE_PREFIX.sub("", message)
     code, _, reason = message.partition(": ")
-    if code == Overloaded.code and reason.endswith(_OVERLOADED):
-        return Overloaded(reason.removesuffix(_OVERLOADED))
+    for mark, kind in _BY_MARK.items():
+        if code == kind.code and reason.endswith(mark):
+            return kind(reason.removesuffix(mark))
     if code in _BY_CODE:
         return _BY_CODE[code](reason or message)
     kinds = (kind for opening, kind in _BY_OPENING.items() if message.startswith(opening))

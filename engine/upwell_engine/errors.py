@@ -33,6 +33,12 @@ class Overloaded(Unavailable):
     code = "OVERLOADED"
 
 
+class ConversationFull(Overloaded):
+    """One client has filled its own conversation's line, whatever the server's load."""
+
+    code = "CONVERSATION_FULL"
+
+
 class Cancelled(EngineError):
     code = "CANCELLED"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from upwell_engine.chat.messages import Message
-from upwell_engine.errors import Overloaded, Unavailable
+from upwell_engine.errors import ConversationFull, Unavailable
 from upwell_server.chat.settings import REDIS_VARIABLE, ChatSettings, redis_url
 from upwell_server.chat.store import MemoryStore, Store, from_record, to_record
 
@@ -47,7 +47,9 @@ class Lines:
         with self._lock:
             line = self._lines.setdefault(session_id, deque())
             if len(line) >= MAX_LINE_LENGTH:
-                raise Overloaded(f"this conversation has {MAX_LINE_LENGTH} requests open already; try again")
+                raise ConversationFull(
+                    f"this conversation has {MAX_LINE_LENGTH} requests open already; try again"
+                )
             line.append(place)
             line[0].set()
         return place

@@ -22,6 +22,7 @@ OUTCOMES = {
     "INVALID_ARG": "invalid",
     "UNAVAILABLE": "unavailable",
     "OVERLOADED": "unavailable",
+    "CONVERSATION_FULL": "unavailable",
     "DEADLINE_EXCEEDED": "timeout",
     "INTERNAL": "error",
 }

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.redis_server import redis_server
 from tests.support.serving import wait_for
-from upwell_engine.errors import EngineError, InvalidArgument, LoadError, Unavailable
+from upwell_engine.errors import ConversationFull, EngineError, InvalidArgument, LoadError, Unavailable
 from upwell_server.chat import sessions
 from upwell_server.chat.redis_store import RedisStore, claim_key, record_key
 from upwell_server.chat.sessions import MAX_LINE_LENGTH, Lines, Session, open_store
@@ -59,7 +59,7 @@ def test_memory_is_bounded_and_forgets_the_longest_idle():
 def test_a_line_is_served_in_order_and_is_bounded():
     lines = Lines()
     places = [lines.join("a") for _ in range(MAX_LINE_LENGTH)]
-    with pytest.raises(Unavailable, match="32 requests"):
+    with pytest.raises(ConversationFull, match="32 requests"):
         lines.join("a")
     assert lines.join("b").is_set()
     lines.leave("a", places[1])

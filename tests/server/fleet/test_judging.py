@@ -6,11 +6,13 @@ import json
 import pytest
 
 from tests.support.redis_server import redis_server
+from upwell_client.errors import error_from
 from upwell_engine.errors import InvalidArgument, Unavailable
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.gateway.canary.rollout import Rollout
 from upwell_server.gateway.canary.state import Canary, Plan, State, Tally
 from upwell_server.gateway.config import FleetConfig, Route
+from upwell_server.gateway.fleet.meter import outcome_of
 from upwell_server.gateway.keys import Keys
 
 AT_ONCE = Plan(steps=(100,), step_seconds=1e-9, min_requests=2)
@@ -167,3 +169,8 @@ def test_api_keys_and_admin_keys_do_not_pass_for_each_other(monkeypatch):
     monkeypatch.setenv("UPWELL_ADMIN_KEY", "user")
     with pytest.raises(InvalidArgument, match="also an API key"):
         Keys(None)
+
+
+def test_a_full_conversation_is_its_clients_fault_whatever_the_words():
+    assert outcome_of(error_from("UNAVAILABLE: whatever [CONVERSATION_FULL]")) == "invalid"
+    assert outcome_of(error_from("UNAVAILABLE: this conversation [OVERLOADED]")) == "full"

@@ -117,6 +117,7 @@ def test_the_gateway_has_not_loaded_torch(small_server):
     [
         ("Exceeds maximum queue size", 429),
         ("UNAVAILABLE: whatever its words [OVERLOADED]", 429),
+        ("UNAVAILABLE: whatever its words [CONVERSATION_FULL]", 429),
         ("UNAVAILABLE: a proxy says that its queue is full", 503),
         ("Server exiting", 503),
     ],

@@ -3,7 +3,7 @@
 import time
 
 from upwell_client import InvalidArgument
-from upwell_client.errors import Overloaded
+from upwell_client.errors import ConversationFull, Overloaded
 from upwell_server.gateway import metrics
 from upwell_server.gateway.canary.rollout import Rollout
 
@@ -43,7 +43,6 @@ class Meter:
 def outcome_of(error: BaseException) -> metrics.Outcome:
     if not isinstance(error, Exception):
         return "cancelled"
-    if isinstance(error, Overloaded):
-        # One client fills its own conversation's line, whatever the server's load.
-        return "invalid" if str(error).startswith("this conversation") else "full"
-    return "invalid" if isinstance(error, InvalidArgument) else "error"
+    if isinstance(error, InvalidArgument | ConversationFull):
+        return "invalid"
+    return "full" if isinstance(error, Overloaded) else "error"
