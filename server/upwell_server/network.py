@@ -18,11 +18,10 @@ def resolve(host: str, flag: str = "--host") -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
-def require_free(address: str, port: int, flag: str) -> None:
+def listen(address: str, port: int, flag: str, backlog: int | None = None) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        socket.create_server(
-            (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        ).close()
+        return socket.create_server((address, port), family=family, backlog=backlog)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise InvalidArgument(f"port {port} is in use; choose another with {flag}") from None

@@ -38,7 +38,7 @@ def new_output(output: Path) -> Iterator[Path]:
         output.parent.mkdir(parents=True, exist_ok=True)
         # Beside the output, and so on its file system, the result can appear in one rename.
         stage = tempfile.TemporaryDirectory(prefix=".upwell-partial-", dir=output.parent)
-        with _termination_unwinds(), stage as folder:
+        with termination_unwinds(), stage as folder:
             staged = Path(folder, output.name)
             yield staged
             require_new(output)
@@ -48,8 +48,8 @@ def new_output(output: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _termination_unwinds() -> Iterator[None]:
-    """By default these signals end the process at once, which would leave gigabytes in a hidden folder."""
+def termination_unwinds() -> Iterator[None]:
+    """By default these signals end the process at once, and would leave staged files or servers behind."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
     fatal = [number for number in numbers if signal.getsignal(number) is signal.SIG_DFL]

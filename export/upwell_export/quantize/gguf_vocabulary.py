@@ -7,24 +7,15 @@ from typing import Any
 
 import gguf
 
+from upwell_engine.checkpoints.gguf import vocabulary
 from upwell_export.compression.layers import LayeredModel
 from upwell_export.errors import ExportError
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _LEAD = (
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-    r"[^\r\n\p{L}\p{N}]?",
-)
-_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|"
 # llama.cpp's name for each way to split text ahead of byte-level BPE.
-SPLITTERS = {
+SPLITTERS: dict[tuple[str | None, ...], str] = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
-    (_WORDS + r"\p{N}" + _REST,): "qwen2",
-    (_CASED_WORDS + r"\p{N}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "tekken",
+    **{(vocabulary.SPLITTERS[name].pattern,): name for name in ("llama-bpe", "qwen2", "tekken")},
 }
 BYTE_PIECE = re.compile(r"<0x[0-9A-F]{2}>")
 

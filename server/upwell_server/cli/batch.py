@@ -1,13 +1,13 @@
 """`upwell batch`."""
 
 import asyncio
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from upwell_client.task_store import DEFAULT_TTL
+from upwell_engine.options import json_object
 from upwell_server.batch.backend import Backend
 from upwell_server.batch.errors import BatchError
 from upwell_server.batch.job import Job
@@ -67,11 +67,11 @@ def command(
 ) -> None:
     """Run a file of prompts through a model. The same command resumes a job that was stopped."""
     with answering.reporting():
-        sampling = _json_object("--sampling-parameters", sampling_parameters or "{}")
+        sampling = json_object("--sampling-parameters", sampling_parameters or "{}")
         flags = {"max_tokens": max_tokens, "temperature": temperature}
         sampling |= {name: value for name, value in flags.items() if value is not None}
         if json_schema:
-            sampling["structured_outputs"] = {"json": _json_object(json_schema, json_schema.read_bytes())}
+            sampling["structured_outputs"] = {"json": json_object(str(json_schema), json_schema.read_bytes())}
         checked_sampling(DEFAULT_SAMPLING | sampling)
         recipe = Recipe(column, template, system, chat, sampling, data or ())
         job = Job(input, output, recipe, format, encoding, quotes)
@@ -87,13 +87,3 @@ def command(
         except KeyboardInterrupt:
             typer.echo("Stopped. The same command resumes the job.", err=True)
             raise typer.Exit(130) from None
-
-
-def _json_object(name: object, spelled: str | bytes) -> dict[str, Any]:
-    try:
-        parsed = json.loads(spelled)
-    except (ValueError, RecursionError) as error:
-        raise BatchError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise BatchError(f"{name} must hold a JSON object")
-    return parsed

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import re
 import shlex
-import signal
 import statistics
 import sys
 from pathlib import Path
@@ -22,6 +21,7 @@ from upwell_export.compare.report import require_writable, write_report
 from upwell_export.compare.results import Limits, Served
 from upwell_export.compare.table import plain_text
 from upwell_export.compression.evaluation import SHORTEST_CHUNK
+from upwell_export.compression.output import termination_unwinds
 from upwell_export.compression.progress import progress
 from upwell_export.errors import ExportError
 from upwell_server.bench.servers import upwell_serve
@@ -39,6 +39,7 @@ class Variant(NamedTuple):
     settings: EngineSettings
 
 
+@termination_unwinds()  # So that a server is stopped.
 def command(
     variants: Annotated[
         list[str],
@@ -82,10 +83,6 @@ def command(
     """Compare variants of a model on size, quality and speed, and recommend one for this machine."""
     if not no_speed:
         require_extra("server", "upwell compare, without --no-speed,")
-    # Unwind on these too, so that a server is stopped.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         if no_speed and workload:
             raise InvalidArgument("--no-speed measures no workload, so it cannot take --workload")

@@ -43,7 +43,7 @@ class Listeners:
             if with_gateway or name != "gateway":
                 if flag_of.setdefault(port, flag := f"--{name}-port") != flag:
                     raise LaunchError(f"{flag_of[port]} and {flag} are both {port}; each needs its own port")
-                network.require_free(address, port, flag)
+                network.listen(address, port, flag).close()
 
     def triton_flags(self) -> list[str]:
         grpc = f"[{self.grpc.address}]" if ":" in self.grpc.address else self.grpc.address

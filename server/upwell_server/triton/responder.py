@@ -22,9 +22,9 @@ from upwell_engine.errors import (
     from_code,
 )
 from upwell_engine.runtime.host import cpu_quota
+from upwell_server.control import CUT_SHORT
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.link import EngineLink, Event
-from upwell_server.launcher.drain import CUT_SHORT
 from upwell_server.triton.calls import Call, Submission
 from upwell_server.triton.metrics import OUTCOMES, SUCCESS
 from upwell_server.triton.open_requests import OpenRequests

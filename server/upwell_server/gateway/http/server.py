@@ -36,7 +36,7 @@ def run(fleet: FleetConfig, host: str, port: int, settings: GatewaySettings) -> 
     logging.basicConfig(format="upwell gateway: %(message)s")
     logging.getLogger("upwell_server.gateway").setLevel(logging.INFO)
     keys, address = Keys(settings.api_key_file), network.resolve(host)
-    network.require_free(address, port, "--port")
+    network.listen(address, port, "--port").close()
     connections.raise_file_limit()
     app, admission = create_app(fleet, settings, keys), Admission()
     # The last is the innermost.
@@ -73,9 +73,7 @@ def exposure_warning(address: str, keys: Keys) -> str | None:
 
 def _listen(address: str, port: int, client_timeout: int) -> socket.socket:
     """Connections inherit the listener's options."""
-    listener = socket.create_server(
-        (address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET, backlog=BACKLOG
-    )
+    listener = network.listen(address, port, "--port", BACKLOG)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # The kernel drops a client that takes no data for this long, and that cancels its request.
