@@ -1,6 +1,6 @@
 """Checks, times and tunes the engine on one GPU, with random weights in the shape of Llama-3.1-8B.
 
-It runs from a bare checkout and downloads nothing. docs/gpu.md describes the stages and their files.
+It runs from a bare checkout and downloads nothing. docs/reference/gpu.md describes the stages and files.
 """
 
 import argparse
