@@ -33,10 +33,10 @@ def command(
     session: Annotated[
         str | None, typer.Option(help="Go on with the conversation of this id, and keep it on leaving.")
     ] = None,
-    max_tokens: Annotated[int | None, sampling_flag("max_tokens", "Default: no limit.")] = None,
-    temperature: Annotated[float, sampling_flag("temperature")] = 0.7,
-    top_p: Annotated[float, sampling_flag("top_p")] = 0.9,
-    seed: Annotated[int | None, sampling_flag("seed")] = None,
+    max_tokens: Annotated[int | None, sampling_flag("Most tokens in a reply. Default: no limit.")] = None,
+    temperature: Annotated[float, sampling_flag("0 is greedy.")] = 0.7,
+    top_p: Annotated[float, sampling_flag("Keep the likeliest that add up to this.")] = 0.9,
+    seed: Annotated[int | None, sampling_flag("Makes sampling repeatable.")] = None,
 ) -> None:
     """Chat with a running server."""
     sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}

@@ -9,14 +9,12 @@ import typer
 
 from upwell_client import Client, Unreachable, UpwellError
 from upwell_client.protocol import DEFAULT_URL
-from upwell_engine.request import SamplingParams
 
 Url = Annotated[str, typer.Option(help="Triton, as http://host:8000 or grpc://host:8001.")]
 
 
-def sampling_flag(name: str, more: str = "") -> Any:
-    help = f"{SamplingParams.schema()[name]['description']} {more}".strip()
-    return typer.Option(f"--{name.replace('_', '-')}", help=help, rich_help_panel="Sampling")
+def sampling_flag(help: str, *spellings: str) -> Any:
+    return typer.Option(*spellings, help=help, rich_help_panel="Sampling")
 
 
 @contextmanager
@@ -35,18 +33,18 @@ def command(
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")],
     url: Url = DEFAULT_URL,
     timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
-    max_tokens: Annotated[int, sampling_flag("max_tokens")] = 256,
-    min_tokens: Annotated[int | None, sampling_flag("min_tokens")] = None,
-    temperature: Annotated[float | None, sampling_flag("temperature", "Default: 1.")] = None,
-    top_k: Annotated[int | None, sampling_flag("top_k")] = None,
-    top_p: Annotated[float | None, sampling_flag("top_p")] = None,
-    min_p: Annotated[float | None, sampling_flag("min_p")] = None,
-    repetition_penalty: Annotated[float | None, sampling_flag("repetition_penalty")] = None,
-    presence_penalty: Annotated[float | None, sampling_flag("presence_penalty")] = None,
-    frequency_penalty: Annotated[float | None, sampling_flag("frequency_penalty")] = None,
-    seed: Annotated[int | None, sampling_flag("seed")] = None,
-    stop: Annotated[list[str] | None, sampling_flag("stop", "May be repeated.")] = None,
-    ignore_eos: Annotated[bool, sampling_flag("ignore_eos")] = False,
+    max_tokens: Annotated[int, sampling_flag("Most tokens in a reply.")] = 256,
+    min_tokens: Annotated[int | None, sampling_flag("Do not end before this many.")] = None,
+    temperature: Annotated[float | None, sampling_flag("0 is greedy. Default: 1.")] = None,
+    top_k: Annotated[int | None, sampling_flag("Keep this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, sampling_flag("Keep the likeliest that add up to this.")] = None,
+    min_p: Annotated[float | None, sampling_flag("Drop those below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, sampling_flag("Above 1 discourages repeats.")] = None,
+    presence_penalty: Annotated[float | None, sampling_flag("Charged once for a token used.")] = None,
+    frequency_penalty: Annotated[float | None, sampling_flag("Charged for each use.")] = None,
+    seed: Annotated[int | None, sampling_flag("Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, sampling_flag("End at this text. May be repeated.")] = None,
+    ignore_eos: Annotated[bool, sampling_flag("Go on past the end token.", "--ignore-eos")] = False,
 ) -> None:
     """Stream a completion from a running server."""
     sampling = {name: value for name, value in context.params.items() if name not in ("prompt", "url")}
