@@ -15,12 +15,14 @@ from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import row_error
 from upwell_engine.kernels.gpu.tiles import tiles_for
+from upwell_engine.kernels.quantization import quantize
 from upwell_engine.kernels.reference import ReferenceKernels
 
 FP8 = torch.float8_e4m3fn
 TOLERANCE = {torch.float16: 0.003, torch.bfloat16: 0.02}
 DECODE = [(0, 1), (63, 64), (64, 65), (140, 141)]
 MIXED = [(0, 5), (77, 78), (15, 17), (60, 67)]
+ON_A_CARD = pytest.mark.skipif(not torch.cuda.is_available(), reason="too large for the interpreter")
 
 
 @pytest.fixture
@@ -33,17 +35,28 @@ def pair(gpu, dtype, cache_dtype=None, quantization=None, **options):
     return fast, ReferenceKernels(gpu.device, dtype, cache_dtype, quantization)
 
 
-def assert_near(got, expected):
+def assert_near(got, expected, tolerance=None):
     assert got.shape == expected.shape
-    assert row_error(got, expected) < TOLERANCE[expected.dtype]
+    assert row_error(got, expected) < (tolerance or TOLERANCE[expected.dtype])
 
 
-def check_attention(gpu, dtype, spans, group=4, head_dim=64, cache_dtype=None, page_size=16, **options):
+def check_attention(
+    gpu, dtype, spans, group=4, head_dim=64, cache_dtype=None, page_size=16, sharpness=1, **options
+):
     samples, (fast, plain) = Samples(gpu.device, dtype), pair(gpu, dtype, cache_dtype)
     batch = samples.batch(spans, page_size)
     layer = samples.attention(batch, 2 * group, 2, head_dim, fast.cache_dtype, page_size=page_size, **options)
-    query = samples.normal(len(batch.ids), 2 * group * head_dim)
+    query = sharpness * samples.normal(len(batch.ids), 2 * group * head_dim)
     assert_near(fast.attend(query, layer, batch), plain.attend(query, layer, batch))
+
+
+@pytest.mark.parametrize(("context", "chunk"), [(300, 5), pytest.param(32768, 40, marks=ON_A_CARD)])
+def test_attention_on_long_contexts_beside_a_short_one(gpu, dtype, context, chunk):
+    """Values average zero, so one lost split in 32 shows. Sharp queries give the splits unequal weights."""
+    if gpu.device.type == "cpu":
+        gpu.multiprocessors = 8
+    spans = [(context - 1, context), (context - chunk, context), (199, 200)]
+    check_attention(gpu, dtype, spans, head_dim=128, sharpness=2)
 
 
 @pytest.mark.parametrize("head_dim", [64, 128])
@@ -227,9 +240,23 @@ def check_linear(gpu, dtype, quantization, rows, outputs=70, inputs=328, **epilo
     samples, host = Samples(gpu.device, dtype), Samples(torch.device("cpu"), dtype)
     fast, plain = pair(gpu, dtype, None, quantization, deterministic=quantization is None)
     weight, bias = host.normal(inputs, outputs).T / 16, host.normal(outputs)
-    x = samples.normal(rows, inputs)
+    x, tolerance = samples.normal(rows, inputs), None
+    if quantization == "fp8":
+        # The reference does not round its inputs, so they come rounded. A card sums fp8 in fewer bits.
+        x, tolerance = quantize(x, "fp8", gpu.device).dense().to(dtype), TOLERANCE[torch.bfloat16]
     got = fast.linear(x, fast.pack_linear(weight, bias, **epilogue))
-    assert_near(got, plain.linear(x, plain.pack_linear(weight, bias, **epilogue)))
+    assert_near(got, plain.linear(x, plain.pack_linear(weight, bias, **epilogue)), tolerance)
+
+
+@pytest.mark.parametrize("quantization", ["int4", "fp8"])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"),
+    [(3, 32, 112), *(pytest.param(rows, 4096, 14336, marks=ON_A_CARD) for rows in (1, 64, 512))],
+)
+def test_matmul_in_the_shape_of_a_down_projection(gpu, dtype, quantization, rows, outputs, inputs):
+    if gpu.device.type == "cpu":
+        gpu.capability = 90
+    check_linear(gpu, dtype, quantization, rows, outputs, inputs)
 
 
 @pytest.mark.parametrize("quantization", [None, "int8", "int4"])
