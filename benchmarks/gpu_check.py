@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 from benchmarks.gpu.report import report  # noqa: E402
-from benchmarks.gpu.results import FILES, LOG, REPORT, Results  # noqa: E402
+from benchmarks.gpu.results import FILES, LOG, REPORT, TILES, Results  # noqa: E402
 
 
 class Stage(NamedTuple):
@@ -30,8 +30,8 @@ class Stage(NamedTuple):
 
 CARD = Stage("card", "", 20)
 STAGES = [
-    Stage("tests", "right", 80),
     Stage("model", "right", 85),
+    Stage("tests", "right", 80),
     Stage("plain", "fast", 70),
     Stage("int4", "fast", 45),
     Stage("fp8", "fast", 45),
@@ -112,7 +112,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         parser.error("--budget must be above 0 and at most 86400")
     try:
         options.out.mkdir(parents=True, exist_ok=True)
-        for name in FILES:
+        # Only a new sweep replaces the tiles, which this run may be reading through UPWELL_GPU_TILES.
+        for name in set(FILES) - {TILES}:
             (options.out / name).unlink(missing_ok=True)
         (options.out / LOG).touch()
     except OSError as error:

@@ -51,10 +51,6 @@ def open_card(size: str) -> Card:
     hardware.count_gpus, hardware.open_gpu = lambda: 1, lambda index: stand_in
     # They would take most of each stage's time there, and tests/gpu runs them.
     importlib.import_module("upwell_engine.kernels.gpu.self_check").CASES.clear()
-    if torch.__version__ < (2, 13):  # On a CPU it takes only one scale for a whole matrix.
-        torch._scaled_mm = lambda x, y, rows, columns, out_dtype, **_: (
-            x.float() @ y.float() * rows * columns
-        ).to(out_dtype)
     return Card(stand_in, torch.float16, SIZES[size])
 
 

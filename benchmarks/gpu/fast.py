@@ -95,6 +95,7 @@ def warm_engine(card: Card, source: Source, quantization: str | None = None) -> 
     for token in range(card.sizes.vocabulary):
         source.tokenizer.token_bytes(token)
     gc.freeze()
+    gc.set_threshold(20_000)
     return Upwell(engine)
 
 
@@ -124,6 +125,7 @@ def time_transformers(card: Card, results: Results) -> None:
     Results(results.folder, "card").add("transformers", attention=server.attention)
     timer = Timer(server, card.sizes, results, open_source(card).build().weight_bytes(None))
     gc.freeze()
+    gc.set_threshold(20_000)
     timer.batch_1()
     timer.prefill()
     timer.streams()

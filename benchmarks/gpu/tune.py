@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import json
 import math
 import multiprocessing
@@ -9,6 +10,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from multiprocessing.pool import AsyncResult, Pool
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -17,7 +19,7 @@ from torch import Tensor
 from benchmarks.gpu.card import Card, open_card
 from benchmarks.gpu.results import TILES, Results
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.gpu.tiles import AttentionTile, MatmulTile, Tiles
+from upwell_engine.kernels.gpu.tiles import AttentionTile, MatmulTile, Tiles, tiles_for
 from upwell_engine.kernels.interface import Attention
 from upwell_engine.runtime.host import cpu_quota
 
@@ -28,8 +30,8 @@ RANGES = {"warps": (2, 8), "stages": (2, 9), "programs": (0, 16), "inputs": (32,
 SIDES = (16, 256)
 # A smaller gain may be noise.
 WORTHWHILE = 0.98
-# For a round's compiling, for one timing of a case, and for a round's timing or the last results.
-SECONDS_TO_COMPILE, SECONDS_TO_TIME, SECONDS_TO_FINISH = 30, 0.005, 6
+# For one timing of a case, and for a batch's timing or the last results.
+SECONDS_TO_TIME, SECONDS_TO_FINISH = 0.005, 6
 
 
 class Case(NamedTuple):
@@ -123,11 +125,9 @@ class Climb:
         self.tried.add(self.best)
         self.consider(self.best)
 
-    def next_tiles(self) -> list[Tile]:
+    def untried(self) -> list[Tile]:
         fresh = [tile for tile in neighbours(self.best) if tile not in self.tried]
-        del fresh[self.bench.card.sizes.candidates - len(self.tried) :]
-        self.tried.update(fresh)
-        return fresh
+        return fresh[: self.bench.card.sizes.candidates - len(self.tried)]
 
     def consider(self, tile: Tile) -> None:
         from upwell_engine.kernels.gpu.self_check import TOLERANCE, row_error
@@ -161,6 +161,16 @@ def neighbours(tile: Tile) -> list[Tile]:
     return [each for each in dict.fromkeys(tile._replace(**move) for move in allowed) if each != tile]
 
 
+def next_batch(climbs: list[Climb], size: int) -> list[tuple[Climb, Tile]]:
+    """The climbs take turns, so that each has had its share whenever time runs out."""
+    batch: list[tuple[Climb, Tile]] = []
+    while len(batch) < size and (unfinished := list(filter(Climb.untried, climbs))):
+        climb = min(unfinished, key=lambda each: len(each.tried))
+        climb.tried.add(tile := climb.untried()[0])
+        batch.append((climb, tile))
+    return batch
+
+
 @functools.cache
 def _workers_bench(size: str) -> Bench:
     return Bench(open_card(size))
@@ -173,27 +183,37 @@ def _compile(size: str, slot: Slot, tile: Tile) -> None:
     bench.card.now()
 
 
+def _finish(pool: Pool, jobs: list[AsyncResult[None]], deadline: float) -> None:
+    """Afterwards no worker uses the card, so timings have it to themselves."""
+    for job in jobs:
+        job.wait(max(0, deadline - time.monotonic()))
+    if not all(job.ready() for job in jobs):
+        pool.terminate()
+
+
 def sweep(card: Card, results: Results, size: str, deadline: float) -> None:
-    """A tile takes seconds to compile and milliseconds to time, so other processes compile each round's."""
+    """A tile takes seconds to compile and milliseconds to time, so other processes compile each batch."""
     # A worker holds over 5 GB of the card, and this process over twice that.
     workers = max(1, min(cpu_quota() - 1, card.gpu.memory()[0] // (9 * 10**9)))
-    with multiprocessing.get_context("spawn").Pool(workers, _workers_bench, [size]) as pool:
+    tiles, enough = tiles_for(card.gpu), deadline - 2 * SECONDS_TO_FINISH
+    shipped = {"decode": tiles.decode, "prefill": tiles.prefill} | tiles.matmul
+    with multiprocessing.get_context("spawn").Pool(workers) as pool:
+        # In the first batch the workers build their benches, while this process builds its own.
+        first = itertools.islice(itertools.cycle(shipped.items()), workers)
+        jobs = [pool.apply_async(_compile, (size, *each)) for each in first]
         bench = Bench(card)
         gc.freeze()
-        shipped = {"decode": bench.shipped.decode, "prefill": bench.shipped.prefill} | bench.shipped.matmul
+        _finish(pool, jobs, enough)
         climbs = [Climb(bench, slot, tile) for slot, tile in shipped.items()]
         pytorch = {
             slot: [bench.microseconds(case.pytorch) for case in cases.values()]
             for slot, cases in bench.cases.items()
         }
-        deadline -= SECONDS_TO_FINISH
-        while time.monotonic() < deadline and (tiles := [(c, t) for c in climbs for t in c.next_tiles()]):
-            jobs = [pool.apply_async(_compile, (size, climb.slot, tile)) for climb, tile in tiles]
-            enough = min(deadline - SECONDS_TO_FINISH, time.monotonic() + SECONDS_TO_COMPILE)
-            for job in jobs:
-                job.wait(max(0, enough - time.monotonic()))
-            for (climb, tile), job in zip(tiles, jobs, strict=True):
-                if time.monotonic() < deadline:
+        while time.monotonic() < enough and (batch := next_batch(climbs, workers)):
+            jobs = [pool.apply_async(_compile, (size, climb.slot, tile)) for climb, tile in batch]
+            _finish(pool, jobs, enough)
+            for (climb, tile), job in zip(batch, jobs, strict=True):
+                if time.monotonic() < deadline - SECONDS_TO_FINISH:
                     _try(climb, tile, job, results)
             _save(card, results, climbs)
     for climb in climbs:
@@ -205,10 +225,10 @@ def sweep(card: Card, results: Results, size: str, deadline: float) -> None:
         raise RuntimeError("no other tile was timed; the log says why")
 
 
-def _try(climb: Climb, tile: Tile, compiling: Any, results: Results) -> None:
+def _try(climb: Climb, tile: Tile, compiling: AsyncResult[None], results: Results) -> None:
     try:
         compiling.get(0)
-    except Exception as error:  # It is too large, or too slow to compile.
+    except Exception as error:  # It is too large, or time ran out.
         print(f"{climb.slot} {tile} is left out: {type(error).__name__} {str(error)[-200:]}")
         return
     try:

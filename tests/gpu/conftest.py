@@ -9,7 +9,12 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.gpu.stand_in import InterpretedGpu, mend_loops_in_the_interpreter, speed_up_the_interpreter
+from tests.gpu.stand_in import (
+    InterpretedGpu,
+    mend_loops_in_the_interpreter,
+    mend_the_scaled_matmul,
+    speed_up_the_interpreter,
+)
 from upwell_engine.kernels.gpu import hardware
 
 if not torch.cuda.is_available():
@@ -24,6 +29,7 @@ if not torch.cuda.is_available():
         triton.knobs.runtime.interpret = True
     speed_up_the_interpreter()
     mend_loops_in_the_interpreter()
+    mend_the_scaled_matmul()
 
 
 @pytest.fixture

@@ -80,3 +80,11 @@ def mend_loops_in_the_interpreter():
         tensor.__index__ = lambda self: int(self.handle.data.item())
 
     interpreter._patch_lang_tensor = patch_and_mend
+
+
+def mend_the_scaled_matmul():
+    """Before PyTorch 2.13, on a CPU it takes only one scale for a whole matrix."""
+    if torch.__version__ < (2, 13):
+        torch._scaled_mm = lambda x, y, rows, columns, out_dtype, **_: (
+            x.float() @ y.float() * rows * columns
+        ).to(out_dtype)

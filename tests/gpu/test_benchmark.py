@@ -3,12 +3,13 @@
 import fcntl
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from benchmarks import gpu_check
-from benchmarks.gpu import model, right, workloads
+from benchmarks.gpu import model, right, tune, workloads
 from benchmarks.gpu.card import Card
 from benchmarks.gpu.profiling import idle_share
 from benchmarks.gpu.report import report
@@ -17,6 +18,7 @@ from benchmarks.gpu.servers import Progress
 from benchmarks.gpu.sizes import SIZES
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu import rowwise, self_check
+from upwell_engine.kernels.gpu.tiles import tiles_for
 
 LIMITS = {"stage": "card", "name": "limits", "GB/s": 3000.0, "TFLOP/s": 800.0}
 
@@ -41,6 +43,28 @@ def test_stages_are_picked_by_group_or_name_and_a_second_run_starts_afresh(tmp_p
         {"card": None, "tests": None, "model": None, "int4": "it exited with status 3", "fp8": None},
     )
     assert run_with({}, tmp_path, monkeypatch, "--stage", "fp8") == (0, {"card": None, "fp8": None})
+
+
+def test_a_run_can_read_the_tiles_that_a_sweep_left_in_its_folder(tmp_path, monkeypatch):
+    (tmp_path / "tiles.json").write_text("{}")
+    monkeypatch.setenv("UPWELL_GPU_TILES", str(tmp_path / "tiles.json"))
+    script = "import os; open(os.environ['UPWELL_GPU_TILES'])"
+    assert run_with({"fp8": script}, tmp_path, monkeypatch, "--stage", "fp8")[0] == 0
+
+
+def test_climbs_take_turns_across_batches_until_every_neighbour_is_tried(gpu, monkeypatch):
+    monkeypatch.setattr(tune.Climb, "consider", lambda *_: None)
+    bench, tiles = (
+        SimpleNamespace(card=Card(gpu, torch.float16, SIZES["full"]), outputs=lambda *_: []),
+        tiles_for(gpu),
+    )
+    firsts = [tiles.decode, tiles.prefill, tiles.for_rows(1)]
+    climbs = [tune.Climb(bench, slot, tile) for slot, tile in enumerate(firsts)]
+    batches = list(iter(lambda: tune.next_batch(climbs, 2), []))
+    assert [[climb.slot for climb, _ in batch] for batch in batches[:3]] == [[0, 1], [2, 0], [1, 2]]
+    for climb in climbs:
+        given = [tile for batch in batches for each, tile in batch if each is climb]
+        assert given == tune.neighbours(climb.first)
 
 
 def test_without_a_card_nothing_else_is_tried(tmp_path, monkeypatch, capsys):
