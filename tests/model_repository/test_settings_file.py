@@ -7,7 +7,7 @@ import pytest
 
 from upwell_engine.errors import LoadError
 from upwell_engine.settings import EngineSettings
-from upwell_server.triton.settings_file import check_instances, read_settings
+from upwell_server.triton.settings_file import check_instances, count_instances, read_settings
 
 SHIPPED = Path(__file__).parents[2] / "model_repository"
 
@@ -77,6 +77,12 @@ def test_the_instance_group_picks_the_gpu(llm, group, setting, device):
         ([(1, [2])], {"device": "cuda:2", "tensor_parallel_size": 2}, None),
         ([(1, [0, 1])], {"tensor_parallel_size": 2}, None),
         ([(1, [3]), (1, [2])], {"device": "cuda:2", "tensor_parallel_size": 2}, None),
+        ([(1, [0])], {}, None),
+        ([(1, [0])], {"device": "cuda"}, None),
+        ([(1, [1])], {"device": "cpu"}, None),
+        ([(1, [1])], {}, "GPU 1.*auto means GPU 0.*cuda:1"),
+        ([(1, [1])], {"device": "cuda"}, "GPU 1.*cuda means GPU 0"),
+        ([(1, [0])], {"device": "cuda:1"}, "GPU 0.*means GPU 1"),
         ([(2, [])], {}, "2 instances.*count: 1"),
         ([(2, [0, 1])], {"tensor_parallel_size": 2}, "4 instances"),
         ([(1, [0]), (1, [0])], {}, "2 instances"),
@@ -90,3 +96,11 @@ def test_the_instance_group_picks_the_gpu(llm, group, setting, device):
 def test_instance_groups_are_honoured_or_refused(groups, settings, refusal):
     with pytest.raises(LoadError, match=refusal) if refusal else nullcontext():
         check_instances("llm", [{"count": n, "gpus": gpus} for n, gpus in groups], EngineSettings(**settings))
+
+
+@pytest.mark.parametrize(
+    ("groups", "instances"),
+    [([(1, [])], 1), ([(1, [1])], 1), ([(1, [0, 1])], 2), ([(2, [0, 1]), (3, [])], 7)],
+)
+def test_a_group_has_its_count_on_each_of_its_gpus(groups, instances):
+    assert count_instances([{"count": n, "gpus": gpus} for n, gpus in groups]) == instances

@@ -22,6 +22,7 @@ from upwell_server.engine_process import protocol
 from upwell_server.engine_process.admission import Room
 from upwell_server.triton.models import GeneratingModel
 from upwell_server.triton.responder import FINAL
+from upwell_server.triton.settings_file import count_instances
 from upwell_server.triton.tensors import Inputs, response, strings
 
 MAX_THREADS = 1024
@@ -37,7 +38,7 @@ class ChatModel(GeneratingModel):
     def check_config(self) -> None:
         self._limits = read_chat_settings(self._repository)
         self._store = open_store(self._limits)
-        instances = sum(group["count"] for group in self.config["instance_group"])
+        instances = count_instances(self.config["instance_group"])
         if instances > 1 and isinstance(self._store, MemoryStore):
             raise LoadError(f"{self.name} needs Redis to share conversations between {instances} instances")
 

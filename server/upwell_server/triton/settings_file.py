@@ -27,6 +27,11 @@ def read_settings(repository: Path) -> EngineSettings:
     return settings
 
 
+def count_instances(groups: list[dict[str, Any]]) -> int:
+    """Triton makes `count` of them on each of a group's GPUs."""
+    return sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
+
+
 def check_instances(model: str, groups: list[dict[str, Any]], settings: EngineSettings) -> None:
     """Every instance would feed the one engine, so groups that ask for more than it has are refused."""
     copies: Counter[int | None] = Counter()
@@ -40,6 +45,12 @@ def check_instances(model: str, groups: list[dict[str, Any]], settings: EngineSe
         )
     index = settings.device.removeprefix("cuda:")
     first, size = int(index) if index.isdecimal() else 0, settings.tensor_parallel_size
+    if len(gpus) == 1 and settings.device != "cpu" and gpus != [first]:
+        raise LoadError(
+            f"{model}'s instance group has GPU {gpus[0]}, but a server has one engine, whose device "
+            f"{settings.device} means GPU {first}. Set device to cuda:{gpus[0]} in llm/1/model.json, or make "
+            "the group KIND_CPU"
+        )
     if len(gpus) > 1 and (settings.device == "cpu" or gpus != list(range(first, first + size))):
         raise LoadError(
             f"{model}'s instance group has the GPUs {gpus}, but a server has one engine, with device "

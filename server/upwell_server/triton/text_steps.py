@@ -14,6 +14,7 @@ from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
 from upwell_server.engine_process import protocol
 from upwell_server.triton.metrics import OUTCOMES
 from upwell_server.triton.models import ImmediateModel
+from upwell_server.triton.settings_file import count_instances
 from upwell_server.triton.stream_state import StreamState
 from upwell_server.triton.tensors import Inputs, Outputs, decode_text, padded, strings
 
@@ -70,9 +71,7 @@ class Postprocessing(TextStep):
         self._streams: dict[str, OpenStream] = {}
 
     def check_config(self) -> None:
-        instances = sum(
-            group["count"] * max(1, len(group["gpus"])) for group in self.config["instance_group"]
-        )
+        instances = count_instances(self.config["instance_group"])
         if instances > 1:
             raise LoadError(
                 f"{self.name} must have one instance, not {instances}: more would reorder the text"
