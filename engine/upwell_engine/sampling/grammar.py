@@ -62,7 +62,15 @@ class Grammar:
                 _compute_masks(ready, allowed)
                 ready = {}
             tokens = sequence.tokens
-            if grammar._follow(tokens, start, len(tokens), sequence.drafts[: position - len(tokens)]):
+            # Without drafts, `check` has usually just brought it here.
+            is_level = (
+                tokens is grammar._source
+                and position == len(tokens)
+                and position - start == grammar._agreed == len(grammar._consumed)
+            )
+            if is_level or grammar._follow(
+                tokens, start, len(tokens), sequence.drafts[: position - len(tokens)]
+            ):
                 ready[grammar._matcher] = index
             else:  # A wrong draft, so this row's draw will be thrown away.
                 allowed[index] = 255
