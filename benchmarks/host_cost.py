@@ -3,8 +3,9 @@
     python benchmarks/host_cost.py [step] [triton]
 
 `step` times the engine's loop, with a step in flight and Llama 3's size of vocabulary. Only the kernels are
-left out. `triton` serves the smallest possible model on the CPU, so its figure includes that model, the
-server and the client. Its chat streams have their replies parsed for tool calls.
+left out, and for the fixed mask llguidance too. `triton` serves the smallest possible model on the CPU, so
+its figure includes that model, the server and the client. Its chat streams have their replies parsed for tool
+calls.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -32,6 +34,7 @@ from upwell_engine.kernels.interface import Draws
 from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.request import Request
 from upwell_engine.runtime.runner import Runner
+from upwell_engine.sampling.grammar import Grammar, _compute_masks
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.text.tokenizer import Tokenizer
 
@@ -49,6 +52,7 @@ TOOLS = {"tools": [{"type": "function", "function": {"name": "look_up"}}], "tool
 VOCABULARY, LONG_PROMPT = 128_256, 100_000
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
 GRAMMAR = {"structured_outputs": {"regex": "[a-z]*"}, "ignore_eos": False}
+FIXED_MASK = GRAMMAR | {"structured_outputs": {"regex": ".*"}}
 # What the first streams add to SAMPLING, how many do, and the length of their prompts if it is special.
 CASES = {
     "plain": ({}, 0, None),
@@ -57,6 +61,7 @@ CASES = {
     "logprobs=5 on all": ({"logprobs": 5}, STREAMS, None),
     "a grammar on one": (GRAMMAR, 1, None),
     "a grammar on all": (GRAMMAR, STREAMS, None),
+    "a fixed mask on all": (FIXED_MASK, STREAMS, None),
     "one of 100,000 tokens": ({}, 1, LONG_PROMPT),
 }
 
@@ -79,6 +84,25 @@ class NoKernels(ReferenceKernels):
         return tokens, self.values[:rows, :1], self.tokens[:rows], self.rivals[:rows], self.values[:rows]
 
 
+class AnyToken:
+    """Stands in for llguidance's compiler and matchers. Our own `Grammar` still follows each stream."""
+
+    try_consume_tokens, is_error = len, bool
+
+    def compile(self, *ignored: object) -> Grammar:
+        return Grammar(self, VOCABULARY // 8, frozenset([EOS]))
+
+    def deep_copy(self) -> "AnyToken":
+        return AnyToken()
+
+
+def compute_masks(rows: dict[Any, int], allowed: np.ndarray) -> None:
+    if isinstance(next(iter(rows)), AnyToken):
+        allowed.fill(255)
+    else:
+        _compute_masks(rows, allowed)
+
+
 def prompts() -> list[list[int]]:
     """Of several lengths, so that sequences need new pages at different steps."""
     return [random.choices(LETTERS, k=PROMPT - index % PAGE) for index in range(STREAMS)]
@@ -92,6 +116,8 @@ def busy_engine(extra: dict[str, object], streams: int, length: int | None) -> E
         NoKernels(), lambda batch: logits[: len(batch.logit_rows)], [torch.empty(1, pages, 1)], PAGE
     )
     processor = RequestProcessor(tokenizer, VOCABULARY, frozenset([EOS]), context, "max_model_len")
+    if extra is FIXED_MASK:
+        processor._grammars = AnyToken()
     engine = Engine(
         None, processor, Scheduler(pages, PAGE, STREAMS, 8192), runner, max_queue_size=0, plan_ahead=True
     )
@@ -108,6 +134,7 @@ def busy_engine(extra: dict[str, object], streams: int, length: int | None) -> E
 @mock.patch("upwell_engine.runtime.runner.widen", lambda pages, firsts, width: pages)
 @mock.patch("upwell_engine.sampling.sampler.logprobs_of", lambda logits, rows: logits)
 @mock.patch("upwell_engine.sampling.scores.rank", NoKernels().rank)
+@mock.patch("upwell_engine.sampling.grammar._compute_masks", compute_masks)
 def step_milliseconds() -> dict[str, list[tuple[float, float]]]:
     """Each step's wall time and CPU time. The cases take turns, so that the machine's moods touch all."""
     gc.freeze()  # Both as the engine process does once it has loaded.
