@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,12 +12,19 @@ from torch import Tensor
 from upwell_engine.errors import LoadError
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.interface import Attention, Batch, Forward, HeadShape, Penalties, Shapes
+from upwell_engine.kernels.gpu.tiles import Tiles
+from upwell_engine.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    Forward,
+    HeadShape,
+    Kernels,
+    Penalties,
+    Shapes,
+)
 from upwell_engine.kernels.quantization import Matrix, Quantized, quantize
 from upwell_engine.kernels.reference import Linear
-
-if TYPE_CHECKING:
-    from upwell_engine.kernels.gpu.kernels import GpuKernels
 
 Result = TypeVar("Result")
 # Of a row's length. bfloat16 rounds by up to 0.4%, and a wrong index or mask is off by far more.
@@ -74,26 +81,37 @@ class Fallbacks:
             self._all = False
 
 
+class FastKernels(Kernels, Protocol):
+    """Kernels whose parts can each be left to the reference."""
+
+    dtype: torch.dtype
+    quantization: str | None
+    tiles: Tiles
+    fallbacks: Fallbacks
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
+
+
 def row_error(got: Tensor, expected: Tensor) -> float:
     """The largest distance between two rows, as a share of the expected one's length."""
     got, expected = got.float(), expected.float()
     return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
 
 
-def check_kernels(kernels: "GpuKernels", model: Shapes) -> None:
+def check_kernels(kernels: FastKernels, model: Shapes) -> None:
     for part, cases in CASES.items():
         _check(kernels, part, functools.partial(cases, kernels, model))
 
 
-def check_matrix(kernels: "GpuKernels", matrix: Quantized) -> None:
+def check_matrix(kernels: FastKernels, matrix: Quantized) -> None:
     _check(kernels, "matmul", functools.partial(_products, kernels, matrix))
 
 
-def _check(kernels: "GpuKernels", part: str, cases: Callable[[Samples], Iterator[Tensor]]) -> None:
+def _check(kernels: FastKernels, part: str, cases: Callable[[Samples], Iterator[Tensor]]) -> None:
     kernels.fallbacks.attempt(part, functools.partial(_compare, kernels, cases))
 
 
-def _compare(kernels: "GpuKernels", cases: Callable[[Samples], Iterator[Tensor]]) -> None:
+def _compare(kernels: FastKernels, cases: Callable[[Samples], Iterator[Tensor]]) -> None:
     def results() -> list[Tensor]:
         return list(cases(Samples(kernels.device, kernels.dtype)))
 
@@ -106,7 +124,7 @@ def _compare(kernels: "GpuKernels", cases: Callable[[Samples], Iterator[Tensor]]
             raise ArithmeticError(f"its result is {error:.0%} away from the reference's")
 
 
-def check_replay(kernels: "GpuKernels", graphed: GraphedForward, forward: Forward) -> None:
+def check_replay(kernels: FastKernels, graphed: GraphedForward, forward: Forward) -> None:
     """Runs the whole model on a padded batch, in page 0, which no sequence holds yet."""
     tokens = min(3, graphed.sizes[-1])
     batch = Samples(kernels.device, kernels.dtype).batch([(0, 2), (0, 1)] if tokens == 3 else [(0, 1)])
@@ -123,18 +141,18 @@ def check_replay(kernels: "GpuKernels", graphed: GraphedForward, forward: Forwar
         raise ArithmeticError(f"a replay's logits are {error:.0%} away from the reference's")
 
 
-def _norms(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+def _norms(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     norm = samples.norm(model.hidden_size, model.norms_have_bias)
     for residual in (None, samples.normal(3, model.hidden_size)):
         yield from kernels.add_norm(samples.normal(3, model.hidden_size), residual, norm)
 
 
-def _activations(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+def _activations(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     for width, activation, gated in model.activations:
         yield kernels.activate(samples.normal(3, width), activation, gated)
 
 
-def _matmuls(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+def _matmuls(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     weight = samples.normal(48, model.hidden_size) / 8
     # With any quantisation the output layer is int8. fp8 has a form for each width, checked as it loads.
     methods = sorted({kernels.quantization, "int8"} - {"fp8"}) if kernels.quantization else []
@@ -143,7 +161,7 @@ def _matmuls(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator
         yield from _products(kernels, packed, samples)
 
 
-def _products(kernels: "GpuKernels", matrix: Matrix, samples: Samples) -> Iterator[Tensor]:
+def _products(kernels: FastKernels, matrix: Matrix, samples: Samples) -> Iterator[Tensor]:
     for fewer in [0, *sorted(kernels.tiles.matmul)][:-1]:
         x = samples.normal(fewer + 1, matrix.shape[1])
         if isinstance(matrix, Quantized) and matrix.fp8_inputs:
@@ -152,7 +170,7 @@ def _products(kernels: "GpuKernels", matrix: Matrix, samples: Samples) -> Iterat
         yield kernels.linear(x, Linear(matrix))
 
 
-def _layer(kernels: "GpuKernels", shape: HeadShape, samples: Samples, batch: Batch) -> Attention:
+def _layer(kernels: FastKernels, shape: HeadShape, samples: Samples, batch: Batch) -> Attention:
     heads, kv_heads, head_dim, has_rope, has_norms = shape
     few, dtype = min(2, kv_heads), kernels.cache_dtype
     layer = samples.attention(
@@ -161,7 +179,7 @@ def _layer(kernels: "GpuKernels", shape: HeadShape, samples: Samples, batch: Bat
     return replace(layer, cache_scales=(0.5, 2.0))
 
 
-def _ropes(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+def _ropes(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     for shape in model.attentions:
         batch = samples.batch([(13, 16), (31, 32)])
         layer = _layer(kernels, shape, samples, batch)
@@ -170,7 +188,7 @@ def _ropes(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[T
         yield layer.cache[1:]
 
 
-def _attentions(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+def _attentions(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     for shape in model.attentions:
         # Each batch takes both tiles, and the first is long enough to be split.
         tall = 2 + kernels.tiles.decode.rows * shape.kv_heads // shape.heads
@@ -180,7 +198,7 @@ def _attentions(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Itera
             yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
 
 
-def _draws(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[Tensor]:
+def _draws(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     draws = samples.draws([(0, 0, 1, 0), (1, 0, 1, 0), (4, 5, 1, 0), (4, 9, 0.5, 0), (4, 0, 1, 0.7)])
     tokens = kernels.sample(samples.normal(5, model.vocab_size, dtype=torch.float32), draws)
     yield tokens[:, None] == torch.arange(model.vocab_size, device=tokens.device)
@@ -193,7 +211,7 @@ def _draws(kernels: "GpuKernels", model: Shapes, samples: Samples) -> Iterator[T
     yield logits.clamp(min=-20)
 
 
-Cases = Callable[["GpuKernels", Shapes, Samples], Iterator[Tensor]]
+Cases = Callable[[FastKernels, Shapes, Samples], Iterator[Tensor]]
 CASES: dict[str, Cases] = {
     "norm": _norms,
     "activation": _activations,
