@@ -120,7 +120,7 @@ def test_a_restart_that_hangs_is_killed_and_is_an_error(tiny_llama, tmp_path, mo
         (engine,) = set(psutil.Process().children()) - before
         monkeypatch.setenv("UPWELL_PYTHON", str(hanging))
         engine.kill()
-        wait_for(lambda: any("still loading after 1 s" in each.reason for each in events))
+        wait_for(lambda: any("still loading after 1 s" in str(each) for each in events))
         with pytest.raises(EngineError, match="could not restart"):
             link.ask(Describe(), timeout=0)
         wait_for(lambda: not psutil.pid_exists(int((tmp_path / "pid").read_text())))
