@@ -5,7 +5,8 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from tests.model_repository.wire import events, generate, infer, post, start
+from tests.model_repository.wire import events, generate, infer, post, start, wait_until_idle
+from tests.support.serving import wait_for
 
 PROMPT = "Once upon a time"
 PROMPTS = ["a", "a longer one", "猫🙂"]
@@ -146,6 +147,18 @@ def test_beams_arrive_together_best_first(tiny_server, reference, stream):
         tiny_server, "ensemble", stream=stream, exclude_input_in_output=True, **request
     ).rest()
     assert response["text_output"] == [reference.text(ids[16:]) for ids in beams]
+
+
+def test_a_batch_that_fills_every_slot_gives_one_up_to_another_caller(tiny_server):
+    wait_until_idle(tiny_server)
+    before = tiny_server.metric("llm_preemptions_total")
+    row = {"input_ids": [5], "max_tokens": [2000], "end_id": [-1], "stream": [True]}
+    batch = start(tiny_server, "generation", **{name: [value] * 64 for name, value in row.items()})
+    wait_for(lambda: tiny_server.metric("llm_active_requests") == 64)
+    llm_texts(tiny_server, "a", max_tokens=1)
+    batch.cancel()
+    wait_until_idle(tiny_server)
+    assert tiny_server.metric("llm_preemptions_total") == before + 1
 
 
 def test_a_batch_of_several_sequences_each(tiny_server):

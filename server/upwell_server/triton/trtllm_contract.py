@@ -1,6 +1,7 @@
 """The `generation` step: ids to ids, with the sampling tensors of NVIDIA's TensorRT-LLM ensemble."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -101,6 +102,10 @@ class GenerationCall(Call):
     ) -> None:
         stream = _shared_flag(inputs, "stream")
         echo = not (stream or _shared_flag(inputs, "exclude_input_in_output"))
+        if len(rows) > 1:
+            # As a tenant of its own, a batch shares the slots with other callers and cannot hold them all.
+            own: dict[str, Any] = {"tenant": new_id(), "global_priority": True}
+            rows = [(prompt, params if params.tenant else replace(params, **own)) for prompt, params in rows]
         super().__init__(inputs, [Request(new_id(), *row, echo) for row in rows], stream=stream)
         self._echoed = [prompt if echo else [] for prompt, _ in rows]
         self._eos_ids, self._one_response = eos_ids, one_response
