@@ -1,6 +1,7 @@
 """Errors that a user can act on. `code` is the name of the matching Triton or gRPC status."""
 
 import traceback
+from collections.abc import Collection
 from typing import Any
 
 
@@ -52,6 +53,15 @@ class DeadlineExceeded(EngineError):
 
 class LoadError(EngineError):
     """The model cannot be served: it is missing, damaged, unsupported or too large."""
+
+
+class NotNative(LoadError):
+    """None of Upwell's own model families would run this config rightly."""
+
+    @classmethod
+    def option(cls, option: str, value: Any, supported: Collection[str] = ()) -> "NotNative":
+        remedy = f"; the supported values are {', '.join(supported)}" if supported else ""
+        return cls(f"the model's config sets {option} to {value!r}, which Upwell does not support{remedy}")
 
 
 def from_code(code: str, message: str) -> EngineError:

@@ -28,7 +28,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"model_type": "own", "architectures": ["OwnForCausalLM"]}, "OwnForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification.*`upwell export`"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
@@ -40,7 +40,6 @@ def edit_json(path, **changes):
         ({"hidden_act": "mish"}, "hidden_act.*mish"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
-        ({"auto_map": {"AutoModel": "own.Model"}}, "auto_map"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 128}, r"gate_proj.weight is \[96, 64\], but the config implies \[128, 64\]"),
         ({"num_hidden_layers": 3}, "lacks the tensor layers.2"),

@@ -12,7 +12,8 @@ from tests.support.models import loaded
 from upwell_engine import LLM
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import LoadError
-from upwell_engine.models.families import FAMILIES, LLAMA, LLAMA_ATTENTION
+from upwell_engine.models.families import FAMILIES
+from upwell_engine.models.families.llama import LLAMA, LLAMA_ATTENTION
 from upwell_engine.models.layers import DenseMlp
 from upwell_engine.models.linear import ColumnParallelLinear, Linear, Width
 from upwell_engine.models.part import Part

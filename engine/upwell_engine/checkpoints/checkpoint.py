@@ -1,6 +1,7 @@
 """Reads tensors from single or sharded safetensors files, one at a time."""
 
 import hashlib
+import re
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -14,6 +15,8 @@ from upwell_engine.models.config import read_json_object
 
 # Buffers that older versions of transformers saved, and that follow from the config.
 DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
+# Where a multimodal model keeps its text model.
+WRAPPED = re.compile(r"^(model\.)?(language_model|text_model)\.")
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -33,8 +36,9 @@ class Checkpoint:
             try:
                 with safe_open(path, "pt") as file:
                     for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
-                        self._places[stored.removeprefix(root)] = (path, stored)
-                        self._types[stored.removeprefix(root)] = file.get_slice(stored).get_dtype()
+                        name = WRAPPED.sub("", stored).removeprefix(root)
+                        self._places[name] = (path, stored)
+                        self._types[name] = file.get_slice(stored).get_dtype()
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"{path} is missing, cut short or damaged: {error}") from None
         self._unread = {name for name in self._places if not name.endswith(DERIVED)}
@@ -98,6 +102,10 @@ class Checkpoint:
     @property
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in self._files)
+
+    def ignore(self, prefixes: tuple[str, ...]) -> None:
+        """Lets these tensors go unread."""
+        self._unread = {name for name in self._unread if not name.startswith(prefixes)}
 
     def refuse_unread(self) -> None:
         """A tensor that nothing read belongs to a feature that we would otherwise silently leave out."""

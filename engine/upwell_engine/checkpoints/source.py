@@ -37,7 +37,9 @@ class Source:
         if path.is_file():
             return _open_gguf(path, chat_template)
         model = read_architecture(path)
-        return cls(model, _open_folder(path, model), ChatTokenizer(path, chat_template))
+        checkpoint = _open_folder(path, model)
+        checkpoint.ignore(model.unused)
+        return cls(model, checkpoint, ChatTokenizer(path, chat_template))
 
     def build(self, ranks: int = 1) -> Model:
         """One rank's share, without its weights."""

@@ -1,31 +1,34 @@
 """What a decoder is made from: its family's parts and tensor names, and the numbers of its config."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from torch import Tensor
-
 from upwell_engine.kernels.interface import Activation
+from upwell_engine.models.rope import Rope
 
 
 @dataclass(frozen=True)
 class Family:
     """Names lack `.weight` or `.bias`."""
 
+    fields: Callable[[Any], dict[str, Any]]
+    """Reads transformers' config into the fields of `Architecture` that families spell differently."""
     root: str
     """A prefix that some checkpoints put before every name but the head's."""
     tokens: str
     positions: str | None
     layer: str
+    block: Callable[["Architecture", int], Any]
+    """Makes a `DecoderLayer`, by its index."""
     attention_norm: str
     attention: Callable[["Architecture", int], Any]
     """Makes a layer's part, by its index. It has the `mix`, `output` and `cache_spec` of `SelfAttention`."""
     mlp_norm: str
-    mlp: Callable[["Architecture", int], Callable[[Tensor], Tensor]]
+    mlp: Callable[["Architecture", int], Any]
     final_norm: str
     options: tuple[str, ...] = ()
-    """Those of the config that its parts follow, and that would otherwise be refused."""
+    """Those of the config, or of its rope, that its parts follow, and that would otherwise be refused."""
     norms_have_bias: bool = False
     inputs_first: bool = False
     """The layers' matrices are stored [inputs, outputs]."""
@@ -38,7 +41,7 @@ class Architecture:
     name: str
     family: Family
     config: Any
-    """As transformers reads it, for what only one part needs."""
+    """The text model's, as transformers reads it, for what only one part needs."""
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -54,11 +57,20 @@ class Architecture:
     tied_head: bool
     windows: tuple[int | None, ...]
     attention_scales: tuple[float, ...]
-    """These two have one entry per layer."""
-    rope_frequencies: Tensor | None
-    rope_gain: float
+    ropes: tuple[Rope | None, ...]
+    """These three have one entry per layer."""
     eos_token_ids: frozenset[int]
+    by_layer: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """The fields that some layers have their own values of, such as `head_dim`."""
+    norm_offset: float = 0.0
+    """Added to each norm's stored weight."""
+    unused: tuple[str, ...] = ()
+    """Prefixes of the tensors that serving text has no need of, such as a vision tower's."""
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def at(self, index: int) -> "Architecture":
+        """As one layer sees it."""
+        return replace(self, **self.by_layer.get(index, {}))

@@ -76,10 +76,11 @@ class Decoder(Part):
         self._model, self._ranks, self.context = model, ranks, model.context
         # The largest matrices load first, while there is the most room for their file and packed forms.
         self.embeddings = Embeddings(model, ranks)
-        self.layers = [DecoderLayer(model, index) for index in range(model.layers)]
+        self.layers: list[DecoderLayer] = [model.family.block(model.at(i), i) for i in range(model.layers)]
         self.final_norm = Norm(model, model.family.final_norm)
         self._require_split()
-        self.cache_specs = [layer.attention.cache_spec(ranks) for layer in self.layers]
+        caching = [layer for index, layer in enumerate(self.layers) if layer.cache_index == index]
+        self.cache_specs = [layer.attention.cache_spec(ranks) for layer in caching]
         columns = self.find(ColumnParallelLinear)
         self.kernel_shapes = Shapes(
             model.hidden_size,
@@ -109,11 +110,12 @@ class Decoder(Part):
         return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row)
 
     def scale_cache(self, scales: Sequence[tuple[float, float]]) -> None:
-        for layer, pair in zip(self.layers, scales, strict=True):
-            layer.attention.cache_scales = pair
+        for layer in self.layers:
+            layer.attention.cache_scales = scales[layer.cache_index]
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        x, residual = self.embeddings(batch)
-        for layer, pages in zip(self.layers, cache, strict=True):
-            x, residual = layer(x, residual, batch, pages)
+        embedded, residual = self.embeddings(batch)
+        x = embedded
+        for layer in self.layers:
+            x, residual = layer(x, residual, batch, cache[layer.cache_index], embedded)
         return self.embeddings.logits(self.final_norm(x, residual)[0])

@@ -17,6 +17,7 @@ from upwell_engine.models.protocol import CacheSpec
 class Norm(Part):
     def __init__(self, model: Architecture, name: str, size: int | None = None) -> None:
         self.name, self._size, self._eps = name, size or model.hidden_size, model.norm_eps
+        self._offset = model.norm_offset
         self._kinds = ("weight", "bias") if model.family.norms_have_bias else ("weight",)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -26,7 +27,7 @@ class Norm(Part):
         super().load(loader)
         stored = (loader.read(name, self._size) for name in self.shapes())
         weight, *bias = (each.to(self.kernels.device, torch.float32, copy=True) for each in stored)
-        self.packed = interface.Norm(weight, bias[0] if bias else None, self._eps)
+        self.packed = interface.Norm(weight + self._offset, bias[0] if bias else None, self._eps)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.kernels.add_norm(x, residual, self.packed)
@@ -47,7 +48,7 @@ class SelfAttention(Part):
         self.output = RowParallelLinear(output, queries, model.hidden_size, model.attention_out_bias)
 
     def head_shape(self, ranks: int) -> HeadShape:
-        size, has_rope = self._model.head_dim, self._model.rope_frequencies is not None
+        size, has_rope = self._model.head_dim, self._model.ropes[self._index] is not None
         heads, kv_heads, _ = (width.per_rank(ranks) // size for width in self.qkv.widths)
         return HeadShape(heads, kv_heads, size, has_rope, bool(self.norms))
 
@@ -64,19 +65,18 @@ class SelfAttention(Part):
         self._over = partial(interface.Attention, heads, kv_heads, size, scale, window, rope, query, key)
 
     def _rope(self, loader: WeightLoader) -> Tensor | None:
-        frequencies, gain = key = self._model.rope_frequencies, self._model.rope_gain
-        if frequencies is not None and key not in loader.shared:
-            angles = torch.arange(loader.context, dtype=torch.float32)[:, None] * frequencies
-            table = torch.cat([angles.cos(), angles.sin()], dim=1).mul_(gain)
-            loader.shared[key] = table.to(self.kernels.device)
-        return loader.shared.get(key)
+        rope = self._model.ropes[self._index]
+        if rope and rope not in loader.shared:
+            loader.shared[rope] = rope.table(loader.context).to(self.kernels.device)
+        return loader.shared.get(rope)
 
     def mix(self, x: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         """All that joins a token to others. `output` takes the result, and needs no other row."""
+        return self.attend(self.qkv(x), batch, pages)
+
+    def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         attention = self._over(pages, self.cache_scales)
-        return self.kernels.attend(
-            self.kernels.rope_and_store(self.qkv(x), attention, batch), attention, batch
-        )
+        return self.kernels.attend(self.kernels.rope_and_store(qkv, attention, batch), attention, batch)
 
 
 class DenseMlp(Part):
@@ -93,6 +93,8 @@ class DenseMlp(Part):
 class DecoderLayer(Part):
     def __init__(self, model: Architecture, index: int) -> None:
         family = model.family
+        self.cache_index = index
+        """Of the layer whose cache it uses. Layers that have none of their own come last."""
         self.prefix, self._inputs_first = family.layer.format(index), family.inputs_first
         self._is_last = index == model.layers - 1
         self.attention_norm = Norm(model, family.attention_norm)
@@ -108,15 +110,14 @@ class DecoderLayer(Part):
         super().load(replace(loader, prefix=self.prefix, inputs_first=self._inputs_first))
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, batch: Batch, pages: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The hidden state is x + residual, which the next norm adds up."""
+        self, x: Tensor, residual: Tensor | None, batch: Batch, pages: Tensor, embedded: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden state is x + residual, which the next norm adds up. `embedded` is the first layer's."""
         x, residual = self.attention_norm(x, residual)
-        x = self.attention.mix(x, batch, pages)
-        if self._is_last:
-            # Every K and V is written by now, so only the rows that give logits still matter.
-            x = self.kernels.take_rows(x, batch.logit_rows)
-            residual = self.kernels.take_rows(residual, batch.logit_rows)
-        x = self.attention.output(x)
-        x, residual = self.mlp_norm(x, residual)
+        x = self.attention.output(self.needed_rows(self.attention.mix(x, batch, pages), batch))
+        x, residual = self.mlp_norm(x, self.needed_rows(residual, batch))
         return self.mlp(x), residual
+
+    def needed_rows(self, x: Tensor, batch: Batch) -> Tensor:
+        """Once the last layer has written its K and V, only the rows that give logits still matter."""
+        return self.kernels.take_rows(x, batch.logit_rows) if self._is_last else x

@@ -74,12 +74,14 @@ class ColumnParallelLinear(Linear):
         """One name for several widths is stored joined. With an activation, two widths are gate and up."""
         sizes = [width.per_rank() for width in widths]
         stored = zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True)
-        super().__init__({name: (rows, hidden_size) for name, rows in stored}, widths, hidden_size, bias)
+        # A name may come twice, as where keys serve as values.
+        self._stored = [(name, (rows, hidden_size)) for name, rows in stored]
+        super().__init__(dict(self._stored), widths, hidden_size, bias)
         self.activation, self.gated = activation, activation is not None and len(widths) == 2
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
-        stored = self.matrices.items()
+        stored = self._stored
         weights = self._shards([loader.matrix(name, *shape) for name, shape in stored])
         biases = self._shards([loader.read(f"{name}.bias", rows) for name, (rows, _) in stored if self.bias])
         self.packed = _pack(loader, weights, biases, self.activation, self.gated)

@@ -20,6 +20,9 @@ from upwell_engine.models.layers import DecoderLayer, DenseMlp, SelfAttention
 from upwell_export.compression.progress import progress
 from upwell_export.errors import ExportError
 
+# The methods move factors between a norm and the matrices after it, and know only these families' layers.
+COMPRESSIBLE = ("llama", "mistral", "qwen2", "qwen3", "gpt2")
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -60,14 +63,20 @@ class LayeredModel:
             self.architecture = read_architecture(self.folder)
             self.parts = Decoder(self.architecture)
             self.tokenizer = ChatTokenizer(self.folder, None)
+            self._require_known_layers()
             self._checkpoint = Checkpoint(self.folder, self.architecture.family.root)
             self.dtype = next(iter(self.outside_layers().values())).dtype
             for layer in self.parts.layers:
-                dense_parts(layer)
                 self._views(layer)
             self._checkpoint.refuse_unread()
         except LoadError as error:
             raise ExportError(str(error)) from error
+
+    def _require_known_layers(self) -> None:
+        for layer in self.parts.layers:
+            dense_parts(layer)
+        if (name := self.config["model_type"]) not in COMPRESSIBLE:
+            raise ExportError(f"Upwell compresses models of the types {', '.join(COMPRESSIBLE)}, not {name}.")
 
     def outside_layers(self) -> dict[str, Tensor]:
         """Views of the embeddings, the final norm and any untied head, as a checkpoint names them."""

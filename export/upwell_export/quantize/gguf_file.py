@@ -50,8 +50,8 @@ class GgufWriter:
         self._file.add_quantization_version(gguf.GGML_QUANT_VERSION)
         _refuse_variants(model.architecture)
         self._add_sizes()
-        if model.architecture.rope_frequencies is not None:
-            self._add_rope(model.architecture.rope_frequencies)
+        if rope := model.architecture.ropes[0]:
+            self._add_rope(rope.frequencies)
         add_vocabulary(self._file, model)
 
     def add(self, layer: Layer, rounded: dict[str, Rounded]) -> int:

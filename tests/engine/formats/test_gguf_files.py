@@ -152,7 +152,7 @@ def test_rope_divisors_are_applied(rewrite):
         Source.open(str(path)).model
         for path in (ORIGINAL, rewrite(tensors={"rope_freqs.weight": (divisors, Type.F32)}))
     )
-    assert torch.equal(scaled.rope_frequencies, plain.rope_frequencies / torch.from_numpy(divisors))
+    assert torch.equal(scaled.ropes[1].frequencies, plain.ropes[1].frequencies / torch.from_numpy(divisors))
 
 
 def test_the_file_has_its_own_tokenizer_and_template():

@@ -44,9 +44,10 @@ class GgufCheckpoint(Checkpoint):
         self._dtype_name = next((FLOAT_TYPES[kind] for kind in commonest if kind in FLOAT_TYPES), "bfloat16")
         if quantized := [kind for kind in commonest if kind in BLOCK_TYPES]:
             self.quantization = FILE_TYPES.get(header.get("general.file_type", int, -1), quantized[0])
-        if ROPE_DIVISORS in self._entries and self.model.rope_frequencies is not None:
+        if ROPE_DIVISORS in self._entries and (rope := self.model.ropes[0]):
             divisors = self.read(ROPE_DIVISORS, self.model.head_dim // 2)
-            self.model = replace(self.model, rope_frequencies=self.model.rope_frequencies / divisors)
+            rope = replace(rope, frequencies=rope.frequencies / divisors)
+            self.model = replace(self.model, ropes=(rope,) * self.model.layers)
 
     def __contains__(self, name: str) -> bool:
         return self._stored_name(name) in self._entries

@@ -1,0 +1,60 @@
+"""Rotary position embeddings: their frequencies, and the table that the kernels read."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from upwell_engine.errors import NotNative
+
+# The other kinds change their frequencies as a sequence grows, which would outdate cached keys.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Tensor
+    """One for each pair of a head's elements that turns."""
+    gain: float = 1.0
+
+    def table(self, positions: int) -> Tensor:
+        """As `Attention.rope`."""
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.gain)
+
+
+def rope_settings(config: Any) -> dict[str | None, dict[str, Any]]:
+    """For each type of layer that has its own, or else for None."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    if "rope_type" in settings:
+        return {None: settings}
+    return {kind: each for kind, each in settings.items() if kind in config.layer_types}
+
+
+def read_ropes(config: Any) -> tuple[Rope, ...]:
+    ropes = {kind: _read(config, kind, settings) for kind, settings in rope_settings(config).items()}
+    kinds = [None] * config.num_hidden_layers if None in ropes else config.layer_types
+    return tuple(ropes[kind] for kind in kinds)
+
+
+def _read(config: Any, kind: str | None, settings: dict[str, Any]) -> Rope:
+    if settings["rope_type"] not in ROPE_TYPES:
+        raise NotNative.option("rope_type", settings["rope_type"], ROPE_TYPES)
+    if settings["rope_type"] != "default":
+        return Rope(*ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, layer_type=kind))
+    own = config.per_layer_config[kind] if kind else config
+    head_dim = getattr(own, "head_dim", None) or own.hidden_size // own.num_attention_heads
+    width = int(head_dim * settings.get("partial_rotary_factor", 1))
+    return Rope(1.0 / settings["rope_theta"] ** (torch.arange(0, width, 2).float() / width))
+
+
+def read_context(config: Any) -> int:
+    """Model cards say to turn YaRN on by its factor, and to leave `max_position_embeddings` alone."""
+    stretched = [
+        int(settings["original_max_position_embeddings"] * (settings["factor"] or 1))
+        for settings in rope_settings(config).values()
+        if settings["rope_type"] == "yarn"
+    ]
+    return max([config.max_position_embeddings, *stretched])
