@@ -87,6 +87,7 @@ def launch_other_steps(gpu):
         odd = {
             name: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape)
             for name, t in vars(batch).items()
+            if t is not None
         }
         batch = replace(batch, **odd)
         kernels.attend(kernels.rope_and_store(samples.normal(tokens, 18 * 128), layer, batch), layer, batch)

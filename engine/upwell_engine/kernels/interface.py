@@ -5,7 +5,7 @@ inputs in a fixed order, whatever else is in the batch and however the row's con
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
@@ -34,6 +34,18 @@ class Batch:
     context_lengths: Tensor  # [S] including this step's tokens
     page_table: Tensor  # [S, widest]; entries past a sequence's pages are others', or 0
     logit_rows: Tensor  # [R] ascending; may be empty
+    window_slots: Tensor | None = None
+    window_table: Tensor | None = None
+    """For layers with a window, if they have a pool of their own. Pages behind the window are others'."""
+    state_reads: Tensor | None = None  # [S] the slot of each one's recurrent state so far; -1 for zeros
+    state_writes: Tensor | None = None  # [T] the slot that receives the state after the token; -1 for none
+    """No slot is written twice, nor read by one sequence and written by another."""
+
+    def for_window(self, window: int | None) -> "Batch":
+        """With the slots and the table of a layer that has this window."""
+        if window is None or self.window_slots is None or self.window_table is None:
+            return self
+        return replace(self, slots=self.window_slots, page_table=self.window_table)
 
 
 @dataclass(frozen=True)
@@ -41,6 +53,8 @@ class BatchLimits:
     tokens: int
     sequences: int
     pages_per_sequence: int
+    has_window_table: bool = False
+    has_states: bool = False
 
 
 @dataclass(frozen=True)

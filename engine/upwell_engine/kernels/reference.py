@@ -119,6 +119,7 @@ class ReferenceKernels:
         return (left * right).clamp_(-largest, largest)
 
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        batch = batch.for_window(attention.window)
         heads = qkv.view(len(qkv), -1, attention.head_dim)
         query, key, value = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
         if attention.query_norm and attention.key_norm:
@@ -138,6 +139,7 @@ class ReferenceKernels:
         return query.flatten(1)
 
     def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
+        batch = batch.for_window(attention.window)
         output = query.new_zeros(query.shape)
         offsets, page_size = batch.query_offsets.tolist(), attention.cache.shape[3]
         key_scale, value_scale = attention.cache_scales
@@ -145,10 +147,11 @@ class ReferenceKernels:
             start, end = offsets[index], offsets[index + 1]
             if start == end or length == 0:
                 continue
-            page_ids = batch.page_table[index, : -(-length // page_size)].long()
+            first = max(0, length - (end - start) - (attention.window or length) + 1) // page_size
+            page_ids = batch.page_table[index, first : -(-length // page_size)].long()
             pages = attention.cache.view(torch.uint8)[page_ids].view(attention.cache.dtype).float()
-            key, value = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :length]
-            keys_at = torch.arange(length, device=self.device)
+            key, value = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : length - first * page_size]
+            keys_at = torch.arange(first * page_size, length, device=self.device)
             distance = keys_at[start - end :, None] - keys_at
             visible = (distance >= 0) & (distance < (attention.window or length))
             heads = query[start:end].unflatten(1, (attention.heads, -1)).transpose(0, 1).float()

@@ -20,12 +20,24 @@ class CacheSpec(NamedTuple):
         return 2, self.kv_heads, page_size, self.head_dim
 
 
+class StateSpec(NamedTuple):
+    """What one recurrent layer keeps of each sequence. Its cache is float32 [slots, size]."""
+
+    size: int
+    snapshots: bool = True
+    """Otherwise a sequence writes only the slot that it reads, and only after its last token. That rules out
+    drafts and prefix hits, and forks compute all their tokens again."""
+
+
 class Model(Protocol):
     """One rank's share of a model. It knows its shape and size before it reads any weight."""
 
     context: int
-    cache_specs: list[CacheSpec]
     kernel_shapes: Shapes
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec | StateSpec | None]:
+        """None is a layer with no cache of its own, which gets an empty tensor."""
 
     def weight_bytes(self, quantization: str | None) -> tuple[int, int]:
         """On a GPU: of the layers' matrices, which can be offloaded, and of the rest."""
@@ -36,4 +48,4 @@ class Model(Protocol):
         """Sets each layer's `Attention.cache_scales`."""
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
-        """A `Forward`, given each layer's pages."""
+        """A `Forward`, given a tensor for each of `cache_specs`."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,
@@ -59,6 +59,8 @@ class Batch(Structure):
         page_table=Address,
         sequences=Integer,
         table_width=Integer,
+        state_reads=Address,
+        state_writes=Address,
     )
 
 

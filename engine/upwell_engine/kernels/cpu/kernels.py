@@ -153,11 +153,8 @@ class CpuKernels:
     ) -> Tensor:
         rows, source = self._mode.input(x)
         result, y = self._mode.output(rows, attention.heads * attention.head_dim)
-        self._mode.submit(
-            kernel(
-                rows=rows, batch=self._mode.batch(batch, rows), attention=_attention(attention), x=source, y=y
-            )
-        )
+        native = self._mode.batch(batch, rows, attention.window)
+        self._mode.submit(kernel(rows=rows, batch=native, attention=_attention(attention), x=source, y=y))
         return result
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:

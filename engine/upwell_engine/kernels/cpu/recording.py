@@ -29,6 +29,8 @@ def _point_batch(native: calls.Batch, batch: Batch, tokens: int) -> None:
         "query_offsets": sequences + 1,
         "context_lengths": sequences,
     }
+    if batch.state_reads is not None:
+        sizes |= {"state_reads": sequences, "state_writes": tokens}
     for name, size in sizes.items():
         if getattr(batch, name).numel() != size:
             raise ValueError(f"the batch has {getattr(batch, name).numel()} {name}, not {size}")
@@ -45,9 +47,9 @@ class Immediate:
         _point_rows(rows, tensor)
         return rows
 
-    def batch(self, batch: Batch, rows: calls.Rows) -> calls.Batch:
+    def batch(self, batch: Batch, rows: calls.Rows, window: int | None = None) -> calls.Batch:
         native = calls.Batch()
-        _point_batch(native, batch, rows.count)
+        _point_batch(native, batch.for_window(window), rows.count)
         return native
 
     def input(self, x: Tensor) -> tuple[calls.Rows, Tensor]:
@@ -75,7 +77,7 @@ class Recording:
         self.stand_in_batch = Batch(*(torch.empty(capacity, device="meta") for _ in fields(Batch)))
         self._library = library
         self._indices = {name: calls.Rows() for name in ("ids", "positions", "logit_rows")}
-        self._batch = calls.Batch()
+        self._batches: dict[int | None, calls.Batch] = defaultdict(calls.Batch)
         self._arena = Arena()
         self._live: dict[int, tuple[calls.Rows, Tensor]] = {}
         self._free: dict[int, list[Tensor]] = defaultdict(list)
@@ -87,10 +89,10 @@ class Recording:
                 return rows
         raise ValueError(f"a recorded forward pass can look rows up only by {', '.join(self._indices)}")
 
-    def batch(self, batch: Batch, rows: calls.Rows) -> calls.Batch:
+    def batch(self, batch: Batch, rows: calls.Rows, window: int | None = None) -> calls.Batch:
         if batch is not self.stand_in_batch or rows is self._indices["logit_rows"]:
             raise ValueError("a recorded forward pass must attend over the whole batch that it was given")
-        return self._batch
+        return self._batches[window]
 
     def input(self, x: Tensor) -> tuple[calls.Rows, Tensor]:
         if id(x) not in self._live:
@@ -119,6 +121,7 @@ class Recording:
     def replay(self, batch: Batch) -> Tensor:
         for name, rows in self._indices.items():
             _point_rows(rows, getattr(batch, name))
-        _point_batch(self._batch, batch, batch.ids.numel())
+        for window, native in self._batches.items():
+            _point_batch(native, batch.for_window(window), batch.ids.numel())
         self._library.run(self._call_list)
         return self._result[: self._result_rows.count]

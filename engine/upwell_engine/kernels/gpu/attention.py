@@ -129,15 +129,16 @@ def _attend(
     pages = page_table + sequence.to(tl.int64) * table_stride
     to_values = (kv_heads << page_bits) * HEAD_DIM
     stride, end = splits * KEYS, earlier + last_token
-    begin = tl.maximum(earlier + first_token - window + 1, 0) // stride * stride + split * KEYS
+    oldest = tl.maximum(earlier + first_token - window + 1, 0)
+    begin = oldest // stride * stride + split * KEYS
     # With a step known only at run time, the compiler would neither widen nor prefetch the loads.
     for block in range(tl.cdiv(end - begin, stride)):
         key = begin + block * stride + tl.arange(0, KEYS)
         page = tl.load(pages + (key >> page_bits), key < end, 0).to(tl.int64)
         slot = ((page * 2 * kv_heads + kv_head) << page_bits) + (key & ((1 << page_bits) - 1))
         place = cache + slot[:, None] * HEAD_DIM + column
-        # Slots past the end are stale and may hold NaN, which a weight of zero would not cancel.
-        written = (key < end)[:, None] & (column < HEAD_DIM)
+        # Slots behind the window or past the end may hold NaN, which a weight of zero would not cancel.
+        written = ((key >= oldest) & (key < end))[:, None] & (column < HEAD_DIM)
         keys = widen(tl.load(place, written, 0.0), queries.dtype)
         values = widen(tl.load(place + to_values, written, 0.0), queries.dtype)
 

@@ -13,6 +13,7 @@ from upwell_engine.kernels.interface import Batch, BatchLimits, Forward
 MOST_TOKENS = 512
 # Room for drafts, and for a short prompt among the decodes.
 TOKENS_PER_SEQUENCE = 8
+PADDING = {"ids": 0, "positions": 0, "slots": -1, "context_lengths": 0, "logit_rows": 0}
 
 
 def padded_sizes(limits: BatchLimits) -> list[int]:
@@ -31,27 +32,44 @@ class StaticBatch:
     context_lengths    2    8     0   0
     """
 
-    def __init__(self, largest: int, pages_per_sequence: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        largest: int,
+        pages_per_sequence: int,
+        device: torch.device,
+        has_window_table: bool = False,
+        has_states: bool = False,
+    ) -> None:
+        padding = PADDING | ({"state_reads": -1, "state_writes": -1} if has_states else {})
+        self._names = [*padding, *["window_slots"] * has_window_table]
+        values = [padding.get(name, -1) for name in self._names]
         self._counting = torch.arange(2 * largest + 1, dtype=torch.int32, device=device)
         self._offsets = self._counting[: largest + 1].clone()
-        self._padding = torch.tensor([0, 0, -1, 0, 0], dtype=torch.int32, device=device)[:, None]
+        self._padding = torch.tensor(values, dtype=torch.int32, device=device)[:, None]
         self._vectors = self._padding.repeat(1, largest)
         # Never cleared: no kernel reads past a sequence's context.
         self._page_table = torch.zeros(largest, pages_per_sequence, dtype=torch.int32, device=device)
+        self._window_table = self._page_table.clone() if has_window_table else None
 
     def view(self, size: int) -> Batch:
-        ids, positions, slots, context_lengths, logit_rows = self._vectors[:, :size]
-        offsets, page_table = self._offsets[: size + 1], self._page_table[:size]
-        return Batch(ids, positions, slots, offsets, context_lengths, page_table, logit_rows)
+        return Batch(
+            **dict(zip(self._names, self._vectors[:, :size], strict=True)),
+            query_offsets=self._offsets[: size + 1],
+            page_table=self._page_table[:size],
+            window_table=None if self._window_table is None else self._window_table[:size],
+        )
 
     def fill(self, batch: Batch, size: int) -> None:
         """Every copy is in stream order, so the step before may still be running."""
         tokens, (sequences, width) = len(batch.ids), batch.page_table.shape
         self._vectors.copy_(self._padding)
-        vectors = (batch.ids, batch.positions, batch.slots, batch.context_lengths, batch.logit_rows)
-        for index, vector in enumerate(vectors):
+        windowed = batch.for_window(1)
+        for index, name in enumerate(self._names):
+            vector = windowed.slots if name == "window_slots" else getattr(batch, name)
             self._vectors[index, : len(vector)] = vector
         self._page_table[:sequences, :width] = batch.page_table
+        if self._window_table is not None:
+            self._window_table[:sequences, :width] = windowed.page_table
         self._offsets[:sequences] = batch.query_offsets[:-1]
         padding_offsets = self._counting[tokens : tokens + size - sequences + 1]
         torch.clamp(padding_offsets, max=size, out=self._offsets[sequences : size + 1])
@@ -61,7 +79,9 @@ class GraphedForward:
     def __init__(self, forward: Forward, limits: BatchLimits, gpu: Gpu) -> None:
         # Graphs hold only addresses. `forward` keeps the weights and the pages alive.
         self._forward, self.sizes = forward, padded_sizes(limits)
-        static = self._static = StaticBatch(self.sizes[-1], limits.pages_per_sequence, gpu.device)
+        static = self._static = StaticBatch(
+            self.sizes[-1], limits.pages_per_sequence, gpu.device, limits.has_window_table, limits.has_states
+        )
         # One buffer takes every graph's logits, which would otherwise add up to gigabytes.
         logits = self._logits = forward(static.view(self.sizes[-1]))
 

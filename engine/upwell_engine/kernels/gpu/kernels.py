@@ -115,14 +115,14 @@ class GpuKernels(ReferenceKernels):
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         if "rope" in self.fallbacks:
             return super().rope_and_store(qkv, attention, batch)
-        return rowwise.rope_and_store(qkv, attention, batch)
+        return rowwise.rope_and_store(qkv, attention, batch.for_window(attention.window))
 
     def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
         if "attention" in self.fallbacks:
             return super().attend(query, attention, batch)
         chosen = paged.launches(len(query), attention, self.gpu, self.tiles, self.deterministic)
         plans = {} if self._plans is None else self._plans
-        return paged.attend(query, attention, batch, self.gpu, chosen, plans)
+        return paged.attend(query, attention, batch.for_window(attention.window), self.gpu, chosen, plans)
 
     @contextmanager
     def one_step(self) -> Iterator[None]:

@@ -131,6 +131,8 @@ def check_replay(kernels: FastKernels, graphed: GraphedForward, forward: Forward
     # The second sequence reads the slot that the first writes.
     batch.slots.copy_(batch.positions)[2:] = -1
     batch.page_table.zero_()
+    no_slots = torch.full_like(batch.ids, -1)
+    batch = replace(batch, state_reads=no_slots[: len(batch.context_lengths)], state_writes=no_slots)
     replayed = graphed(batch).clone()
     launched = forward(batch)
     with kernels.fallbacks.everything():

@@ -4,7 +4,7 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 2;
+constexpr i64 kInterfaceVersion = 3;
 
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
@@ -22,6 +22,7 @@ struct Rows {
 struct Batch {
   const int32_t *positions, *slots, *query_offsets, *context_lengths, *page_table;
   i64 sequences, table_width;
+  const int32_t *state_reads, *state_writes;  // null unless the model has a recurrent state
 };
 
 struct Weights {
