@@ -1,11 +1,12 @@
 """Tokens to text, stop strings and chat prompts."""
 
+import json
 import random
 
 import pytest
 import transformers
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from tests.support.checkpoints import CHAT_TEMPLATE, DISTILGPT2, SMOLLM, SPECIAL_TOKENS, write_tiny_checkpoint
 from tests.support.engines import BYTES, Driver
@@ -121,6 +122,61 @@ def test_a_message_cannot_spell_a_special_token(smollm):
     plain, tricky = (tokenizer.encode_chat([{"role": "user", "content": each}]) for each in ("hi", content))
     assert [token for token in tricky if token < 3] == [token for token in plain if token < 3]
     assert content in tokenizer.decode(tricky)
+
+
+def pieces_of_llama(legacy):
+    """BPE over SentencePiece's pieces. A merge makes `<s>`, and `</s>` swallows the spaces after it."""
+    merges = [("▁", "p"), (":", "<"), (">", "1"), (">", "9"), ("<", "s"), ("<s", ">"), ("▁", "▁")]
+    pieces = ["<unk>", "<s>", "</s>", *"▁price:<>/bs129", *("".join(pair) for pair in merges)]
+    vocabulary = {piece: index for index, piece in enumerate(dict.fromkeys(pieces))}
+    backend = Backend(models.BPE(vocabulary, merges, unk_token="<unk>"))
+    if legacy:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.add_special_tokens(["<unk>", "<s>", AddedToken("</s>", rstrip=True, normalized=False)])
+    template = "<s>{{ messages[0].content }}</s>  p"
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template)
+
+
+@pytest.mark.parametrize("legacy", [True, False])
+def test_a_spelled_special_token_is_split_like_any_other_text(legacy, tmp_path):
+    tokenizer = ChatTokenizer(tmp_path, None, pieces_of_llama(legacy))
+    piece = {index: each for each, index in tokenizer.vocabulary().items()}
+
+    def pieces(content):
+        return " ".join(piece[each] for each in tokenizer.encode_chat([{"role": "user", "content": content}]))
+
+    assert ":< b >1 2 < / b >9 </s>" in pieces("price:<b>12</b>9")
+    assert pieces("price:<s>12</s>9") == pieces("price:<b>12</b>9").replace("b", "s")
+    assert pieces("<s>").count("<s>") == 1
+
+
+def test_a_unigram_vocabulary_does_not_make_a_special_token_from_text(sentencepiece):
+    plain, tricky = (
+        sentencepiece.tokenizer.encode_chat([{"role": "user", "content": f"one{each} two"}])
+        for each in ("<|and|>", "<|end|>")
+    )
+    assert len(tricky) == len(plain)
+    assert tricky.count(2) == plain.count(2) == 1
+
+
+@pytest.mark.parametrize("named", ["GPT2Tokenizer", "Qwen2Tokenizer", "LlamaTokenizerFast"])
+def test_the_rules_in_tokenizer_json_hold_whatever_class_is_named(named, tmp_path):
+    pieces = ["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ĊĊ", "12"]
+    backend = Backend(models.BPE({p: index for index, p in enumerate(pieces)}, [("Ċ", "Ċ"), ("1", "2")]))
+    split = pre_tokenizers.Split(Regex(r"\n+|\w+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(pieces[:1])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages[0].content }}"}))
+    tokenizer, text = ChatTokenizer(tmp_path), "a\n\nb 12 e\u0301"
+    assert tokenizer.encode(text) == backend.encode(text).ids
+    assert {pieces.index("ĊĊ"), pieces.index("12")} < set(tokenizer.encode(text))
+    assert tokenizer.encode_chat([{"role": "user", "content": text}]) == tokenizer.encode(text)
+    assert tokenizer.eos_token_ids == (set() if named.startswith("Llama") else {0})
 
 
 def test_a_model_without_a_template_names_the_remedy(gpt2_tokenizer, tmp_path):

@@ -2,20 +2,18 @@
 
 import functools
 import os
-import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from upwell_engine.chat.messages import Chat, Message, Tool, parse_json, to_json
 from upwell_engine.chat.tools import with_calls_as_text, with_instructions
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.options import text
+from upwell_engine.text.pretrained import load_tokenizer
 from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
 
 _QUESTION = {"role": "user", "content": "?"}
@@ -29,7 +27,7 @@ class ChatTokenizer(Tokenizer):
     def __init__(self, folder: Path, chat_template: str | None = None, loaded: Any = None) -> None:
         """`loaded` is a tokenizer of transformers, to use in place of the folder's."""
         try:
-            self._full = AutoTokenizer.from_pretrained(folder) if loaded is None else loaded
+            self._full = load_tokenizer(folder) if loaded is None else loaded
             backend = self._full.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise many kinds.
             raise LoadError(
@@ -43,8 +41,6 @@ class ChatTokenizer(Tokenizer):
             self._full.chat_template = _read_template(chat_template)
         self.chat_template = self._full.chat_template
         self.eos_token_ids: set[int] = {self._full.eos_token_id} - {None}
-        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def render(self, chat: Chat, context: int) -> list[int] | None:
         """None if it is too large to be worth tokenising.
@@ -66,7 +62,8 @@ class ChatTokenizer(Tokenizer):
 
         Only the template can write special tokens. One that is spelled out in a message stays text, so
         a user cannot end their own turn and speak as the system. transformers' `sanitize_control_tokens`
-        does not do for this: it passes over keys, such as the names of a tool's parameters.
+        does not do for this: it passes over keys, such as the names of a tool's parameters, and encodes
+        the text in pieces.
         """
         if not self.chat_template:
             raise InvalidArgument("this model has no chat template; start the server with --chat-template")
@@ -80,13 +77,9 @@ class ChatTokenizer(Tokenizer):
             )
         except Exception as error:  # A template can fail in any way, and some do so on purpose.
             raise InvalidArgument(f"the chat template rejects these messages: {error}") from None
-        ids = []
-        for index, part in enumerate(text("messages", prompt).split(marker)):
-            if index % 2:
-                ids += self._literal.encode(bytes.fromhex(part).decode(), add_special_tokens=False).ids
-            else:
-                ids += self.encode(part, add_special_tokens=False)
-        return ids
+        parts = text("messages", prompt).split(marker)
+        parts[1::2] = (bytes.fromhex(part).decode() for part in parts[1::2])
+        return self.encode_parts(parts)
 
     def _with_calls(self, message: Message) -> Message:
         calls = [call | {"function": _with_arguments(call["function"])} for call in message["tool_calls"]]
@@ -111,18 +104,12 @@ class ChatTokenizer(Tokenizer):
 
     def _mark_special(self, value: Any, marker: str) -> Any:
         if isinstance(value, str):
-            return self._special.sub(lambda match: marker + match[0].encode().hex() + marker, value)
+            return self.special_spelling.sub(lambda found: marker + found[0].encode().hex() + marker, value)
         if isinstance(value, dict):
             return {self._mark_special(k, marker): self._mark_special(v, marker) for k, v in value.items()}
         if isinstance(value, list):
             return [self._mark_special(item, marker) for item in value]
         return value
-
-    @functools.cached_property
-    def _literal(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self.to_json())
-        backend.encode_special_tokens = True
-        return backend
 
 
 def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:

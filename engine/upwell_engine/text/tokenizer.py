@@ -1,7 +1,10 @@
 """Text to ids, and ids to bytes. Needs only the `tokenizers` library, so Triton models can use it."""
 
+import functools
+import json
 import re
-from collections.abc import Iterable
+import secrets
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import tokenizers
@@ -28,6 +31,8 @@ class Tokenizer:
         self.special_tokens: dict[int, str] = {
             i: token.content for i, token in added.items() if token.special
         }
+        longest_first = sorted(self.special_tokens.values(), key=len, reverse=True)
+        self.special_spelling = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self.known_bytes: dict[int, bytes] = {}
         """What `token_bytes` has worked out so far."""
         # Decoders treat a text's first token specially, so each token is decoded after this one.
@@ -47,6 +52,39 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, the batch call releases the GIL.
         return list(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """One text, in which only every other part, from the first, can spell a special token.
+
+        It is encoded whole, because a cut would split words, and give SentencePiece a leading space.
+        """
+        if len(parts) == 1:
+            return self.encode(parts[0], add_special_tokens=False)
+        backend, aliases = self._with_aliases
+        text = "".join(
+            part if index % 2 else self.special_spelling.sub(lambda found: aliases[found[0]], part)
+            for index, part in enumerate(parts)
+        )
+        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+
+    @functools.cached_property
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
+        """A copy whose special tokens have secret spellings, so that their own are plain text to it."""
+        secret, spec = secrets.token_hex(8), json.loads(self.to_json())
+        aliases = {spelling: f"<{secret}{token}>" for token, spelling in self.special_tokens.items()}
+        for token in spec["added_tokens"]:
+            if token["special"]:
+                token |= {"content": aliases[token["content"]], "normalized": False, "single_word": False}
+        model = spec["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {aliases.get(piece, piece): token for piece, token in model["vocab"].items()}
+        else:
+            model["vocab"] = [(aliases.get(piece, piece), score) for piece, score in model["vocab"]]
+        if "merges" in model:
+            model["merges"] = [m for m in model["merges"] if aliases.keys().isdisjoint([*m, "".join(m)])]
+        if model.get("unk_token") in aliases:
+            model["unk_token"] = aliases[model["unk_token"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(spec)), aliases
 
     def is_far_too_long(self, text: str, context: int) -> bool:
         """Counts piece by piece, because tokenising a whole text takes a hundred times its size in memory."""

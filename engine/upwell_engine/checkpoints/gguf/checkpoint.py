@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -18,14 +19,17 @@ from upwell_engine.errors import LoadError
 from upwell_engine.kernels.quantization import Matrix, dense, row_slices, stack
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import build_architecture
+from upwell_engine.request import NEUTRAL_SAMPLING
 
 ROPE_DIVISORS = "rope_freqs.weight"
+SAMPLING_KEYS = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
+"""Where GGUF's name is not ours."""
 FILE_TYPES = {kind.value: kind.name.removeprefix("MOSTLY_") for kind in gguf.LlamaFileType}
 
 
 class GgufCheckpoint(Checkpoint):
     def __init__(self, header: Header) -> None:
-        self.path, self._entries = header.path, header.tensors
+        self.path, self._entries, self._metadata = header.path, header.tensors, header.metadata
         self.model: Architecture = build_architecture(read_config(header), self.path, end_tokens(header))
         self._files = sorted({self.path, *(entry.path for entry in self._entries.values())})
         self._unread, self._conversions = set(self._entries), {}
@@ -60,6 +64,12 @@ class GgufCheckpoint(Checkpoint):
 
     def matrix(self, name: str, outputs: int, inputs: int, inputs_first: bool = False) -> Matrix:
         return self._load(name, (outputs, inputs))
+
+    def generation_config(self) -> dict[str, Any]:
+        keys = {name: f"general.sampling.{SAMPLING_KEYS.get(name, name)}" for name in NEUTRAL_SAMPLING}
+        given = {name: self._metadata.get(key) for name, key in keys.items()}
+        # Written in float32, 0.95 would read as 0.949999988.
+        return {name: round(each, 6) if isinstance(each, float) else each for name, each in given.items()}
 
     def _stored_name(self, name: str) -> str:
         for spelling in (self.model.family.root + name, name):
