@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from upwell_engine.checkpoints.files import fetch_checkpoint
+from upwell_engine.checkpoints.sampling_defaults import sampling_defaults
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.engine import Engine, Outputs
 from upwell_engine.errors import LoadError
@@ -43,13 +45,16 @@ class LeadingEngine(Engine):
 def load_engine(settings: EngineSettings, source: Source | None = None) -> Engine:
     """`source` is `settings.model`, if the caller has opened it already."""
     gpu = find_gpu(settings)
-    source = source or Source.open(settings.model, settings.chat_template)
+    source = source or Source.open(
+        str(fetch_checkpoint(settings.model, settings.revision)), settings.chat_template
+    )
     model, tokenizer = source.model, source.tokenizer
     wanted_context = settings.max_model_len or model.context
     if wanted_context > model.context:
         raise LoadError(
             f"max_model_len is {wanted_context}, but {settings.model} has a context of {model.context}"
         )
+    defaults, unusable_defaults = sampling_defaults(settings.generation_config, source.checkpoint)
     guard = load_guard(settings, tokenizer)
     draft = _open_draft(settings, source)
     make_engine: Callable[..., Engine] = Engine
@@ -61,7 +66,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
             make_engine = functools.partial(LeadingEngine, followers)
 
     placement, (main, *drafting) = loaded.placement, loaded.models
-    limited_by, warnings = "max_model_len", list(placement.warnings)
+    limited_by, warnings = "max_model_len", [*placement.warnings, *unusable_defaults]
     for part, reason in placement.fallbacks.items():
         warnings.append(f"the GPU's {part} failed the self-check and fell back to plain PyTorch: {reason}")
     for each in filter(None, (source, draft)):
@@ -89,6 +94,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     answers_depend_on = (
         source.checkpoint.fingerprint(),
         tokenizer.chat_template,
+        defaults,
         guard and guard.fingerprint,
         (gpu is None, kernels.cache_dtype, placement.weight_dtype, settings.quantization, main.context),
         (settings.tensor_parallel_size, gpu and settings.deterministic, sorted(placement.fallbacks)),
@@ -107,10 +113,13 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         eos_token_ids=sorted(eos_token_ids),
         warnings=warnings,
         fallbacks=list(placement.fallbacks),
+        sampling_defaults=defaults,
     )
     return make_engine(
         info,
-        RequestProcessor(tokenizer, model.vocab_size, eos_token_ids, main.context, limited_by, guard),
+        RequestProcessor(
+            tokenizer, model.vocab_size, eos_token_ids, main.context, limited_by, guard, defaults
+        ),
         main.scheduler,
         main.runner,
         max_queue_size=settings.max_queue_size,
@@ -122,7 +131,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
 def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tuple[ModelLoader, Followers]:
     # An impossible split is refused before any process starts.
     source.build(settings.tensor_parallel_size)
-    followers = Followers(replace(settings, model=str(source.checkpoint.path)))
+    followers = Followers(replace(settings, model=str(source.checkpoint.path), revision=None))
     with followers.needed(LoadError):
         loaded = ModelLoader(settings, [source], gpu, followers.join(device_of(gpu)))
     loaded.models[0].runner.tell_other_ranks = followers.send

@@ -30,6 +30,8 @@ MAX_PHRASE_LENGTH = 256
 MAX_BIASED_TOKENS = 1024
 MAX_GRAMMAR_CHOICES = 1024
 GRAMMAR_KINDS = ("json", "json_object", "regex", "choice")
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""The parameters that a checkpoint may have defaults for, at the values that hold where it has none."""
 _bias = number(-100, 100)
 
 
@@ -84,16 +86,18 @@ def _early_stopping(name: str, value: Any) -> bool | str:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Options):
-    """How to generate. Names and defaults are vLLM's."""
+    """How to generate. Names and defaults are vLLM's. In NEUTRAL_SAMPLING, None is the checkpoint's."""
 
     max_tokens: int | None = option(16, integer(0), "Most tokens for each choice.", nullable=True)
     min_tokens: int = option(0, integer(0), "No end token or stop string counts before this many.")
     n: int = option(1, integer(1, MAX_CHOICES), "Choices to return.")
-    temperature: float = option(1.0, number(0, 1000), "0 is greedy.")
-    top_k: int = option(0, integer(-1), "Keep this many tokens. 0 and -1 keep all.")
-    top_p: float = option(1.0, number(0, 1, above=True), "Keep the likeliest tokens up to this total.")
-    min_p: float = option(0.0, number(0, 1), "Drop tokens under this share of the likeliest one.")
-    repetition_penalty: float = option(1.0, number(0.01, 100), "Scales down tokens seen so far.")
+    temperature: float | None = option(None, number(0, 1000), "0 is greedy.")
+    top_k: int | None = option(None, integer(-1), "Keep this many tokens. 0 and -1 keep all.")
+    top_p: float | None = option(
+        None, number(0, 1, above=True), "Keep the likeliest tokens up to this total."
+    )
+    min_p: float | None = option(None, number(0, 1), "Drop tokens under this share of the likeliest one.")
+    repetition_penalty: float | None = option(None, number(0.01, 100), "Scales down tokens seen so far.")
     presence_penalty: float = option(0.0, number(-2, 2), "Subtracted from tokens in the output.")
     frequency_penalty: float = option(0.0, number(-2, 2), "Subtracted for each use in the output.")
     seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
@@ -125,6 +129,10 @@ class SamplingParams(Options):
             raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if 1 < self.num_beams < self.n:
             raise refusal("n", f"at most num_beams ({self.num_beams})", self.n)
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **unset) if unset else self
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

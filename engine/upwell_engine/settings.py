@@ -9,9 +9,13 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(Options):
-    model: str = option(DEFAULT_MODEL, text, "A Hugging Face name or a checkpoint folder.")
+    model: str = option(DEFAULT_MODEL, text, "A Hugging Face name, a checkpoint folder or a GGUF file.")
+    revision: str | None = option(None, text, "The model's branch, tag or commit on the hub. Default: main.")
     served_model_name: str | None = option(None, text, "The name that clients see. Default: the model's.")
     chat_template: str | None = option(None, text, "A Jinja chat template, or a file that holds one.")
+    generation_config: str = option(
+        "auto", text, "Sampling defaults: auto (the checkpoint's), none, or a generation_config.json."
+    )
     device: str = option("auto", text, "auto, cpu, cuda or cuda:N.")
     dtype: str = option(
         "auto",

@@ -5,8 +5,8 @@ import random
 
 import pytest
 import transformers
-from tokenizers import Tokenizer as Backend
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Tokenizer as Backend
 
 from tests.support.checkpoints import CHAT_TEMPLATE, DISTILGPT2, SMOLLM, SPECIAL_TOKENS, write_tiny_checkpoint
 from tests.support.engines import BYTES, Driver

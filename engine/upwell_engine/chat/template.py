@@ -24,10 +24,16 @@ _SAMPLE_TOOL = {
 
 
 class ChatTokenizer(Tokenizer):
-    def __init__(self, folder: Path, chat_template: str | None = None, loaded: Any = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        chat_template: str | None = None,
+        loaded: Any = None,
+        trust_remote_code: bool = False,
+    ) -> None:
         """`loaded` is a tokenizer of transformers, to use in place of the folder's."""
         try:
-            self._full = load_tokenizer(folder) if loaded is None else loaded
+            self._full = load_tokenizer(folder, trust_remote_code) if loaded is None else loaded
             backend = self._full.backend_tokenizer
         except Exception as error:  # transformers and tokenizers raise many kinds.
             raise LoadError(

@@ -9,19 +9,21 @@ from upwell_engine.models.config import read_json_object
 from upwell_engine.request import NEUTRAL_SAMPLING, SamplingParams
 
 
-def sampling_defaults(generation_config: str, checkpoint: Checkpoint, warnings: list[str]) -> dict[str, Any]:
+def sampling_defaults(generation_config: str, checkpoint: Checkpoint) -> tuple[dict[str, Any], list[str]]:
     """`generation_config` is the setting. A value that no request could give is left out, with a warning."""
     if generation_config in ("none", "vllm"):
-        return {}
+        return {}, []
     if generation_config == "auto":
-        written = checkpoint.generation_config()
+        file = checkpoint.path / "generation_config.json"
+        written = read_json_object(file) if file.is_file() else getattr(checkpoint, "sampling", {})
     else:
         path = Path(generation_config).expanduser()
         written = read_json_object(path / "generation_config.json" if path.is_dir() else path)
     defaults: dict[str, Any] = {}
+    warnings = []
     for name in NEUTRAL_SAMPLING:
         try:
             defaults |= SamplingParams.from_dict({name: written.get(name)}).to_dict()
         except InvalidArgument as error:
             warnings.append(f"a sampling default of the checkpoint is not applied: {error}")
-    return defaults
+    return defaults, warnings

@@ -2,8 +2,9 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from upwell_engine.chat.messages import Chat, to_json
 from upwell_engine.errors import InvalidArgument
@@ -85,9 +86,11 @@ class RequestProcessor:
         context: int,
         limited_by: str,
         guard: Guard | None = None,
+        sampling_defaults: Mapping[str, Any] | None = None,
     ) -> None:
         """`limited_by` tells the user what sets `context`."""
         self.tokenizer, self._guard = tokenizer, guard
+        self._sampling_defaults = sampling_defaults or {}
         self._vocab_size, self._context, self._limited_by = vocab_size, context, limited_by
         self._eos_token_ids = frozenset(token for token in eos_token_ids if 0 <= token < vocab_size)
         self._most_characters = context * max(map(len, tokenizer.vocabulary()))
@@ -96,6 +99,7 @@ class RequestProcessor:
 
     def prepare(self, request: Request) -> Job:
         arrival, params = time.monotonic(), request.decoding_params()
+        params = params.with_defaults(self._sampling_defaults)
         prompt = self.prompt_ids(request.prompt, params)
         room = self._context - len(prompt)
         self._check_ids("stop_token_ids", list(params.stop_token_ids))

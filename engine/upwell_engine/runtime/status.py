@@ -1,6 +1,6 @@
 """What an engine says of itself."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -39,3 +39,5 @@ class EngineInfo:
     """What the operator should hear at start-up, such as that the slow reference path is in use."""
     fallbacks: list[str]
     """Fast parts that failed the start-up self-check and were replaced by the reference."""
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    """The checkpoint's, which apply where a request gives none."""

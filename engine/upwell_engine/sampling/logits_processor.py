@@ -36,7 +36,7 @@ class LogitsProcessor:
 
     def __post_init__(self) -> None:
         params = self.params
-        strengths = params.repetition_penalty, params.presence_penalty, params.frequency_penalty
+        strengths = params.repetition_penalty or 1, params.presence_penalty, params.frequency_penalty
         self.strengths = b"" if strengths == (1, 0, 0) else array("f", strengths).tobytes()
         self.is_biased = bool(params.logit_bias or params.min_tokens or self.bad_phrases)
 
@@ -113,7 +113,7 @@ class BatchProcessor:
 
     def _start_counting(self, slot: int, sequence: Sequence, processor: LogitsProcessor) -> tuple[int, int]:
         counts = self._counts[slot].zero_()
-        if processor.params.repetition_penalty != 1:
+        if processor.params.repetition_penalty not in (None, 1):
             prompt = integers(sequence.tokens[: processor.prompt_length]).astype(np.int64)
             counts.index_fill_(0, to_device(prompt, counts.device), 1)
         return slot, processor.prompt_length

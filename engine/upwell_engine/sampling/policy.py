@@ -37,8 +37,9 @@ def draw_record(params: SamplingParams, choice: int) -> bytes:
     seed = secrets.randbits(64) if params.seed is None else params.seed % 2**64
     # Hashed first, so that choice 1 of seed 0 is not choice 0 of seed 1.
     stream = _mix64(np.array([seed], np.uint64)) + np.uint64(choice)
-    temperature = params.temperature if params.temperature >= LOWEST_TEMPERATURE else 0
-    fields = (_mix64(stream)[0], temperature, max(params.top_k, 0), params.top_p, params.min_p)
+    temperature = 1 if params.temperature is None else params.temperature
+    temperature = temperature if temperature >= LOWEST_TEMPERATURE else 0
+    fields = (_mix64(stream)[0], temperature, max(params.top_k or 0, 0), params.top_p or 1, params.min_p or 0)
     return np.array([fields], DRAW).tobytes()
 
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from upwell_engine.checkpoints.files import COMPANIONS
+from upwell_engine.checkpoints.hub import COMPANIONS
 from upwell_export.errors import ExportError
 
 SHARD_BYTES = 2_000_000_000
@@ -66,6 +66,7 @@ def copy_companions(source: Path, folder: Path) -> None:
     """The tokenizer, the chat template and the generation config."""
     for name in COMPANIONS:
         if (source / name).is_file():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source / name, folder / name)
 
 

@@ -109,6 +109,7 @@ def sample_from_model(
         known = {each for each in tokenizer.vocabulary().values() if each < source.model.vocab_size}
         firsts = random.Random(seed).choices(sorted(known - set(tokenizer.special_tokens)), k=samples)
         settings = EngineSettings(
+            generation_config="none",
             model=name,
             quantization=None if exact or source.checkpoint.quantization else "int8",
             max_model_len=length,

@@ -35,7 +35,7 @@ def command(
     timeout: Annotated[float | None, typer.Option(help="Give up after this many seconds.")] = None,
     max_tokens: Annotated[int, sampling_flag("Most tokens in a reply.")] = 256,
     min_tokens: Annotated[int | None, sampling_flag("Do not end before this many.")] = None,
-    temperature: Annotated[float | None, sampling_flag("0 is greedy. Default: 1.")] = None,
+    temperature: Annotated[float | None, sampling_flag("0 is greedy. Default: the model's.")] = None,
     top_k: Annotated[int | None, sampling_flag("Keep this many of the likeliest tokens.")] = None,
     top_p: Annotated[float | None, sampling_flag("Keep the likeliest that add up to this.")] = None,
     min_p: Annotated[float | None, sampling_flag("Drop those below this share of the likeliest.")] = None,

@@ -40,7 +40,9 @@ def command(
     gateway: dict[str, Any],
     model: Annotated[
         str | None,
-        typer.Argument(help=f"A Hugging Face name, a folder or a GGUF file. Default: {DEFAULT_MODEL}."),
+        typer.Argument(
+            help=f"A Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file. Default: {DEFAULT_MODEL}."
+        ),
     ] = None,
     host: Annotated[
         str, typer.Option(help="The address of the gateway and the metrics.", rich_help_panel="Network")

@@ -9,7 +9,7 @@ import numpy as np
 
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_engine.options import integer, json_object, refusal
-from upwell_engine.request import MAX_CHOICES, Completion, Request, SamplingParams, new_id
+from upwell_engine.request import MAX_CHOICES, NEUTRAL_SAMPLING, Completion, Request, SamplingParams, new_id
 from upwell_engine.runtime.status import EngineInfo
 from upwell_server.triton.calls import Call
 from upwell_server.triton.models import GeneratingModel
@@ -86,7 +86,8 @@ def _read_params(inputs: Inputs, row: int, info: EngineInfo) -> SamplingParams:
     values |= overrides
     if given("return_log_probs"):
         values["logprobs"] = 0
-    return SamplingParams.from_dict(values)
+    # TensorRT-LLM's clients expect its defaults, not the checkpoint's.
+    return SamplingParams.from_dict(values).with_defaults(NEUTRAL_SAMPLING)
 
 
 class GenerationCall(Call):

@@ -70,9 +70,11 @@ def test_a_model_in_several_files(rewrite, tmp_path):
     first = rewrite(split_max_tensors=4)
     assert error_against_maker(NAME, first, device="cpu") < 0.04
     second = tmp_path / "model-00002-of-00003.gguf"
+    assert (
+        Source.open(str(second)).checkpoint.fingerprint() == Source.open(str(first)).checkpoint.fingerprint()
+    )
     with pytest.raises(LoadError, match="one of 3 parts"):
-        LLM(second)
-    second.unlink()
+        LLM(second.rename(tmp_path / "renamed.gguf"))
     with pytest.raises(LoadError, match=second.name):
         LLM(first)
 
@@ -152,7 +154,15 @@ def test_rope_divisors_are_applied(rewrite):
         Source.open(str(path)).model
         for path in (ORIGINAL, rewrite(tensors={"rope_freqs.weight": (divisors, Type.F32)}))
     )
-    assert torch.equal(scaled.ropes[1].frequencies, plain.ropes[1].frequencies / torch.from_numpy(divisors))
+    assert torch.equal(scaled.ropes[0].frequencies, plain.ropes[0].frequencies / torch.from_numpy(divisors))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_files_sampling_defaults_apply(rewrite):
+    keys = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "penalty_repeat": 1.1}
+    llm = LLM(rewrite({f"general.sampling.{key}": value for key, value in keys.items()}))
+    expected = {"temperature": 0.6, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.1}
+    assert llm._engine.info.sampling_defaults == expected
 
 
 def test_the_file_has_its_own_tokenizer_and_template():

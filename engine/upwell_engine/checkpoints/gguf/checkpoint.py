@@ -65,7 +65,8 @@ class GgufCheckpoint(Checkpoint):
     def matrix(self, name: str, outputs: int, inputs: int, inputs_first: bool = False) -> Matrix:
         return self._load(name, (outputs, inputs))
 
-    def generation_config(self) -> dict[str, Any]:
+    @property
+    def sampling(self) -> dict[str, Any]:
         keys = {name: f"general.sampling.{SAMPLING_KEYS.get(name, name)}" for name in NEUTRAL_SAMPLING}
         given = {name: self._metadata.get(key) for name, key in keys.items()}
         # Written in float32, 0.95 would read as 0.949999988.

@@ -5,7 +5,6 @@ The `gguf` library's reader makes two arrays for each string, which takes second
 
 import math
 import mmap
-import re
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
+from upwell_engine.checkpoints.gguf.names import parts
 from upwell_engine.errors import LoadError
 
 VERSIONS = (2, 3)
@@ -20,7 +20,6 @@ VERSIONS = (2, 3)
 NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 STRING, ARRAY = 8, 9
 TYPE_NAMES = {kind.value: kind.name for kind in GGMLQuantizationType}
-FIRST_PART = re.compile(r"-00001(?=-of-[0-9]{5}\.gguf$)")
 REQUIRED: Any = object()
 
 
@@ -52,15 +51,18 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    """Of a whole model. If it was split into several files, `path` is the first."""
+    """Of a whole model. If it was split into several files, `path` is any of them."""
     header = _read_file(path)
-    if (count := header.get("split.count", int, 1)) > 1:
-        if header.get("split.no", int, 0) or not FIRST_PART.search(path.name):
-            raise LoadError(f"{path} is one of {count} parts; give the one named *-00001-of-{count:05}.gguf")
-        for number in range(2, count + 1):
-            part = path.with_name(FIRST_PART.sub(f"-{number:05}", path.name))
-            header.tensors.update(_read_file(part).tensors)
-    return header
+    if (count := header.get("split.count", int, 1)) == 1:
+        return header
+    if len(files := parts(path.name)) != count:
+        raise LoadError(
+            f"{path} is one of {count} parts, which must be named *-00001-of-{count:05}.gguf and so on"
+        )
+    first, *others = (header if file == path.name else _read_file(path.with_name(file)) for file in files)
+    for other in others:
+        first.tensors.update(other.tensors)
+    return first
 
 
 def _read_file(path: Path) -> Header:
