@@ -19,7 +19,7 @@ from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.self_check import CASES, _products
-from upwell_engine.kernels.interface import HeadShape, Shapes
+from upwell_engine.kernels.interface import DeltaShape, HeadShape, Shapes
 from upwell_engine.kernels.quantization import quantize
 from upwell_engine.kernels.reference import ACTIVATIONS
 
@@ -34,6 +34,7 @@ def shape(family, head_dim, hidden_size, activation, vocab_size):
 
 LLAMA = shape("llama", 128, 4096, "silu", 128256)
 MODELS = [LLAMA, shape("gpt2", 64, 768, "gelu_tanh", 50257), shape("qwen3", 128, 4096, "silu", 128256)]
+DELTA = DeltaShape(16, 32, 128, 128, 4)
 
 
 def compile_instead_of_launching(capability):
@@ -60,6 +61,7 @@ def launch_everything(gpu):
     for dtype in [torch.float16] if gpu.is_before_ampere else [torch.float16, torch.bfloat16]:
         for model, cache_dtype in itertools.product(MODELS, [None, torch.float8_e4m3fn]):
             launch(GpuKernels(gpu, dtype, cache_dtype), model, "norm", "rope", "attention", "activation")
+        launch(GpuKernels(gpu, dtype), LLAMA._replace(delta_rules={DELTA}), "delta_rule")
         for activation in ACTIVATIONS:
             launch(GpuKernels(gpu, dtype), shape("llama", 128, 4096, activation, 0), "activation")
         launch(GpuKernels(gpu, dtype), shape("llama", 256, 4096, "silu", 0), "attention")
@@ -82,7 +84,10 @@ def launch_other_steps(gpu):
     kernels, samples = GpuKernels(gpu, torch.float16, None, "int8"), Samples(CPU, torch.float16)
     packed = kernels.pack_linear(samples.normal(48, 4096))
     for spans in [(0, 1)], [(255, 256)] * 16, [(0, 7), (20, 21)], [(0, 80)]:
-        batch = samples.batch(spans)
+        states = samples.state_batch([(0, [-1] * (end - start)) for start, end in spans])
+        batch = replace(
+            samples.batch(spans), state_reads=states.state_reads, state_writes=states.state_writes
+        )
         layer, tokens = samples.attention(batch, 16, 1, 128, torch.float16), len(batch.ids)
         odd = {
             name: torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape)
@@ -91,6 +96,7 @@ def launch_other_steps(gpu):
         }
         batch = replace(batch, **odd)
         kernels.attend(kernels.rope_and_store(samples.normal(tokens, 18 * 128), layer, batch), layer, batch)
+        kernels.delta_rule(*samples.delta_inputs(DELTA, tokens), samples.delta_rule(DELTA, 1), batch)
         x = samples.normal(tokens, 4096)
         kernels.linear(kernels.add_norm(x, x, samples.norm(4096))[0], packed)
         kernels.activate(x, "silu", True)

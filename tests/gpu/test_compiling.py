@@ -9,6 +9,7 @@ pytestmark = pytest.mark.slow
 SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_sample", "_penalize", "_mask"}
 KERNELS |= {"_plan", "_attend", "_merge", "_matmul"}
+KERNELS |= {"_convolve", "_recur", "_gated_norm"}
 FROM_CAPABILITY = {"_sum_splits": 80, "_round_to_fp8": 89}
 
 

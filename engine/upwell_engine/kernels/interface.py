@@ -98,6 +98,43 @@ class HeadShape(NamedTuple):
     has_norms: bool
 
 
+class DeltaShape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    """A run of them shares a head of Q and K."""
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Of the convolution."""
+
+    @property
+    def channels(self) -> int:
+        """Of Q, K and V."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def matrices_size(self) -> int:
+        return self.value_heads * self.key_dim * self.value_dim
+
+    @property
+    def state_size(self) -> int:
+        return self.matrices_size + (self.taps - 1) * self.channels
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """One Gated DeltaNet layer, and its states. All its tensors are float32."""
+
+    shape: DeltaShape
+    convolution: Tensor  # [taps, channels], the oldest input's first
+    decay_rates: Tensor  # [value_heads]
+    step_biases: Tensor  # [value_heads]; a token decays a matrix by exp(-rate * softplus(step + bias))
+    norm: Norm
+    """Of each head's output."""
+    states: Tensor
+    """[slots, state_size]: each head's matrix, then the last inputs. Kernels may reorder a slot's inside."""
+
+
 class Shapes(NamedTuple):
     """What one rank of a model asks of the kernels, so that they can check themselves on it."""
 
@@ -107,6 +144,7 @@ class Shapes(NamedTuple):
     activations: set[tuple[int, Activation, bool]]
     """Each one's width of input, its kind, and whether it is gated."""
     attentions: set[HeadShape]
+    delta_rules: frozenset[DeltaShape] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -189,6 +227,16 @@ class Kernels(Protocol):
 
         A sequence may read pages that another one of the same batch has just written.
         """
+
+    def delta_rule(self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
+        """Convolves Q, K and V, runs the gated delta rule on them, and norms the result and gates it by Z.
+
+        `gates` is [T, 2 * value_heads], the logits of how strongly each head writes, then its steps. Reads
+        and writes the states that `batch` names, and returns [T, value_heads * value_dim].
+        """
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates)."""
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """x[rows]."""

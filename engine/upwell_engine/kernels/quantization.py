@@ -147,6 +147,11 @@ class Quantized:
         group, block = math.gcd(self.group, length), math.gcd(self.block, length)
         return self._with(arrays, shape=(self.shape[0], length), group=group, block=block)
 
+    def take(self, rows: Tensor) -> "Quantized":
+        """Those rows, still quantised."""
+        arrays = {name: array[rows] for name, array in self.arrays.items()}
+        return self._with(arrays, shape=(len(rows), self.shape[1]))
+
     def can_split_inputs(self, length: int) -> bool:
         return length == self.shape[1] or (self.order is None and length % GROUP_MULTIPLE == 0)
 

@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from upwell_engine.kernels.delta_rule import delta_rule
 from upwell_engine.kernels.interface import (
     Activation,
     Attention,
     Batch,
     BatchLimits,
+    DeltaRule,
     Draws,
     Forward,
     Norm,
@@ -165,6 +167,12 @@ class ReferenceKernels:
             )
             output[start:end] = mixed[0].transpose(0, 1).flatten(1) * value_scale
         return output
+
+    def delta_rule(self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
+        return delta_rule(qkvz, gates, rule, batch)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x.index_select(0, rows)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 3
+INTERFACE_VERSION = 4
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,
@@ -192,6 +192,34 @@ class Join(Arguments):
         right=Address,
         y=Address,
     )
+
+
+class DeltaRule(Arguments):
+    kind = 12
+    _fields_ = _fields(
+        rows=Address,
+        batch=Address,
+        key_heads=Integer,
+        value_heads=Integer,
+        key_dim=Integer,
+        value_dim=Integer,
+        taps=Integer,
+        convolution=Address,
+        decay_rates=Address,
+        step_biases=Address,
+        norm=Norm,
+        states=Address,
+        slots=Integer,
+        slot_stride=Integer,
+        x=Address,
+        gates=Address,
+        y=Address,
+    )
+
+
+class SigmoidGate(Arguments):
+    kind = 13
+    _fields_ = _fields(rows=Address, width=Integer, x=Address, gates=Address, y=Address)
 
 
 class Call(ctypes.Structure):

@@ -10,7 +10,16 @@ from upwell_engine.kernels.cpu.buffers import Arena
 from upwell_engine.kernels.cpu.library import load_library
 from upwell_engine.kernels.cpu.logits import mask, penalize
 from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
-from upwell_engine.kernels.interface import Activation, Attention, Batch, BatchLimits, Draws, Forward, Norm
+from upwell_engine.kernels.interface import (
+    Activation,
+    Attention,
+    Batch,
+    BatchLimits,
+    DeltaRule,
+    Draws,
+    Forward,
+    Norm,
+)
 from upwell_engine.kernels.memory import zeros_on_demand
 from upwell_engine.kernels.quantization import Matrix, Quantized
 
@@ -157,6 +166,26 @@ class CpuKernels:
         self._mode.submit(kernel(rows=rows, batch=native, attention=_attention(attention), x=source, y=y))
         return result
 
+    def delta_rule(self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
+        call, width = _delta_rule(rule), rule.shape.value_heads * rule.shape.value_dim
+        _require_shape("qkvz", qkvz, len(qkvz), rule.shape.channels + width)
+        _require_shape("the gates", gates, len(qkvz), 2 * rule.shape.value_heads)
+        rows, source = self._mode.input(qkvz)
+        result, y = self._mode.output(rows, width)
+        call.update(rows=rows, batch=self._mode.batch(batch, rows), x=source, y=y)
+        call.update(gates=self._mode.input(gates)[1])
+        self._mode.submit(call)
+        return result
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        _require_shape("the gates", gates, *x.shape)
+        (rows, source), width = self._mode.input(x), x.shape[1]
+        result, y = self._mode.output(rows, width)
+        self._mode.submit(
+            calls.SigmoidGate(rows=rows, width=width, x=source, gates=self._mode.input(gates)[1], y=y)
+        )
+        return result
+
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         source_rows, source = self._mode.input(x)
         taken = self._mode.indices(rows)
@@ -227,6 +256,23 @@ def _norm(norm: Norm | None, width: int) -> calls.Norm:
         return calls.Norm()
     bias = None if norm.bias is None else _shaped("a norm's bias", norm.bias, width)
     return calls.Norm(weight=_shaped("a norm's weight", norm.weight, width), bias=bias, eps=norm.eps)
+
+
+def _delta_rule(rule: DeltaRule) -> calls.DeltaRule:
+    shape, states = rule.shape, rule.states
+    _require_shape("the states", states, len(states), shape.state_size)
+    if states.dtype != torch.float32 or states.stride(1) != 1 or shape.value_heads % shape.key_heads:
+        raise ValueError("states must be rows of float32, and the value heads a multiple of the key heads")
+    return calls.DeltaRule(
+        **shape._asdict(),
+        convolution=_shaped("a convolution", rule.convolution, shape.taps, shape.channels),
+        decay_rates=_shaped("the decay rates", rule.decay_rates, shape.value_heads),
+        step_biases=_shaped("the step biases", rule.step_biases, shape.value_heads),
+        norm=_norm(rule.norm, shape.value_dim),
+        states=states,
+        slots=len(states),
+        slot_stride=states.stride(0),
+    )
 
 
 def _attention(attention: Attention) -> calls.Attention:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from upwell_engine.kernels.gpu import attention as paged
-from upwell_engine.kernels.gpu import rowwise, sampling
+from upwell_engine.kernels.gpu import recurrent, rowwise, sampling
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.matmul import matmul
@@ -21,6 +21,7 @@ from upwell_engine.kernels.interface import (
     Attention,
     Batch,
     BatchLimits,
+    DeltaRule,
     Draws,
     Forward,
     Norm,
@@ -124,6 +125,11 @@ class GpuKernels(ReferenceKernels):
         plans = {} if self._plans is None else self._plans
         return paged.attend(query, attention, batch.for_window(attention.window), self.gpu, chosen, plans)
 
+    def delta_rule(self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
+        if "delta_rule" in self.fallbacks:
+            return super().delta_rule(qkvz, gates, rule, batch)
+        return recurrent.delta_rule(qkvz, gates, rule, batch)
+
     @contextmanager
     def one_step(self) -> Iterator[None]:
         """Within it every `attend` is on the same batch, so they share their plans."""
@@ -150,6 +156,8 @@ class GpuKernels(ReferenceKernels):
             return forward
         if "rope" in fallbacks or "attention" in fallbacks:
             fallbacks.add("cuda_graphs", "the reference's rope and attention wait for the GPU")
+        if "delta_rule" in fallbacks:
+            fallbacks.add("cuda_graphs", "the reference's delta rule waits for the GPU")
         graphed = fallbacks.attempt("cuda_graphs", lambda: GraphedForward(forward, limits, self.gpu))
         if graphed:
             fallbacks.attempt("cuda_graphs", lambda: check_replay(self, graphed, forward))

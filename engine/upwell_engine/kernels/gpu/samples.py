@@ -2,11 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from upwell_engine.kernels.interface import Attention, Batch, Draws, Norm
+from upwell_engine.kernels.interface import Attention, Batch, DeltaRule, DeltaShape, Draws, Norm
 
 
 class Samples:
@@ -76,6 +77,25 @@ class Samples:
             key_norm=self.norm(head_dim) if has_norms else None,
             cache=cache.to(cache_dtype).to(self._device),
         )
+
+    def state_batch(self, sequences: Sequence[tuple[int, Sequence[int]]]) -> Batch:
+        """Each is the slot that it reads, and the slot that each of its tokens writes."""
+        return replace(
+            self.batch([(0, len(writes)) for _, writes in sequences]),
+            state_reads=self.integers([read for read, _ in sequences]),
+            state_writes=self.integers([slot for _, writes in sequences for slot in writes]),
+        )
+
+    def delta_rule(self, shape: DeltaShape, slots: int) -> DeltaRule:
+        """A layer with NaN in every slot, whose heads forget slowly enough for a wrong state to show."""
+        convolution = self.normal(shape.taps, shape.channels, dtype=torch.float32)
+        rates, biases = (self.normal(shape.value_heads, dtype=torch.float32) for _ in range(2))
+        states = torch.full((slots, shape.state_size), torch.nan, device=self._device)
+        return DeltaRule(shape, convolution, rates.exp(), biases - 3, self.norm(shape.value_dim), states)
+
+    def delta_inputs(self, shape: DeltaShape, tokens: int) -> tuple[Tensor, Tensor]:
+        qkvz = self.normal(tokens, shape.channels + shape.value_heads * shape.value_dim)
+        return qkvz, self.normal(tokens, 2 * shape.value_heads, dtype=torch.float32)
 
     def draws(self, rows: Sequence[tuple[float, int, float, float]]) -> Draws:
         """Each row is a temperature, top-k, top-p and min-p."""

@@ -200,6 +200,16 @@ def _attentions(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterat
             yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
 
 
+def _delta_rules(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
+    for shape in model.delta_rules:
+        rule = samples.delta_rule(shape, 3)
+        # A prefill with a snapshot, beside padding. Then both of its states go on, one in place.
+        for step in [(-1, [-1] * 4 + [1] + [-1] * 4 + [0]), (-1, [-1])], [(0, [0]), (1, [-1, 2])]:
+            batch = samples.state_batch(step)
+            yield kernels.delta_rule(*samples.delta_inputs(shape, len(batch.ids)), rule, batch)
+        yield rule.states
+
+
 def _draws(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterator[Tensor]:
     draws = samples.draws([(0, 0, 1, 0), (1, 0, 1, 0), (4, 5, 1, 0), (4, 9, 0.5, 0), (4, 0, 1, 0.7)])
     tokens = kernels.sample(samples.normal(5, model.vocab_size, dtype=torch.float32), draws)
@@ -220,5 +230,6 @@ CASES: dict[str, Cases] = {
     "matmul": _matmuls,
     "rope": _ropes,
     "attention": _attentions,
+    "delta_rule": _delta_rules,
     "sampling": _draws,
 }

@@ -4,13 +4,13 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 3;
+constexpr i64 kInterfaceVersion = 4;
 
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 enum class Kind : i64 {
   kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample,
-  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin,
+  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin, kDeltaRule, kSigmoidGate,
 };
 
 // Calls point at their rows and their batch, so a recorded step is run again by changing only those.
@@ -134,6 +134,25 @@ struct Join {
   const Rows* rows;
   i64 left_width, right_width, multiply;
   const float *left, *right;
+  float* y;
+};
+
+struct DeltaRule {
+  const Rows* rows;
+  const Batch* batch;
+  i64 key_heads, value_heads, key_dim, value_dim, taps;
+  const float *convolution, *decay_rates, *step_biases;
+  Norm norm;
+  float* states;
+  i64 slots, slot_stride;
+  const float *x, *gates;
+  float* y;
+};
+
+struct SigmoidGate {
+  const Rows* rows;
+  i64 width;
+  const float *x, *gates;
   float* y;
 };
 

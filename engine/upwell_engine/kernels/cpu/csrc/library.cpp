@@ -3,6 +3,7 @@
 #include "grouped_matmul.h"
 #include "matmul.h"
 #include "packing.h"
+#include "recurrent.h"
 #include "sampling.h"
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -61,6 +62,8 @@ EXPORT const char* upwell_run(const Call* calls, i64 count, i64 threads) try {
       case Kind::kEmbedGrouped: plan(*(const EmbedGrouped*)arguments, schedule); break;
       case Kind::kLinearGrouped: plan(*(const LinearGrouped*)arguments, schedule); break;
       case Kind::kJoin: plan(*(const Join*)arguments, schedule); break;
+      case Kind::kDeltaRule: Recurrence::plan(*(const DeltaRule*)arguments, schedule); break;
+      case Kind::kSigmoidGate: plan(*(const SigmoidGate*)arguments, schedule); break;
     }
   }
   schedule.run();
