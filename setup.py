@@ -1,5 +1,6 @@
 """What pyproject.toml cannot say: how to build the CPU kernels, and where the model repository goes."""
 
+import copy
 import os
 import platform
 import shutil
@@ -18,12 +19,23 @@ COMPILERS = ["c++", "g++", "clang++"]
 # Left to itself, a compiler may fuse a product in one tile shape only, which breaks batch invariance.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]
+AVX512 = ["-DUPWELL_AVX512", *AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # GCC 12 warns about its own AVX-512 header.
 AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
-INSTRUCTION_SETS: dict[str, list[str]] = {"portable": []}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    INSTRUCTION_SETS |= {"avx2": ["-DUPWELL_AVX2", *AVX2], "avx512": ["-DUPWELL_AVX512", *AVX512]}
+VNNI = [*AVX512, "-DUPWELL_VNNI", "-mavx512vnni"]
+BUILDS = {
+    "x86_64": {
+        "avx2": ["-DUPWELL_AVX2", *AVX2],
+        "avx512bw": AVX512,
+        "avx512": VNNI,
+        "amx": [*VNNI, "-DUPWELL_AMX"],
+    },
+    "aarch64": {
+        "neon": ["-DUPWELL_NEON", "-march=armv8.2-a+dotprod"],
+        "i8mm": ["-DUPWELL_NEON", "-DUPWELL_I8MM", "-march=armv8.2-a+dotprod+i8mm"],
+    },
+}
+INSTRUCTION_SETS = {"portable": [], **BUILDS.get(platform.machine(), {})}
 # Two ways to torch's pool of threads, each as flags to compile and to link: GCC's pragmas, or direct calls.
 THREADING = [(["-fopenmp"], ["-fopenmp"]), (["-DUPWELL_LIBGOMP"], ["-lgomp"])]
 THREADING_PROBE = """
@@ -57,8 +69,7 @@ class BuildKernels(build_ext):
         super().run()
 
     def build_extensions(self) -> None:
-        # The builds share one object file's name, so they must take turns.
-        self.parallel = None
+        self.parallel = True
         if threading := next((flags for flags in THREADING if self._builds_with(*flags)), None):
             for extension in self.extensions:
                 extension.extra_compile_args += threading[0]
@@ -66,6 +77,12 @@ class BuildKernels(build_ext):
         else:
             self.warn("GNU OpenMP (libgomp) was not found: the CPU kernels will use one core, if they build")
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # The builds share one object file's name, so each needs a folder of its own.
+        own = copy.copy(self)
+        own.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(own, extension)
 
     def _builds_with(self, compile_flags: list[str], link_flags: list[str]) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -86,17 +103,18 @@ class BuildKernels(build_ext):
         return outfile, True
 
 
-setup(
-    cmdclass={"build_ext": BuildKernels, "build_py": BuildWithModelRepository},
-    ext_modules=[
-        Extension(
-            f"upwell_engine.kernels.cpu._{name}",
-            [str(SOURCES / "library.cpp")],
-            depends=sorted(map(str, SOURCES.glob("*.h"))),
-            extra_compile_args=[*FLAGS, *flags],
-            language="c++",
-            optional=True,
-        )
-        for name, flags in INSTRUCTION_SETS.items()
-    ],
-)
+if __name__ == "__main__":
+    setup(
+        cmdclass={"build_ext": BuildKernels, "build_py": BuildWithModelRepository},
+        ext_modules=[
+            Extension(
+                f"upwell_engine.kernels.cpu._{name}",
+                [str(SOURCES / "library.cpp")],
+                depends=sorted(map(str, SOURCES.glob("*.h"))),
+                extra_compile_args=[*FLAGS, *flags],
+                language="c++",
+                optional=True,
+            )
+            for name, flags in INSTRUCTION_SETS.items()
+        ],
+    )

@@ -96,7 +96,7 @@ def test_bad_settings_are_named(monkeypatch):
     with pytest.raises(ValueError, match="int2"):
         CpuKernels(quantization="int2")
     monkeypatch.setenv(LIMIT_VARIABLE, "sse")
-    with pytest.raises(ValueError, match=f"{LIMIT_VARIABLE} must be one of portable, avx2, avx512"):
+    with pytest.raises(ValueError, match=f"{LIMIT_VARIABLE} must be one of portable, "):
         CpuKernels()
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,
@@ -14,6 +14,7 @@ TYPES: dict[torch.dtype | str, int] = {
     torch.bfloat16: 2,
     "int8": 3,
     "int4": 4,
+    "rounding bfloat16": 5,
 }
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "relu": 4}
 
@@ -227,5 +228,6 @@ class Call(ctypes.Structure):
 
 
 def call_list(calls: list[Arguments]) -> ctypes.Array[Call]:
-    """Does not keep the calls alive."""
-    return (Call * len(calls))(*(Call(call.kind, ctypes.addressof(call)) for call in calls))
+    array = (Call * len(calls))(*(Call(call.kind, ctypes.addressof(call)) for call in calls))
+    vars(array)["referents"] = calls
+    return array

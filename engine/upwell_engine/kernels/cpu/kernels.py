@@ -1,5 +1,7 @@
 """The `Kernels` interface on the native library. Activations are float32."""
 
+import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +9,10 @@ from torch import Tensor
 
 from upwell_engine.kernels.cpu import calls
 from upwell_engine.kernels.cpu.buffers import Arena
-from upwell_engine.kernels.cpu.library import load_library
+from upwell_engine.kernels.cpu.library import Library, load_library
 from upwell_engine.kernels.cpu.logits import mask, penalize
 from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
+from upwell_engine.kernels.cpu.self_check import first_difference
 from upwell_engine.kernels.interface import (
     Activation,
     Attention,
@@ -29,21 +32,29 @@ PAGE_MULTIPLE = 16
 
 Panels = calls.Weights | calls.Grouped
 
+logger = logging.getLogger(__name__)
+
 
 class CpuKernels:
     """Batch invariant: a row's bits do not depend on its batch, its chunking or the number of threads."""
 
     device = torch.device("cpu")
 
-    def __init__(self, cache_dtype: torch.dtype | None = None, quantization: str | None = None) -> None:
-        self.cache_dtype = cache_dtype or torch.float16
+    def __init__(
+        self,
+        cache_dtype: torch.dtype | None = None,
+        quantization: str | None = None,
+        library: Library | None = None,
+    ) -> None:
+        self._library = library or checked_library()
+        self.name = self._library.name
+        # AMX attends only in bfloat16.
+        self.cache_dtype = cache_dtype or (torch.bfloat16 if self.name == "amx" else torch.float16)
         if self.cache_dtype not in calls.TYPES:
             raise ValueError(f"a KV cache on a CPU is float32, float16 or bfloat16, not {self.cache_dtype}")
         if quantization not in (None, "int8", "int4"):
             raise ValueError(f"quantization must be int8 or int4, not {quantization!r}")
         self.quantization = quantization
-        self._library = load_library()
-        self.name = self._library.name
         self._arena = Arena()
         self._immediate = Immediate(self._library)
         self._mode: Immediate | Recording = self._immediate
@@ -55,7 +66,9 @@ class CpuKernels:
             return self._pack_grouped(weight, packed)
         if weight.dtype not in calls.TYPES:
             raise ValueError(f"weights must be float32, float16 or bfloat16, not {weight.dtype}")
-        packed.update(type=calls.TYPES[quantization or weight.dtype])
+        # A float32 cache is the way to ask for float32's accuracy.
+        rounds = weight.dtype == torch.bfloat16 and self.cache_dtype != torch.float32
+        packed.update(type=calls.TYPES[quantization or ("rounding bfloat16" if rounds else weight.dtype)])
         packed.update(data=self._arena.take(self._library.packed_bytes(packed)))
         self._immediate.submit(
             calls.Pack(
@@ -234,6 +247,17 @@ class CpuKernels:
             )
         )
         return tokens
+
+
+def checked_library() -> Library:
+    library = load_library()
+    if library.name != "amx":
+        return library
+    trusted = load_library("avx512")
+    if difference := first_difference(*(partial(CpuKernels, library=each) for each in (library, trusted))):
+        logger.warning("AMX goes unused, since it differs from %s on %s.", trusted.name, difference)
+        return trusted
+    return library
 
 
 def _sizes(packed: Panels) -> calls.Weights:

@@ -4,9 +4,10 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 4;
+constexpr i64 kInterfaceVersion = 5;
 
-enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4 };
+// kRoundingBFloat16 is for weights that may round their inputs to bfloat16 too.
+enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kRoundingBFloat16 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 enum class Kind : i64 {
   kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample,

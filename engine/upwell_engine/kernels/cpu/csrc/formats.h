@@ -12,6 +12,7 @@ constexpr int kPieceSteps = 16;
 
 template <class T> struct FloatFormat {
   static constexpr bool kQuantized = false;
+  static constexpr int kAmxParts = 0;
   static constexpr int kPieceInputs = kPieceSteps, kPieceBytes = kPieceSteps * kPanelWidth * sizeof(T);
 
   // Reads one vector of one half of a piece.
@@ -27,10 +28,49 @@ template <class T> struct FloatFormat {
   }
 };
 
+// A lane holds its output of both vectors.
+struct BFloatFormat : FloatFormat<BFloat> {
+  struct Reader {
+    const char* from;
+    int vector;
+    Reader(const char* piece, int half, int vector) : from(piece + 8 * half * kVectorBytes), vector(vector) {}
+    Floats operator[](int step) const { return half_of(read<Words>(from + step * kVectorBytes), vector); }
+  };
+
+  static void encode(const Floats* values, char* piece) {
+    for (int i = 0; i < kPieceSteps; i++) write(piece + i * kVectorBytes, paired(values[2 * i], values[2 * i + 1]));
+  }
+};
+
+// For AMX, where a lane holds two inputs of its output. An activation is split into kParts bfloat16: one rounds
+// it as a bfloat16 model does, and three keep all of a float32.
+template <int kParts> struct AmxBFloatFormat {
+  static constexpr bool kQuantized = false;
+  static constexpr int kAmxParts = kParts;
+  static constexpr int kPieceInputs = 2 * kPieceSteps, kPieceBytes = kPieceInputs * kPanelWidth * sizeof(BFloat);
+
+  struct Reader {
+    const char* from;
+    Reader(const char* piece, int half, int vector) : from(piece + (16 * half + vector) * kVectorBytes) {}
+    Floats operator[](int input) const { return half_of(read<Words>(from + input / 2 * 2 * kVectorBytes), input % 2); }
+  };
+
+  static void encode(const Floats* values, char* piece) {
+    for (int step = 0; step < kPieceSteps; step++)
+      for (int vector : {0, 1})
+        write(piece + (2 * step + vector) * kVectorBytes, paired(values[4 * step + vector], values[4 * step + 2 + vector]));
+  }
+};
+
+// See rotate_to_grid. Rounding adds up to 2 to a length, or 48 in int4, and the product stays under 2^15.
+constexpr float kLongestWeights = 208;
+
 // Both integer formats hold rotated weights (see rotate) as code - 128, times one scale for each output.
 struct Int8Format {
   static constexpr bool kQuantized = true;
+  static constexpr int kAmxParts = kHasAmx;
   static constexpr int kPieceInputs = 4 * kPieceSteps, kPieceBytes = kPieceInputs * kPanelWidth;
+  static constexpr float kLongestInputs = 152;
 
   struct Reader {
     const char* from;
@@ -52,9 +92,11 @@ struct Int8Format {
 // 4-bit spacing. So they widen to int8 in integers, and need no more float work than int8 does.
 struct Int4Format {
   static constexpr bool kQuantized = true;
+  static constexpr int kAmxParts = kHasAmx;
   static constexpr int kGroup = 32, kPieceInputs = 2 * kGroup;
   static constexpr int kBasesAt = kGroup * kPanelWidth, kSpacingsAt = kBasesAt + kVectorBytes;
   static constexpr int kPieceBytes = kSpacingsAt + 2 * kLanes;
+  static constexpr float kLongestInputs = 124;
 
   struct Reader {
     const char* from;
@@ -118,7 +160,10 @@ struct Int4Format {
 template <class Visit> void with_format(Type type, Visit visit) {
   if (type == Type::kInt8) visit(Int8Format());
   else if (type == Type::kInt4) visit(Int4Format());
-  else with_float_type(type, [&](auto element) { visit(FloatFormat<decltype(element)>()); });
+  else if (type == Type::kBFloat16) visit(std::conditional_t<kHasAmx, AmxBFloatFormat<3>, BFloatFormat>());
+  else if (type == Type::kRoundingBFloat16) visit(std::conditional_t<kHasAmx, AmxBFloatFormat<1>, BFloatFormat>());
+  else if (type == Type::kFloat16) visit(FloatFormat<Half>());
+  else visit(FloatFormat<float>());
 }
 
 template <class Format> struct Panels {

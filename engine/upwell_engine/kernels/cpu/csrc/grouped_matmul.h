@@ -6,7 +6,8 @@
 #include "matmul.h"
 
 // A row takes two vectors of integer sums and two of totals.
-constexpr int kGroupedRows = kLanes == 16 ? 6 : kLanes == 8 ? 3 : 2;
+constexpr int kGroupedVectorRows = kRegisters == 32 ? 6 : kLanes == 8 ? 3 : 2;
+constexpr int kGroupedRows = kHasAmx ? kAmxRows : kGroupedVectorRows;
 
 // The input rows are staged as [tile][run][row].
 template <int kRun> struct InputRun {
@@ -32,17 +33,26 @@ template <int kRun> struct InputRun {
 
 template <int kBits, int kRun, int kRows>
 INLINE void sum_run(const char* codes, const InputRun<kRun>* x, Words (&sums)[kRows][2]) {
+  constexpr bool kOnAmx = kRows > kGroupedVectorRows;
+  [[maybe_unused]] Words wide[kRun / 4][2];
   UNROLL for (int step = 0; step < kRun / 4; step++) {
     const char* from = codes + step * kBits / 8 * 2 * kVectorBytes;
     Words weights[2] = {read<Words>(from), read<Words>(from + kVectorBytes)};
     if (kBits == 4) UNROLL for (Words& each : weights) each = each >> 4 * (step % 2) & 0x0f0f0f0f;
-    UNROLL for (int row = 0; row < kRows; row++) {
+    if (kOnAmx && kBits == 4) wide[step][0] = weights[0], wide[step][1] = weights[1];
+    UNROLL for (int row = 0; row < (kOnAmx ? 0 : kRows); row++) {
       Words four = Words{} + read<uint32_t>(x[row].codes + 4 * step);
       UNROLL for (int vector = 0; vector < 2; vector++) {
         Words& sum = sums[row][vector];
-        sum = kBits == 4 ? nibble_dot(sum, weights[vector], four) : dot(sum, weights[vector], four);
+        sum = kBits == 4 ? short_dot(sum, weights[vector], four) : dot(sum, weights[vector], four);
       }
     }
+  }
+  if constexpr (kOnAmx) {
+    TileSums<true, false> tiles;
+    tiles.load_weights(kBits == 4 ? (const char*)wide : codes);
+    tiles.add(x->codes, sizeof *x);
+    tiles.store(sums[0]);
   }
 }
 
@@ -64,7 +74,7 @@ void multiply_grouped_tile(const GroupedPanels& panels, i64 panel, const InputRu
     Factors factors = panels.factors(start, group, block);
     UNROLL for (int i = 0; i < 2 * kRows; i++) {
       int row = i / 2, vector = i % 2;
-      Words sum = (kBits == 4 ? finish_nibble_dot(sums[row][vector]) : sums[row][vector]) - x[row].excess;
+      Words sum = (kBits == 4 ? finish_short_dot(sums[row][vector]) : sums[row][vector]) - x[row].excess;
       Floats scale = factors.scale[vector] * x[row].scale;
       totals[row][vector] = multiply_add(to_floats(Ints(sum)), scale, totals[row][vector]);
     }
@@ -109,12 +119,18 @@ template <int kBits, int kRun> struct GroupedProduct {
                 tiles == 1 && kCanPrefetchInPassing};
     if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < count ? panel + 1 : 0);
     else if (worker.next_weights) ahead.address = worker.next_weights;
+#ifdef UPWELL_AMX
+    TileShapes shapes(kRun);
+#endif
     for (i64 tile = first; tile < end; tile++, ahead.address += ahead.stride * panels.runs) {
       Floats totals[2 * kRows];
       i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
-      with_constant<kRows>(rows, [&](auto height) {
+      auto multiply = [&](auto height) {
         multiply_grouped_tile<kBits, kRun, height>(panels, panel, inputs(tile, worker), ahead, totals);
-      });
+      };
+      // AMX gives the same integers, always for a full tile.
+      if (rows > kGroupedVectorRows) multiply(std::integral_constant<int, kRows>());
+      else with_constant<kGroupedVectorRows>(rows, multiply);
       finish(totals, rows, tile, panel);
     }
   }

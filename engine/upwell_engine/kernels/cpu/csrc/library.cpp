@@ -3,6 +3,7 @@
 #include "grouped_matmul.h"
 #include "matmul.h"
 #include "packing.h"
+#include "processor.h"
 #include "recurrent.h"
 #include "sampling.h"
 
@@ -18,17 +19,8 @@ EXPORT i64 upwell_has_threads() {
 #endif
 }
 
-// How many of portable, AVX2 and AVX-512 this processor runs. Ask the portable build.
-EXPORT i64 upwell_instruction_sets() {
-#ifdef __x86_64__
-  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
-  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 1;
-  return 2 + (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-              __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"));
-#else
-  return 1;
-#endif
-}
+EXPORT i64 upwell_instruction_sets() { return count_instruction_sets(); }
+EXPORT i64 upwell_request_tiles() { return request_tiles(); }
 
 EXPORT i64 upwell_packed_bytes(const Weights* weights) {
   i64 bytes = 0;

@@ -1,78 +1,8 @@
 // Linear layers. Each output is one running sum over the inputs in order, so no tiling changes its bits.
 #pragma once
 
-#include "formats.h"
-#include "rotation.h"
+#include "multiply.h"
 #include "schedule.h"
-
-// As many rows as the registers hold sums for.
-template <class Format> constexpr int kTileRows = kLanes == 16 ? 12 : Format::kQuantized ? 4 : 6;
-
-// The input rows, copied as [tile][piece][row][whole cache lines] so that a tile reads one stream.
-template <class Format> struct Staging {
-  static constexpr int kRowBytes = (Format::kQuantized ? kStagedLines : 1) * kCacheLine;
-  static constexpr int kRows = kTileRows<Format>, kPieceBytes = kRows * kRowBytes;
-  struct Scaling { float scale; uint32_t bias; };
-  static constexpr int kScalingBytes = round_up(kRows * sizeof(Scaling), kCacheLine);
-
-  char* data;
-  i64 pieces;
-  i64 tile_bytes = kScalingBytes + pieces * kPieceBytes;
-
-  Scaling* scalings(i64 tile) const { return (Scaling*)(data + tile * tile_bytes); }
-  char* inputs(i64 tile) const { return data + tile * tile_bytes + kScalingBytes; }
-
-  void put(i64 row, const float* x, i64 count, float* scratch) const {
-    char* to = inputs(row / kRows) + row % kRows * kRowBytes;
-    if constexpr (Format::kQuantized) {
-      float scale = int8_scale(rotate(x, count, scratch)), inverse = 1 / scale;
-      Words excess{};
-      for (i64 piece = 0; piece < pieces; piece++, to += kPieceBytes)
-        UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes, scratch += kLanes)
-          excess += stage((int8_t*)to + i, nearest_ints(load(scratch) * inverse));
-      uint32_t total = 0;
-      for (int lane = 0; lane < kLanes; lane++) total += excess[lane];
-      scalings(row / kRows)[row % kRows] = {scale, total};
-    } else {
-      for (i64 start = 0; start < count; start += Format::kPieceInputs, to += kPieceBytes)
-        UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes)
-          store((float*)to + i, load(x + start + i, count - start - i));
-    }
-  }
-};
-
-// Weights to prefetch during a tile, so many bytes at each step.
-struct Ahead { const char* address; i64 stride; bool passing; };
-
-template <class Format, int kRows>
-__attribute__((noinline))
-void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Words* out) {
-  std::conditional_t<Format::kQuantized, Words, Floats> sums[kRows][2] = {};
-  for (; pieces > 0; pieces--, piece += Format::kPieceBytes, x += Staging<Format>::kPieceBytes)
-    _Pragma("GCC unroll 2") for (int half = 0; half < 2; half++) {
-      typename Format::Reader left(piece, half, 0), right(piece, half, 1);
-      _Pragma("GCC unroll 1") for (int step = 0; step < kPieceSteps / 2; step++) {
-        // A full tile is bound by arithmetic, and spares itself the branch.
-        bool passing = kRows < kTileRows<Format> && ahead.passing;
-        prefetch(ahead.address, passing);
-        if (Format::kPieceBytes > kPieceSteps * kCacheLine) prefetch(ahead.address + ahead.stride / 2, passing);
-        ahead.address += ahead.stride;
-        auto first = left[step], second = right[step];
-        UNROLL for (int row = 0; row < kRows; row++) {
-          const char* input = x + row * Staging<Format>::kRowBytes + 32 * half + 4 * step;
-          if constexpr (Format::kQuantized) {
-            sums[row][0] = staged_dot(sums[row][0], first, input);
-            sums[row][1] = staged_dot(sums[row][1], second, input);
-          } else {
-            Floats one = splat(read<float>(input));
-            sums[row][0] = multiply_add(first, one, sums[row][0]);
-            sums[row][1] = multiply_add(second, one, sums[row][1]);
-          }
-        }
-      }
-    }
-  UNROLL for (int i = 0; i < 2 * kRows; i++) out[i] = Words(sums[i / 2][i % 2]);
-}
 
 INLINE Floats times_sigmoid(Floats x, Floats of) { return x / (1 + power_of_two(of * -kLog2E)); }
 
@@ -109,12 +39,11 @@ template <class Format> struct Product {
                 tiles == 1 && kCanPrefetchInPassing};
     if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < panels.count ? panel + 1 : 0);
     else if (worker.next_weights) ahead.address = worker.next_weights;
+    Multiplier<Format> multiply{panels.piece(panel, 0), panels.pieces};
     for (i64 tile = first; tile < end; tile++) {
       Words sums[2 * kRows];
       i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
-      with_constant<kRows>(rows, [&](auto count) {
-        multiply_tile<Format, count>(panels.piece(panel, 0), staging.inputs(tile), panels.pieces, ahead, sums);
-      });
+      multiply(rows, staging.inputs(tile), ahead, sums);
       ahead.address += ahead.stride * kPieceSteps * panels.pieces;
       finish(sums, rows, tile, panel);
     }

@@ -29,7 +29,8 @@ template <class Format> void pack_panel(const Pack& call, i64 panel, float* rows
         read_source_row<decltype(element)>(call, panels.row(panel, vector) + lane, row);
       });
     if constexpr (Format::kQuantized) {
-      float scale = panels.scales(panel)[column] = int8_scale(rotate(row, panels.padded_inputs, row));
+      float scale = rotate_to_grid<false>(row, panels.padded_inputs, kLongestWeights, row);
+      panels.scales(panel)[column] = scale;
       for (i64 i = 0; i < panels.padded_inputs; i += kLanes) store(row + i, load(row + i) * (1 / scale) + 128);
     }
   }
@@ -61,7 +62,7 @@ template <class Format> void unpack_row(const Weights& table, i64 row, float* to
   for (i64 piece = 0; piece < panels.pieces; piece++)
     for (int half : {0, 1}) {
       typename Format::Reader reader(panels.piece(panel, piece), half, column / kLanes);
-      for (int step = 0; step < kPieceSteps / 2; step++) {
+      for (int step = 0; step < Format::kPieceInputs / (Format::kQuantized ? 8 : 2); step++) {
         auto value = reader[step][column % kLanes];
         if constexpr (!Format::kQuantized) *next++ = value;
         else for (int shift : {0, 8, 16, 24})

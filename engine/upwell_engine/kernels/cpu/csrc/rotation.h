@@ -2,7 +2,7 @@
 // and activations it changes no dot product, but it spreads outliers, so one int8 scale serves a whole row.
 #pragma once
 
-#include "simd.h"
+#include "dot.h"
 
 constexpr int kRotationWidth = 64;
 
@@ -53,3 +53,22 @@ template <bool kBack = false> float rotate(const float* from, i64 count, float* 
 
 // The step of an int8 grid that reaches `largest`. Its inverse is always finite.
 inline float int8_scale(float largest) { return std::max(largest / 127, 1e-30f); }
+
+// Rotates a row, and returns the step of its grid. Without kHasDot, 16 of each 32 products share 16 bits. Their
+// sum is at most the product of two lengths, so the grid keeps each such 16 values within `longest` steps.
+// Rotated values are near normal, so that costs little. An activation's pair must also fit pair_products.
+template <bool kIsActivation> float rotate_to_grid(const float* from, i64 count, float longest, float* to) {
+  float scale = int8_scale(rotate(from, count, to));
+  if constexpr (kHasDot) return scale;
+  Floats squares{}, pairs{}, inverse = splat(1 / scale);
+  for (i64 start = 0; start < round_up(count, kRotationWidth); start += 32) {
+    Floats sum{};
+    UNROLL for (int i = 0; i < 32; i += kLanes) {
+      Floats x = load(to + start + i) * inverse;
+      sum = multiply_add(x, x, sum);
+      if (kIsActivation) pairs = max(magnitude(x + swapped<1>(x)), pairs);
+    }
+    squares = max(total_by_short(sum), squares);
+  }
+  return scale * std::max({1.f, lane_max(pairs) / 127, std::sqrt(lane_max(squares)) / longest});
+}

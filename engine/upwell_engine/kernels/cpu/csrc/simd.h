@@ -1,4 +1,4 @@
-// The vector type that every kernel is written in. Only this file knows the instruction set.
+// The vector type that every kernel is written in. Only this file, dot.h and amx.h know the instruction set.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,8 @@
 #include <utility>
 #ifdef __SSE2__
 #include <immintrin.h>
+#elif defined(UPWELL_NEON)
+#include <arm_neon.h>
 #endif
 
 #define INLINE inline __attribute__((always_inline))
@@ -15,12 +17,22 @@
 
 using i64 = int64_t;
 
-#if defined(UPWELL_AVX512)
+#if defined(UPWELL_AVX512) || defined(UPWELL_AMX)
 constexpr int kLanes = 16;
 #elif defined(UPWELL_AVX2)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
+#endif
+#if defined(UPWELL_AVX512) || defined(UPWELL_AMX) || defined(UPWELL_NEON)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+#ifdef UPWELL_AMX
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
 #endif
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kCacheLine = 64;
@@ -64,6 +76,8 @@ constexpr bool kCanPrefetchInPassing = false;
 INLINE void relax() {
 #ifdef __SSE2__
   _mm_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
 #endif
 }
 
@@ -81,6 +95,8 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(UPWELL_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(UPWELL_NEON)
+  return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
 #else
   return a * b + c;
 #endif
@@ -134,7 +150,9 @@ INLINE unsigned lanes_at_most(Floats a, Floats b) {
   return _mm256_movemask_ps(Floats(a <= b));
 #else
   Ints bits = (a <= b) & (1 << kLaneIndex);
-  return bits[0] | bits[1] | bits[2] | bits[3];
+  unsigned all = 0;
+  UNROLL for (int lane = 0; lane < kLanes; lane++) all |= bits[lane];
+  return all;
 #endif
 }
 
@@ -158,6 +176,8 @@ INLINE Floats load(const Half* from) {
   return _mm512_cvtph_ps(read<__m256i>(from));
 #elif defined(UPWELL_AVX2)
   return _mm256_cvtph_ps(read<__m128i>(from));
+#elif defined(UPWELL_NEON)
+  return Floats(vcvt_f32_f16(read<float16x4_t>(from)));
 #else
   Words bits = load_widened(from);
   Floats size = Floats((bits & 0x7fff) << 13) * 0x1p112f;
@@ -176,12 +196,15 @@ INLINE Floats load(const int8_t* from) {
 }
 
 INLINE void store(float* to, Floats x) { write(to, x); }
-INLINE void store(BFloat* to, Floats x) { store_narrowed(to, (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16); }
+INLINE Words nearest_bfloat(Floats x) { return (Words(x) + 0x7fff + (Words(x) >> 16 & 1)) >> 16; }
+INLINE void store(BFloat* to, Floats x) { store_narrowed(to, nearest_bfloat(x)); }
 INLINE void store(Half* to, Floats x) {
 #if defined(UPWELL_AVX512)
   write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(UPWELL_AVX2)
   write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(UPWELL_NEON)
+  write(to, vcvt_f16_f32(float32x4_t(x)));
 #else
   Floats size = magnitude(x);
   Words normal = (Words(size) - (112 << 23) + 0xfff + (Words(size) >> 13 & 1)) >> 13;
@@ -190,6 +213,10 @@ INLINE void store(Half* to, Floats x) {
   store_narrowed(to, bits | (Words(x) >> 16 & 0x8000));
 #endif
 }
+
+// Two bfloat16 in each lane. Either takes one instruction to widen, where load() takes two.
+INLINE Words paired(Floats low, Floats high) { return nearest_bfloat(low) | nearest_bfloat(high) << 16; }
+INLINE Floats half_of(Words pairs, bool high) { return Floats(high ? pairs & 0xffff0000 : pairs << 16); }
 
 // Each lane must fit an int8.
 INLINE void store(int8_t* to, Ints x) {
@@ -216,81 +243,6 @@ template <class T> INLINE void store(T* to, Floats x, i64 count) {
   store(padded, x);
   for (i64 i = 0; i < count; i++) to[i] = padded[i];
 }
-
-// Integer dot products. A lane of `codes` holds four weights, each stored plus 128, and a lane of `inputs`
-// four int8 activations above -128. dot() adds up (weight + kDotBias) * activation, exactly.
-
-#if defined(UPWELL_AVX512)
-constexpr int kDotBias = 128;
-INLINE Words dot(Words sum, Words codes, Words inputs) {
-  // GCC 12 surrounds the intrinsic with register moves.
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
-  return sum;
-}
-#elif defined(UPWELL_AVX2)
-constexpr int kDotBias = 0;
-INLINE Words dot(Words sum, Words codes, Words inputs) {
-  // Moving the weight's sign to the activation keeps a pair of products inside 16 bits.
-  __m256i weights = __m256i(codes ^ 0x80808080);
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(__m256i(inputs), weights));
-  return sum + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-#else
-constexpr int kDotBias = 0;
-INLINE Words dot(Words sum, Words codes, Words inputs) {
-  Words weights = codes ^ 0x80808080;
-  Shorts even = (Shorts(weights << 8) >> 8) * (Shorts(inputs << 8) >> 8);
-  Words pairs = Words(even + (Shorts(weights) >> 8) * (Shorts(inputs) >> 8));
-  return sum + Words((Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16));
-}
-#endif
-
-// The same for activations that meet many weights, and so are worth preparing. stage() writes them to
-// kStagedLines cache lines, and returns how much each adds to a staged_dot() beyond weight * activation.
-
-#if defined(UPWELL_AVX2)
-// dot()'s sign instruction competes with its multiplications. So a negative activation is staged as its
-// magnitude and a mask that complements the weight, and -activation * ~weight is one activation too much.
-constexpr int kStagedLines = 2;
-INLINE Words stage(int8_t* to, Ints inputs) {
-  store(to, Ints(_mm256_abs_epi32(__m256i(inputs))));
-  store(to + kCacheLine, (inputs >> 31) ^ -128);
-  return Words(inputs & (inputs >> 31));
-}
-INLINE Words staged_dot(Words sum, Words codes, const char* four) {
-  Words magnitudes = Words{} + read<uint32_t>(four), masks = Words{} + read<uint32_t>(four + kCacheLine);
-  __m256i pairs = _mm256_maddubs_epi16(__m256i(magnitudes), __m256i(codes ^ masks));
-  return sum + Words(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-}
-#else
-constexpr int kStagedLines = 1;
-INLINE Words stage(int8_t* to, Ints inputs) {
-  store(to, inputs);
-  return Words(inputs) * kDotBias;
-}
-INLINE Words staged_dot(Words sum, Words codes, const char* four) {
-  return dot(sum, codes, Words{} + read<uint32_t>(four));
-}
-#endif
-
-// The same for codes under 16, with no bias. Eight steps of them fit 16 bits, so without VNNI a lane holds two
-// such sums until finish_nibble_dot adds them.
-
-#if defined(UPWELL_AVX512)
-INLINE Words nibble_dot(Words sum, Words codes, Words inputs) { return dot(sum, codes, inputs); }
-INLINE Words finish_nibble_dot(Words sum) { return sum; }
-#elif defined(UPWELL_AVX2)
-INLINE Words nibble_dot(Words sum, Words codes, Words inputs) {
-  return Words(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
-}
-INLINE Words finish_nibble_dot(Words sum) { return Words(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
-#else
-INLINE Words nibble_dot(Words sum, Words codes, Words inputs) {
-  Shorts even = Shorts(codes & 0x00ff00ff) * (Shorts(inputs << 8) >> 8);
-  return Words(Shorts(sum) + even + (Shorts(codes) >> 8) * (Shorts(inputs) >> 8));
-}
-INLINE Words finish_nibble_dot(Words sum) { return Words((Ints(sum << 16) >> 16) + (Ints(sum) >> 16)); }
-#endif
 
 // Calls visit(std::integral_constant<int, count>), for a count from 1 to kMost.
 template <int kMost, class Visit> INLINE void with_constant(i64 count, Visit visit) {
