@@ -41,6 +41,8 @@ def chat_inputs(messages: Messages, options: dict[str, Any]) -> Inputs:
     inputs: Inputs = {"messages": _json("messages", messages)}
     if tools := options.pop("tools", None):
         inputs["tools"] = _json("tools", tools)
+    if options.get("tool_choice"):
+        options["inline_outputs"] = True  # For a model repository that does not declare `tool_calls`.
     if (session_id := options.pop("session_id", None)) is not None:
         inputs["session_id"] = _text("session_id", session_id)
     return inputs
@@ -79,7 +81,7 @@ class ChunkReader:
     """Reads one request's responses, in order."""
 
     def __init__(self) -> None:
-        self._num_choices = 1
+        self._num_choices, self._cached_tokens = 1, 0
         self._finished: set[int] = set()
 
     def read(self, outputs: Outputs) -> Completion:
@@ -99,10 +101,11 @@ class ChunkReader:
     def _begin(self, outputs: Outputs) -> Completion:
         chunk = _chunk(outputs)
         self._num_choices = len(chunk.choices)
+        self._cached_tokens = chunk.num_cached_tokens = chunk.num_cached_tokens or self._cached_tokens
         for choice in chunk.choices:
             # The server repeats a choice's reason for as long as others go on.
             if choice.index in self._finished:
-                choice.finish_reason = None
+                choice.finish_reason = choice.stop_reason = None
             elif choice.finish_reason:
                 self._finished.add(choice.index)
         return chunk
@@ -120,15 +123,18 @@ def _chunk(outputs: Outputs) -> Completion:
     except KeyError as error:
         raise InternalError(f"the model's response has no {error}: it is not one of Upwell's LLMs") from None
     counts = outputs.get("num_output_tokens") or (len(ids),)
-    # Where a repository does not declare `tool_calls`, they follow the texts.
-    texts, calls = texts[: len(reasons)], outputs.get("tool_calls") or texts[len(reasons) :]
+    if len(texts) > len(reasons):  # What `inline_outputs` brings.
+        texts, outputs = texts[:-1], outputs | json.loads(texts[-1])
     choices, start = [], 0
     for index, (text, count, reason) in enumerate(zip(texts, counts, reasons, strict=True)):
         choices.append(Choice(index, text, ids[start : start + count], None if reason == "None" else reason))
         start += count
-    for choice, spelled in zip(choices, calls, strict=False):
+    for choice, spelled in zip(choices, outputs.get("tool_calls", ()), strict=False):
         choice.tool_calls = [ToolCall(**piece) for piece in json.loads(spelled)]
-    chunk = Completion(choices, num_input_tokens)
+    for name in ("reasoning", "num_reasoning_tokens", "stop_reason"):
+        for choice, value in zip(choices, outputs.get(name, ()), strict=False):
+            setattr(choice, name, value or getattr(choice, name))
+    chunk = Completion(choices, num_input_tokens, num_cached_tokens=sum(outputs.get("num_cached_tokens", ())))
     for name in ("cumulative_logprob", "beam_score"):
         for choice, value in zip(choices, outputs.get(name, ()), strict=False):
             setattr(choice, name, None if value is None or math.isnan(value) else value)

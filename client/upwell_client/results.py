@@ -41,9 +41,17 @@ class Choice:
     cumulative_logprob: float | None = None
     beam_score: float | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str = ""
+    num_reasoning_tokens: int = 0
+    """Of `token_ids`."""
+    stop_reason: str | None = None
+    """The stop string that ended it."""
 
     def _extend(self, later: "Choice") -> None:
         self.text += later.text
+        self.reasoning += later.reasoning
+        self.num_reasoning_tokens += later.num_reasoning_tokens
+        self.stop_reason = later.stop_reason or self.stop_reason
         self.token_ids += later.token_ids
         self.finish_reason = later.finish_reason or self.finish_reason
         for piece in later.tool_calls:
@@ -64,7 +72,7 @@ class Choice:
 class Completion:
     """A whole answer or, in a stream, what is new since the last chunk. It never holds the prompt.
 
-    `text`, `token_ids`, `finish_reason` and `logprobs` are those of the first choice.
+    `text`, `reasoning`, `tool_calls`, `token_ids`, `finish_reason` and `logprobs` are the first choice's.
     """
 
     choices: list[Choice]
@@ -72,10 +80,20 @@ class Completion:
     prompt_logprobs: list[Position | None] | None = None
     """In a stream, on the first chunk only. The prompt's first token has none."""
     dropped_turns: int = 0
+    num_cached_tokens: int = field(default=0, compare=False)
+    """Of the input, found in the prefix cache."""
 
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
 
     @property
     def token_ids(self) -> list[int]:
@@ -94,6 +112,10 @@ class Completion:
         """Of all choices together."""
         return sum(len(choice.token_ids) for choice in self.choices)
 
+    @property
+    def num_reasoning_tokens(self) -> int:
+        return sum(choice.num_reasoning_tokens for choice in self.choices)
+
     @classmethod
     def join(cls, chunks: Iterable["Completion"]) -> Self:
         """The answer that a stream's chunks add up to."""
@@ -102,7 +124,7 @@ class Completion:
             whole.choices = whole.choices or [Choice(choice.index) for choice in chunk.choices]
             for choice, later in zip(whole.choices, chunk.choices, strict=True):
                 choice._extend(later)
-            whole.num_input_tokens = chunk.num_input_tokens
+            whole.num_input_tokens, whole.num_cached_tokens = chunk.num_input_tokens, chunk.num_cached_tokens
             whole.prompt_logprobs = whole.prompt_logprobs or chunk.prompt_logprobs
             whole.dropped_turns = whole.dropped_turns or chunk.dropped_turns
         return whole

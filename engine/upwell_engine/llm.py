@@ -11,6 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from upwell_engine import errors
+from upwell_engine.chat.messages import Chat
 from upwell_engine.engine import Outputs
 from upwell_engine.loading import load_engine
 from upwell_engine.request import Failure, Prompt, Request, Result, SamplingParams, new_id
@@ -59,7 +60,10 @@ class LLM:
             raise errors.InvalidArgument(f"prompt {index}: {error}") from None
         result = Result.of(request)
         result.num_prompt_tokens = len(job.prompt)
-        return Request(job.id, job.prompt, job.params), result
+        encoded = (
+            prompt.with_messages(prompt.messages, job.prompt) if isinstance(prompt, Chat) else job.prompt
+        )
+        return Request(job.id, encoded, job.params), result
 
     def _run(self, requests: list[Request], results: dict[str, Result], bar: Any) -> dict[str, Failure]:
         engine, unsent, running, tokens = self._engine, iter(requests), set[str](), 0

@@ -90,6 +90,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         speculator = Speculator(NgramDrafter())
 
     eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
+    tokenizer.eos_token_ids = set(eos_token_ids)  # A reply's format depends on them.
     kernels = placement.kernels
     answers_depend_on = (
         source.checkpoint.fingerprint(),
@@ -111,6 +112,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         max_num_seqs=placement.max_num_seqs,
         vocab_size=model.vocab_size,
         eos_token_ids=sorted(eos_token_ids),
+        capabilities=tokenizer.prompts.capabilities,
         warnings=warnings,
         fallbacks=list(placement.fallbacks),
         sampling_defaults=defaults,

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from upwell_engine.chat.messages import Chat
-from upwell_engine.chat.reply import ReplyParser, ToolCall, parser_for
-from upwell_engine.chat.tools import CLOSING, call_schema
+from upwell_engine.chat.messages import Chat, Events, ToolCall
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import (
     Options,
@@ -97,6 +95,7 @@ class SamplingParams(Options):
         None, number(0, 1, above=True), "Keep the likeliest tokens up to this total."
     )
     min_p: float | None = option(None, number(0, 1), "Drop tokens under this share of the likeliest one.")
+    typical_p: float = option(1.0, number(0, 1, above=True), "Keep the most typical tokens up to this total.")
     repetition_penalty: float | None = option(None, number(0.01, 100), "Scales down tokens seen so far.")
     presence_penalty: float = option(0.0, number(-2, 2), "Subtracted from tokens in the output.")
     frequency_penalty: float = option(0.0, number(-2, 2), "Subtracted for each use in the output.")
@@ -113,6 +112,10 @@ class SamplingParams(Options):
     structured_outputs: Mapping[str, Any] | None = option(
         None, _structured_outputs, f"A grammar to follow: one of the keys {', '.join(GRAMMAR_KINDS)}."
     )
+    truncate_prompt_tokens: int | None = option(
+        None, integer(-1), "Keep this many of the prompt's last tokens. -1 keeps what fits."
+    )
+    add_special_tokens: bool = option(True, boolean, "Let the tokenizer add its own to a text prompt.")
     num_beams: int = option(1, integer(1, MAX_CHOICES), "The width of beam search.")
     length_penalty: float = option(1.0, number(-10, 10), "The power of a beam's length in its score.")
     early_stopping: bool | str = option(False, _early_stopping, "When beam search ends, as in transformers.")
@@ -127,6 +130,8 @@ class SamplingParams(Options):
             raise InvalidArgument("max_tokens must be at least 1, unless prompt_logprobs is set")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if self.truncate_prompt_tokens == 0:
+            raise refusal("truncate_prompt_tokens", "-1, or at least 1", 0)
         if 1 < self.num_beams < self.n:
             raise refusal("n", f"at most num_beams ({self.num_beams})", self.n)
 
@@ -165,23 +170,15 @@ class Request:
     params: SamplingParams
     echo: bool = False
     """Each choice's answer will repeat the prompt."""
+    tokenize_only: bool = False
+    """The answer's token ids are the prompt's, and nothing is generated."""
 
     def __post_init__(self) -> None:
-        chat, params = self.prompt, self.params
-        if isinstance(chat, Chat) and chat.functions and params.structured_outputs:
-            problem = "cannot go with response_format or structured_outputs, unless tool_choice is none"
-            raise InvalidArgument(f"tools {problem}", "tools")
-        if isinstance(chat, Chat) and chat.must_call and (params.stop or params.stop_token_ids):
-            raise InvalidArgument("stop cannot go with a forced tool call, which it could cut short", "stop")
-
-    def decoding_params(self) -> SamplingParams:
-        """`params`, with what a chat's tools add to them."""
-        chat, params = self.prompt, self.params
-        if isinstance(chat, Chat) and chat.must_call:
-            return replace(params, structured_outputs={"json": call_schema(chat.functions)})
-        if isinstance(chat, Chat) and chat.functions and not chat.parallel_tool_calls:
-            return replace(params, stop=(*params.stop, CLOSING))
-        return params
+        if isinstance(self.prompt, Chat) and self.prompt.must_call and self.params.stop_token_ids:
+            problem = "cannot go with a forced tool call, which it could cut short"
+            raise InvalidArgument(f"stop_token_ids {problem}", "stop_token_ids")
+        if self.tokenize_only and self.params.n > 1:
+            raise refusal("n", "1 with tokenize_only", self.params.n)
 
 
 @dataclass(slots=True)
@@ -211,7 +208,7 @@ class Delta:
     text: str
     token_ids: list[int]
     finish_reason: str | None = None
-    """Set on a choice's last delta: `stop`, `length` or `content_filter`."""
+    """Set on a choice's last delta: `stop`, `length`, `tool_calls` or `content_filter`."""
     last: bool = False
     """No delta of this request follows."""
     logprobs: list[Logprobs] | None = None
@@ -220,6 +217,11 @@ class Delta:
     """A beam's cumulative logprob after the length penalty."""
     prompt_logprobs: list[Logprobs | None] | None = None
     """On the request's first delta only. The prompt's first token has none."""
+    num_cached_tokens: int = 0
+    """Of the prompt, on the request's first delta only."""
+    events: Events | None = None
+    stop_reason: str | None = None
+    """The stop string that ended the choice."""
 
 
 @dataclass(slots=True)
@@ -242,16 +244,21 @@ class Completion:
     cumulative_logprob: float | None = None
     score: float | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
-    parser: ReplyParser | None = field(default=None, repr=False, compare=False)
+    reasoning: str = ""
+    num_reasoning_tokens: int = 0
+    stop_reason: str | None = None
 
     def add(self, delta: Delta) -> None:
-        self.finish_reason, self.score = delta.finish_reason, delta.score
-        if self.parser is None:
-            self.text += delta.text
-        else:
-            self.text += self.parser.feed(delta.text, delta.finish_reason, self.tool_calls)
-            if delta.finish_reason == "stop" and self.parser.calls:
-                self.finish_reason = "tool_calls"
+        self.finish_reason, self.stop_reason, self.score = delta.finish_reason, delta.stop_reason, delta.score
+        self.text += delta.text
+        if events := delta.events:
+            self.reasoning += events.reasoning
+            self.num_reasoning_tokens += events.num_reasoning_tokens
+            for piece in events.tool_calls:
+                if piece.name is None and self.tool_calls:
+                    self.tool_calls[-1].arguments += piece.arguments
+                else:
+                    self.tool_calls.append(replace(piece))
         self.token_ids += delta.token_ids
         if delta.cumulative_logprob is not None:
             self.cumulative_logprob = delta.cumulative_logprob
@@ -262,19 +269,19 @@ class Completion:
 
 @dataclass
 class Result:
-    """What a request's deltas add up to. Replies are parsed here, by the reader, so no step waits for it."""
+    """What a request's deltas add up to."""
 
     prompt: Prompt
     outputs: list[Completion]
     """One for each of the `n` choices. Beams come best first."""
     num_prompt_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] | None = None
+    num_cached_tokens: int = field(default=0, compare=False)
     done: bool = field(default=False, repr=False)
 
     @staticmethod
     def of(request: Request) -> "Result":
-        prompt = request.prompt
-        return Result(prompt, [Completion(parser=parser_for(prompt)) for _ in range(request.params.n)])
+        return Result(request.prompt, [Completion() for _ in range(request.params.n)])
 
     @property
     def text(self) -> str:
@@ -283,4 +290,5 @@ class Result:
     def add(self, delta: Delta) -> None:
         self.outputs[delta.index].add(delta)
         self.prompt_logprobs = self.prompt_logprobs or delta.prompt_logprobs
+        self.num_cached_tokens += delta.num_cached_tokens
         self.done = delta.last

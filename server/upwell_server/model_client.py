@@ -34,11 +34,10 @@ class ModelClient(WatchedClient):
     ) -> AsyncGenerator[Completion, None]:
         given: Any = request.prompt
         calls: tuple[Any, Any] = self.generate, self.stream
-        options = spelled(request.params)
+        options = spelled(request.params) | {"inline_outputs": True, "tokenize_only": request.tokenize_only}
         if isinstance(chat := request.prompt, Chat):
             calls, given = (self.chat, self.stream_chat), chat.messages
-            options |= {"tools": chat.tools, "tool_choice": chat.tool_choice, "session_id": session_id}
-            options["parallel_tool_calls"] = chat.parallel_tool_calls
+            options |= chat.options() | {"tools": chat.tools, "session_id": session_id}
         if stream:
             async with aclosing(calls[1](given, **options)) as chunks:
                 async for chunk in chunks:

@@ -72,10 +72,11 @@ def test_a_tool_call_and_its_result_are_one_turn(tiny, session_id):
 def test_a_forced_call_streams_as_events_and_is_stored_as_a_call(tiny, tiny_server, session_id):
     city = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"], "additionalProperties": False}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
-    options = {"tool_choice": "required", "temperature": 0}
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
     chunks = tiny.stream_chat("Rain?", tools=tools, session_id=session_id, **options)
     (reply,) = Completion.join(chunks).choices
-    call = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    call = {"name": "weather", "arguments": reply.tool_calls[0].arguments}
+    assert json.loads(call["arguments"]) == {"city": "Oslo"}
     assert (reply.text, reply.tool_calls, reply.finish_reason) == ("", [ToolCall(0, **call)], "tool_calls")
     assert tiny.read_session(session_id)[1]["tool_calls"] == [{"type": "function", "function": call}]
     body = post(tiny_server, messages=HI, tools=json.dumps(tools), **options).json()

@@ -129,6 +129,7 @@ def test_every_model_of_a_copied_repository_answers(server, client, sample):
 def test_a_copied_repository_calls_tools_through_the_gateway(server):
     body = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "n": 2}
     body |= {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}
+    body["parallel_tool_calls"] = False
     reply = httpx.post(f"{server.gateway_url}/v1/chat/completions", json=body, headers=KEY, timeout=60)
     calls = [call for choice in reply.json()["choices"] for call in choice["message"]["tool_calls"]]
     assert [call["function"] for call in calls] == [{"name": "f", "arguments": "{}"}] * 2

@@ -12,7 +12,36 @@ Message = dict[str, Any]
 Tool = dict[str, Any]
 
 MAX_NESTING = 64
-_role = one_of("system", "developer", "user", "assistant", "tool")
+ROLES = ("system", "developer", "user", "assistant", "tool")
+"""Any other is taken if the template knows it."""
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+OPTIONS = (
+    "tool_choice",
+    "parallel_tool_calls",
+    "chat_template_kwargs",
+    "reasoning_effort",
+    "continue_final_message",
+    "add_generation_prompt",
+)
+_PARTS = ("text", "image", "image_url", "input_audio", "file")
+_effort = one_of("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+@dataclass(slots=True)
+class ToolCall:
+    index: int
+    name: str | None
+    """None on a piece that continues a call whose start has been handed on."""
+    arguments: str
+
+
+@dataclass(slots=True)
+class Events:
+    """What a stretch of a reply holds besides text."""
+
+    reasoning: str
+    num_reasoning_tokens: int
+    tool_calls: list[ToolCall]
 
 
 @dataclass
@@ -24,6 +53,10 @@ class Chat:
     tool_choice: str | dict[str, Any] | None = None
     """OpenAI's. Without one the template sees the tools, but the reply stays plain text."""
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     token_ids: list[int] | None = field(default=None, init=False)
     """Set where a conversation's window has been rendered already."""
 
@@ -36,9 +69,31 @@ class Chat:
         # Templates also take a function's schema without OpenAI's wrapper.
         functions = [_function(f"tools[{index}]", tool, bare=True) for index, tool in enumerate(self.tools)]
         self.parallel_tool_calls = boolean("parallel_tool_calls", self.parallel_tool_calls)
+        self.continue_final_message = boolean("continue_final_message", self.continue_final_message)
+        self.add_generation_prompt = boolean("add_generation_prompt", self.add_generation_prompt)
+        self.chat_template_kwargs = json_object(
+            "chat_template_kwargs",
+            _json("chat_template_kwargs", self.chat_template_kwargs or {}, "an object"),
+        )
+        if self.reasoning_effort is not None:
+            self.reasoning_effort = _effort("reasoning_effort", self.reasoning_effort)
         self.must_call = self.tool_choice not in (None, "none", "auto")
         self.functions = [] if self.tool_choice is None else self._choose(functions)
         """Those that the reply may call."""
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in OPTIONS}
+
+    def template_arguments(self) -> dict[str, Any]:
+        given, effort = self.chat_template_kwargs, self.reasoning_effort
+        arguments: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
+        # Qwen and Gemma call the switch `enable_thinking`, and DeepSeek `thinking`.
+        thinks = given.get("enable_thinking", given.get("thinking", effort and effort != "none"))
+        if isinstance(thinks, bool):
+            arguments |= {"enable_thinking": thinks, "thinking": thinks}
+        if self.continue_final_message:
+            return arguments | given | {"continue_final_message": True, "add_generation_prompt": False}
+        return arguments | given | {"add_generation_prompt": self.add_generation_prompt}
 
     def with_messages(self, messages: list[Message], token_ids: list[int] | None = None) -> Self:
         """For messages that have been checked."""
@@ -50,9 +105,6 @@ class Chat:
         choice = self.tool_choice
         if choice == "none":
             functions = []
-        if choice == "auto" and any(function.get("strict") for function in functions):
-            problem = "can be strict only when tool_choice is required, or names a function"
-            raise InvalidArgument(f"tools {problem}", "tools")
         shown = ({key: value for key, value in each.items() if key != "strict"} for each in functions)
         self.tools = [{"type": "function", "function": function} for function in shown]
         if self.must_call and choice != "required":
@@ -92,12 +144,15 @@ def _check_nesting(value: Any, room: int) -> None:
             _check_nesting(item, room - 1)
 
 
-def _json_list(name: str, given: Any) -> list[Any]:
+def _json(name: str, given: Any, kind: str) -> Any:
     try:
-        parsed = parse_json(given)
+        return parse_json(given)
     except (TypeError, ValueError) as error:
-        raise InvalidArgument(f"{name} must be a list in valid JSON: {error}", name) from None
-    return _list(name, parsed)
+        raise InvalidArgument(f"{name} must be {kind} in valid JSON: {error}", name) from None
+
+
+def _json_list(name: str, given: Any) -> list[Any]:
+    return _list(name, _json(name, given, "a list"))
 
 
 def _message(name: str, given: Any) -> Message:
@@ -105,10 +160,15 @@ def _message(name: str, given: Any) -> Message:
         raise refusal(name, "an object with a role and content", given)
     # OpenAI's libraries send a reply back with all of its unset fields, and templates test for presence.
     message = {key: value for key, value in given.items() if value is not None and value != []}
-    role = _role(f"{name}.role", given.get("role"))
+    if not isinstance(role := given.get("role"), str):
+        raise refusal(f"{name}.role", f"one of {', '.join(ROLES)}", role)
     for index, call in enumerate(_list(f"{name}.tool_calls", message.get("tool_calls", []))):
         _function(f"{name}.tool_calls[{index}].function", call)
-    content = message.get("content", "") if role == "assistant" else given.get("content")
+    content = message.get("content", "") if role in ("assistant", "tool") else given.get("content")
+    if role == "tool" and not _is_text(content):
+        content = to_json(content)
+    if thoughts := next(filter(None, [message.pop(key, None) for key in REASONING_FIELDS]), None):
+        message["reasoning_content"] = text(f"{name}.reasoning_content", thoughts)
     if isinstance(content, list):
         content = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
     if not isinstance(content, str):
@@ -116,6 +176,13 @@ def _message(name: str, given: Any) -> Message:
     if message.get("images"):
         raise InvalidArgument(f"{name} has images, but this server reads only text")
     return message | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _is_text(content: Any) -> bool:
+    """Or a list of parts. A tool's result may also be any JSON."""
+    if isinstance(content, list):
+        return all(isinstance(part, dict) and str(part.get("type")) in _PARTS for part in content)
+    return isinstance(content, str)
 
 
 def _part(name: str, part: Any) -> str:

@@ -1,26 +1,26 @@
 """A checkpoint's tokenizer together with its chat template."""
 
 import functools
+import inspect
 import os
 import secrets
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from upwell_engine.chat.messages import Chat, Message, Tool, parse_json, to_json
-from upwell_engine.chat.tools import with_calls_as_text, with_instructions
+from upwell_engine.chat.messages import Chat, Message, Tool, to_json
+from upwell_engine.chat.prompts import Prompts
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.options import text
 from upwell_engine.text.pretrained import load_tokenizer
 from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
 
-_QUESTION = {"role": "user", "content": "?"}
-_SAMPLE_TOOL = {
-    "type": "function",
-    "function": {"name": "f", "description": "f", "parameters": {"type": "object", "properties": {}}},
-}
+# Given to the template as a variable, any of these would steer transformers instead, or replace the template.
+_RESERVED = {"messages", "conversations", "self"}.union(
+    inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+) - {"documents"}
 
 
 class ChatTokenizer(Tokenizer):
@@ -48,22 +48,35 @@ class ChatTokenizer(Tokenizer):
         self.chat_template = self._full.chat_template
         self.eos_token_ids: set[int] = {self._full.eos_token_id} - {None}
 
-    def render(self, chat: Chat, context: int) -> list[int] | None:
-        """None if it is too large to be worth tokenising.
+    @functools.cached_property
+    def prompts(self) -> Prompts:
+        return Prompts(
+            functools.partial(self._full.apply_chat_template, tokenize=False),
+            str(self.chat_template or ""),
+            getattr(self._full, "response_template", None),
+            self._full.get_added_vocab(),
+            [self.special_tokens[token] for token in self.eos_token_ids & self.special_tokens.keys()],
+        )
 
-        Many templates pass over tools or tool calls in silence. For those, they are spelled out as text.
-        """
-        messages = [self._with_calls(each) if "tool_calls" in each else each for each in chat.messages]
-        tools = chat.tools
-        if tools and not self._shows_tools:
-            messages, tools = with_instructions(messages, tools), []
+    def render(self, chat: Chat, context: int) -> list[int] | None:
+        """None if it is too large to be worth tokenising."""
+        if taken := sorted(_RESERVED.intersection(chat.chat_template_kwargs)):
+            raise InvalidArgument(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
         # Bytes also bound what a conversation stores in fields that the template skips.
-        spelled = to_json(messages) + to_json(tools)
+        spelled = to_json([chat.messages, chat.tools, chat.chat_template_kwargs])
         if len(spelled.encode()) > context * MAX_BYTES_PER_TOKEN or self.is_far_too_long(spelled, context):
             return None
-        return self.encode_chat(messages, tools)
+        refusals = []
+        for attempt in self.prompts.attempts(chat):
+            try:
+                return self.encode_chat(*attempt)
+            except InvalidArgument as error:
+                refusals.append(error)
+        raise refusals[0]
 
-    def encode_chat(self, messages: list[Message], tools: list[Tool] | None = None) -> list[int]:
+    def encode_chat(
+        self, messages: list[Message], tools: list[Tool] | None = None, options: dict[str, Any] | None = None
+    ) -> list[int]:
         """The prompt for the assistant's next turn.
 
         Only the template can write special tokens. One that is spelled out in a message stays text, so
@@ -78,35 +91,14 @@ class ChatTokenizer(Tokenizer):
             prompt = self._full.apply_chat_template(
                 self._mark_special(messages, marker),
                 tools=self._mark_special(tools, marker) or None,
-                add_generation_prompt=True,
                 tokenize=False,
+                **{"add_generation_prompt": True} | self._mark_special(options or {}, marker),
             )
         except Exception as error:  # A template can fail in any way, and some do so on purpose.
             raise InvalidArgument(f"the chat template rejects these messages: {error}") from None
         parts = text("messages", prompt).split(marker)
         parts[1::2] = (bytes.fromhex(part).decode() for part in parts[1::2])
         return self.encode_parts(parts)
-
-    def _with_calls(self, message: Message) -> Message:
-        calls = [call | {"function": _with_arguments(call["function"])} for call in message["tool_calls"]]
-        message = message | {"tool_calls": calls}
-        return message if self._shows_calls else with_calls_as_text(message)
-
-    @functools.cached_property
-    def _shows_tools(self) -> bool:
-        return self._tells_apart(([_QUESTION], []), ([_QUESTION], [_SAMPLE_TOOL]))
-
-    @functools.cached_property
-    def _shows_calls(self) -> bool:
-        return self._tells_apart((_sample_call("f"), []), (_sample_call("g"), []))
-
-    def _tells_apart(self, *samples: tuple[list[Message], list[Tool]]) -> bool:
-        try:
-            first, second = (self.encode_chat(*sample) for sample in samples)
-        except InvalidArgument:
-            # The template has rules of its own for these, and will explain them to whoever breaks one.
-            return True
-        return first != second
 
     def _mark_special(self, value: Any, marker: str) -> Any:
         if isinstance(value, str):
@@ -116,19 +108,6 @@ class ChatTokenizer(Tokenizer):
         if isinstance(value, list):
             return [self._mark_special(item, marker) for item in value]
         return value
-
-
-def _with_arguments(function: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients send arguments as JSON text, but templates expect the object."""
-    arguments = function.get("arguments") or {}
-    with suppress(ValueError):
-        arguments = parse_json(arguments)
-    return {"name": function["name"], "arguments": arguments}
-
-
-def _sample_call(name: str) -> list[Message]:
-    call = {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}}
-    return [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}]
 
 
 def _read_template(template_or_path: str) -> str:

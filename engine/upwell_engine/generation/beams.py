@@ -4,7 +4,6 @@ A beam is an ordinary sequence whose limit is one token away. It therefore rests
 candidates, and once all have reported, the survivors are forked from their parents.
 """
 
-import copy
 import math
 from dataclasses import dataclass, replace
 
@@ -34,7 +33,7 @@ class Beam:
     def extended(self, candidate: Candidate) -> "Beam":
         job = self.generation.job
         so_far = replace(self.so_far, token_ids=list(self.so_far.token_ids))
-        child = Beam(self.search, so_far, copy.copy(self.stream), self.total + candidate.shaped_logprob)
+        child = Beam(self.search, so_far, self.stream.copy(), self.total + candidate.shaped_logprob)
         write_token(job, child.stream, so_far, candidate.token, len(so_far.token_ids) + 1)
         if candidate.logprobs:
             so_far.logprobs = [*(so_far.logprobs or []), candidate.logprobs]
@@ -55,6 +54,7 @@ class BeamSearch:
         self.policy = job.policy(0, candidates=self._width + max(self._width, len(job.stop_ids)))
         self._reports: dict[Sequence, tuple[Candidate, ...]] = {}
         self._finished: list[Beam] = []
+        self._cached_tokens = 0
 
     @classmethod
     def start(cls, generation: Generation) -> None:
@@ -65,6 +65,7 @@ class BeamSearch:
     def report(self, sequence: Sequence, candidates: tuple[Candidate, ...]) -> list[Delta]:
         generation = self.generation
         self._reports[sequence] = candidates
+        self._cached_tokens += sequence.cached
         generation.pass_on_place(sequence)
         if len(self._reports) < len(generation.sequences):
             return []
@@ -123,8 +124,9 @@ class BeamSearch:
             )
         deltas = [replace(beam.so_far, index=index) for index, beam in enumerate(self._finished[:wanted])]
         deltas[0].prompt_logprobs = self.generation.take_prompt_logprobs()
-        deltas[-1].last = True
-        for delta in deltas:
+        deltas[0].num_cached_tokens, deltas[-1].last = self._cached_tokens, True
+        for delta, beam in zip(deltas, self._finished, strict=False):
+            delta.events, delta.finish_reason = beam.stream.take_events(delta.finish_reason)
             if screen := self.generation.job.screen():
                 screen.filter(delta)
         return deltas

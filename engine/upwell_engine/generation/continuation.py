@@ -31,6 +31,7 @@ class Continuation:
         delta = Delta(job.id, self._index, "", [])
         if self._count == 0 == self._index:
             delta.prompt_logprobs = generation.take_prompt_logprobs()
+            delta.num_cached_tokens = sequence.cached
             # The prompt is computed once. The other choices redo its last token, to draw their own first.
             for index in range(1, job.params.n):
                 choice = Continuation(generation, index)
@@ -42,6 +43,8 @@ class Continuation:
             write_token(job, self._stream, delta, token, self._count)
             if delta.finish_reason:
                 break
+        if job.outline:
+            delta.events, delta.finish_reason = self._stream.take_events(delta.finish_reason)
         if job.grammar and delta.token_ids:
             self._check_grammar(sequence)
         if details and job.params.logprobs is not None:
@@ -51,7 +54,9 @@ class Continuation:
             delta.cumulative_logprob = self._cumulative_logprob
         if self._screen:
             self._screen.filter(delta)
-            if not (delta.token_ids or delta.finish_reason or delta.prompt_logprobs):
+            if not (
+                delta.token_ids or delta.finish_reason or delta.prompt_logprobs or delta.num_cached_tokens
+            ):
                 return []
         if delta.finish_reason:
             generation.pass_on_place(sequence)

@@ -85,3 +85,4 @@ def write_token(job: Job, stream: TextStream, delta: Delta, token: int, count: i
         else:
             return
     delta.text += stream.flush()
+    delta.stop_reason = stream.stopped

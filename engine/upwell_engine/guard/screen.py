@@ -91,6 +91,8 @@ class Screen:
         delta.finish_reason = ended or delta.finish_reason
         if delta.finish_reason:
             delta.text += self._stream.flush()
+        delta.events, delta.finish_reason = self._stream.take_events(delta.finish_reason)
+        delta.stop_reason = self._stream.stopped
         # A beam's total is what ranked it, and stays.
         if delta.logprobs is not None and delta.score is None:
             self._cumulative_logprob += sum(position[0].logprob for position in delta.logprobs)

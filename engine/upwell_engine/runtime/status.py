@@ -41,3 +41,5 @@ class EngineInfo:
     """Fast parts that failed the start-up self-check and were replaced by the reference."""
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     """The checkpoint's, which apply where a request gives none."""
+    capabilities: list[str] = field(default_factory=list)
+    """`tools` and `thinking`, where the chat template has them."""

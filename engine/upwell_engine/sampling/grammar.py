@@ -15,8 +15,10 @@ import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
+from upwell_engine.chat import schemas
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_engine.sampling import grammar_trial
+from upwell_engine.sampling.grammar_calls import literal
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.text.tokenizer import Tokenizer
 
@@ -41,6 +43,9 @@ _threads = functools.cache(LLExecutor)
 
 class Grammar:
     """Follows whichever output it is asked about, stepping back as far as that differs from the last."""
+
+    field = "structured_outputs"
+    """The request's, for errors."""
 
     def __init__(self, matcher: LLMatcher, mask_bytes: int, eos_token_ids: frozenset[int]) -> None:
         self._matcher, self.mask_bytes, self._eos_token_ids = matcher, mask_bytes, eos_token_ids
@@ -68,21 +73,34 @@ class Grammar:
                 and position == len(tokens)
                 and position - start == grammar._agreed == len(grammar._consumed)
             )
-            if is_level or grammar._follow(
-                tokens, start, len(tokens), sequence.drafts[: position - len(tokens)]
+            if not (
+                is_level
+                or grammar._follow(tokens, start, len(tokens), sequence.drafts[: position - len(tokens)])
             ):
+                allowed[index] = 255  # A wrong draft, so this row's draw will be thrown away.
+            elif (free := grammar._free_mask()) is not None:
+                allowed[index] = free
+            else:
                 ready[grammar._matcher] = index
-            else:  # A wrong draft, so this row's draw will be thrown away.
-                allowed[index] = 255
         _compute_masks(ready, allowed)
 
     def check(self, tokens: list[int], start: int, end: int) -> None:
         """Masks make this hold of tokens[start:end], unless the grammar outgrew its limits or bans did it."""
         ended = tokens[end - 1] in self._eos_token_ids
         followed = self._follow(tokens, start, end - ended, []) and not self._matcher.is_error()
-        if not followed or (ended and not self._matcher.is_accepting()):
+        if not followed or (ended and self._free_mask() is None and not self._matcher.is_accepting()):
             reason = _reason(self._matcher) or "the other parameters ban every token it allows"
-            raise InvalidArgument(f"structured_outputs could not be followed: {reason}")
+            raise InvalidArgument(f"{self.field} could not be followed: {reason}")
+
+    def _free_mask(self) -> NDArray[np.uint8] | int | None:
+        """The row, or each of its bytes, where the matcher has no say."""
+        return None
+
+    def _consume(self, tokens: list[int]) -> int:
+        return self._matcher.try_consume_tokens(tokens)
+
+    def _rollback(self, count: int) -> None:
+        self._matcher.rollback(count)
 
     def _follow(self, tokens: list[int], start: int, end: int, drafts: list[int]) -> bool:
         consumed = self._consumed
@@ -91,10 +109,10 @@ class Grammar:
         if len(consumed) > agreed:
             common = len(list(takewhile(bool, map(eq, consumed[agreed:], new))))
             if surplus := len(consumed) - agreed - common:
-                self._matcher.rollback(surplus)
+                self._rollback(surplus)
                 del consumed[-surplus:]
             del new[:common]
-        taken = self._matcher.try_consume_tokens(new) if new else 0
+        taken = self._consume(new) if new else 0
         consumed += new[:taken]
         followed = taken == len(new)
         self._source, self._agreed = tokens, end - start if followed else min(end - start, len(consumed))
@@ -117,18 +135,27 @@ class GrammarCompiler:
         if not eos_token_ids:
             raise InvalidArgument("structured_outputs needs a model that has an end-of-sequence token")
         known = max(vocab_size, max(tokenizer.vocabulary().values()) + 1)
-        self._mask_bytes, self._eos_token_ids = 4 * -(-known // 32), eos_token_ids
+        self.mask_bytes, self.eos_token_ids = 4 * -(-known // 32), eos_token_ids
         try:
-            self._tokenizer = LLTokenizer(tokenizer.to_json(), n_vocab=known, eos_token=sorted(eos_token_ids))
+            self._tokenizer = self._library_tokenizer(tokenizer, known)
         except ValueError as error:
             raise InvalidArgument(f"structured_outputs does not support this tokenizer: {error}") from None
 
     def compile(self, structured_outputs: Mapping[str, Any], copies: int) -> Grammar:
         """`copies` is how many the request will make."""
-        field, source = _checked_source(structured_outputs)
-        if not any(
-            _passes_trial(source, copies, each) for each in (CHEAP_SECONDS, grammar_trial.CPU_SECONDS)
-        ):
+        return Grammar(
+            self.matcher(*checked_source(structured_outputs), copies), self.mask_bytes, self.eos_token_ids
+        )
+
+    def matcher(
+        self,
+        field: str,
+        source: str,
+        copies: int,
+        trials: tuple[float, ...] = (CHEAP_SECONDS, grammar_trial.CPU_SECONDS),
+    ) -> LLMatcher:
+        """`trials` are the seconds that compiling it may take, in a process of its own, on each try."""
+        if not any(_passes_trial(source, copies, seconds) for seconds in trials):
             raise InvalidArgument(
                 f"{field} is too complex: it nests too deeply, or compiling it takes over "
                 f"{grammar_trial.CPU_SECONDS} s or {grammar_trial.MEMORY_MIB} MiB"
@@ -139,12 +166,15 @@ class GrammarCompiler:
         matcher.compute_bitmask()
         if matcher.is_error():
             raise InvalidArgument(f"{field} is not supported: {_reason(matcher)}")
-        return Grammar(matcher, self._mask_bytes, self._eos_token_ids)
+        return matcher
+
+    def _library_tokenizer(self, tokenizer: Tokenizer, size: int) -> LLTokenizer:
+        return LLTokenizer(tokenizer.to_json(), n_vocab=size, eos_token=sorted(self.eos_token_ids))
 
 
-def is_costly(structured_outputs: Mapping[str, Any], copies: int) -> bool:
+def is_costly(source: str, copies: int) -> bool:
     """Finds out quickly, by starting to compile it."""
-    return not _passes_trial(_checked_source(structured_outputs)[1], copies, CHEAP_SECONDS)
+    return not _passes_trial(source, copies, CHEAP_SECONDS)
 
 
 @functools.lru_cache(maxsize=256)
@@ -163,7 +193,7 @@ def _passes_trial(source: str, copies: int, seconds: float) -> bool:
     return trial.returncode == 0
 
 
-def _checked_source(structured_outputs: Mapping[str, Any]) -> tuple[str, str]:
+def checked_source(structured_outputs: Mapping[str, Any]) -> tuple[str, str]:
     """The field's name, and its grammar."""
     ((kind, spec),) = structured_outputs.items()
     field = f"structured_outputs.{kind}"
@@ -171,13 +201,13 @@ def _checked_source(structured_outputs: Mapping[str, Any]) -> tuple[str, str]:
         raise InvalidArgument(f"{field} may have at most {MAX_GRAMMAR_CHARACTERS} characters")
     try:
         if kind == "json":
-            json.loads(spec, object_hook=_check_optional_properties)
+            spec = json.dumps(schemas.enforceable(json.loads(spec, object_hook=check_optional_properties)))
         return field, _grammar_source(kind, spec)
     except (ValueError, RecursionError) as error:
         raise InvalidArgument(f"{field} is not supported: {_first_line(str(error))}") from None
 
 
-def _check_optional_properties(schema: dict[str, Any]) -> dict[str, Any]:
+def check_optional_properties(schema: dict[str, Any]) -> dict[str, Any]:
     properties, required = schema.get("properties"), schema.get("required")
     if isinstance(properties, dict):
         optional = len(properties) - (len(required) if isinstance(required, list) else 0)
@@ -192,9 +222,7 @@ def _grammar_source(kind: str, spec: Any) -> str:
     if kind == "regex":
         return LLMatcher.grammar_from_regex(spec)
     if kind == "choice":
-        # JSON leaves the delete character bare, and Lark does not take it so.
-        literals = (json.dumps(choice, ensure_ascii=False).replace("\x7f", r"\u007f") for choice in spec)
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(literals))
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(map(literal, spec)))
     return LLMatcher.grammar_from_json_schema(
         spec if kind == "json" else '{"type": "object"}', overrides=JSON_OPTIONS
     )

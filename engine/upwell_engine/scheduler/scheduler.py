@@ -216,6 +216,7 @@ class Scheduler:
         sequence.pages[first:last] = array("i", hits)
         if not sequence.resumed:
             self.cache_hit_tokens += last * self.page_size - sequence.computed
+            sequence.cached += last * self.page_size - sequence.computed
         sequence.computed = last * self.page_size
 
     def _make_writable(self, sequence: Sequence, copies: dict[int, int]) -> None:

@@ -40,6 +40,7 @@ class Sequence:
     """
 
     __slots__ = (
+        "cached",
         "claim",
         "computed",
         "drafts",
@@ -90,6 +91,8 @@ class Sequence:
         """The page that it writes next may be shared."""
         self.resumed = False
         """What it finds in the prefix cache is its own request's work, and counts as no hit."""
+        self.cached = 0
+        """Its tokens that were hits in the prefix cache."""
         self.live = True
 
     def span(self, start: int, end: int) -> list[int]:

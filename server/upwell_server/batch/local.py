@@ -51,6 +51,9 @@ class Local(Backend):
             self._thread.join()
 
     async def complete(self, request: Request) -> Completion:
+        if request.tokenize_only:
+            ids = self._engine.processor.tokenized(request).token_ids
+            return Completion([Choice(0, "", ids, "length")], len(ids))
         async with self._room:
             deltas, finished = self._open[request.id] = list[Delta](), _under_way()
             try:
@@ -61,7 +64,6 @@ class Local(Backend):
                 raise
             finally:
                 del self._open[request.id]
-        # Parsed here, where no step waits for it.
         result = Result.of(request)
         for delta in deltas:
             result.add(delta)
@@ -73,10 +75,18 @@ class Local(Backend):
                 each.finish_reason,
                 _positions(each.logprobs),
                 tool_calls=[ToolCall(**asdict(call)) for call in each.tool_calls],
+                reasoning=each.reasoning,
+                num_reasoning_tokens=each.num_reasoning_tokens,
+                stop_reason=each.stop_reason,
             )
             for index, each in enumerate(result.outputs)
         ]
-        return Completion(choices, prompt_tokens, _positions(result.prompt_logprobs))
+        return Completion(
+            choices,
+            prompt_tokens,
+            _positions(result.prompt_logprobs),
+            num_cached_tokens=result.num_cached_tokens,
+        )
 
     async def tokenize(self, request: Request, text: str) -> list[int]:
         return self._engine.tokenizer.encode(text)

@@ -1,23 +1,23 @@
 """The `chat` model's tensors: those of `llm`, with messages in place of a prompt."""
 
+import copy
 import dataclasses
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 import numpy as np
 
-from upwell_engine.chat.messages import Chat, Message
+from upwell_engine.chat.messages import OPTIONS, Chat, Message, parse_json
 from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument
 from upwell_engine.options import one_of
 from upwell_engine.request import Completion, SamplingParams
 from upwell_server.triton.tensors import Inputs, Outputs, strings
-from upwell_server.triton.vllm_contract import VllmCall, given_params, read_echo
+from upwell_server.triton.vllm_contract import VllmCall, WireOptions, given_params, read_echo
 
 MAX_ID_LENGTH = 256
-CHAT_OPTIONS = ("tool_choice", "parallel_tool_calls")
-"""They travel among the sampling parameters, so that they need nothing of a config.pbtxt."""
 
 Finish = Callable[[EngineError | None], None]
 
@@ -31,8 +31,11 @@ class Turn:
         if (messages := inputs.scalar("messages")) is None:
             raise InvalidArgument("a request must have messages, or a session_action")
         given = given_params(inputs)
-        options = {name: value for name in CHAT_OPTIONS if (value := given.pop(name, None)) is not None}
+        options = {name: value for name in OPTIONS if (value := given.pop(name, None)) is not None}
         self.chat = Chat(messages, inputs.scalar("tools"), **options)
+        self.wire = WireOptions.take(given)
+        if self.session_id is not None and self.wire.tokenize_only:
+            raise InvalidArgument("tokenize_only cannot go with a session_id")
         # Unlike a completion, a reply runs to its end unless it is given a limit.
         self.params = SamplingParams.from_dict({"max_tokens": None} | given)
         if self.session_id is not None and self.params.n > 1:
@@ -50,17 +53,33 @@ class Turn:
 
 
 class Action:
-    """A request to read, reset or delete a conversation."""
+    """A request to read, write, reset or delete a conversation."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
-        self.name = one_of("read", "reset", "delete")("session_action", inputs.scalar("session_action"))
+        self.name = one_of("read", "write", "reset", "delete")(
+            "session_action", inputs.scalar("session_action")
+        )
         if (session_id := _read_session_id(inputs)) is None:
             raise InvalidArgument("session_action needs a session_id")
         self.session_id = session_id
-        if "messages" in inputs.tensors:
+        self.messages = _read_record(inputs.scalar("messages")) if self.name == "write" else []
+        if "messages" in inputs.tensors and self.name != "write":
             raise InvalidArgument("a request may have messages or a session_action, but not both")
         self.tenant = SamplingParams(tenant=given_params(inputs).get("tenant")).tenant
+
+
+def _read_record(spelled: str | None) -> list[Message]:
+    with suppress(ValueError):
+        if isinstance(messages := parse_json(spelled), list) and all(map(_is_message, messages)):
+            return messages
+    raise InvalidArgument(
+        "to write, messages must be a JSON list of objects, each with a role and content as text"
+    )
+
+
+def _is_message(item: object) -> bool:
+    return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
 
 
 def _read_session_id(inputs: Inputs) -> str | None:
@@ -74,17 +93,17 @@ class ChatCall(VllmCall):
     def __init__(self, turn: Turn, chat: Chat, dropped_turns: int = 0) -> None:
         left = turn.seconds_left()
         params = dataclasses.replace(turn.params, timeout=left) if left else turn.params
-        super().__init__(turn.inputs, chat, params, echo=turn.echo)
-        self._declares_calls = any(each["name"] == "tool_calls" for each in turn.inputs.config["output"])
+        super().__init__(turn.inputs, chat, params, turn.wire, echo=turn.echo)
         self._dropped_turns = np.array([dropped_turns], np.uint32)
 
     def outputs(self, choices: list[Completion]) -> Outputs:
         outputs = super().outputs(choices) | {"dropped_turns": self._dropped_turns}
         if any(choice.tool_calls for choice in choices):
             outputs["tool_calls"] = strings(msgspec.json.encode(choice.tool_calls) for choice in choices)
-            # Triton drops an output that the repository's config.pbtxt does not declare.
-            if not self._declares_calls:
-                outputs["text_output"] = np.concatenate([outputs["text_output"], outputs["tool_calls"]])
+        if any(choice.reasoning for choice in choices):
+            outputs["reasoning"] = strings(choice.reasoning for choice in choices)
+        if any(counts := [choice.num_reasoning_tokens for choice in choices]):
+            outputs["num_reasoning_tokens"] = np.array(counts, np.uint32)
         return outputs
 
 
@@ -98,12 +117,21 @@ class SessionCall(ChatCall):
         super().__init__(turn, chat, dropped_turns)
         self.ended = threading.Event()
         self.failed = False
-        self.reply: Message = {"role": "assistant", "content": ""}
+        *self._earlier, last = chat.messages
+        self._reply: Message = copy.deepcopy(last)
+        if not chat.continue_final_message:
+            self._earlier, self._reply = chat.messages, {"role": "assistant", "content": ""}
+
+    @property
+    def conversation(self) -> list[Message]:
+        return [*self._earlier, self._reply]
 
     def outputs(self, choices: list[Completion]) -> Outputs:
-        self.reply["content"] += choices[0].text
+        self._reply["content"] += choices[0].text
+        if choices[0].reasoning:
+            self._reply["reasoning_content"] = self._reply.get("reasoning_content", "") + choices[0].reasoning
         for piece in choices[0].tool_calls:
-            calls = self.reply.setdefault("tool_calls", [])
+            calls = self._reply.setdefault("tool_calls", [])
             if piece.name is not None:
                 calls.append({"type": "function", "function": {"name": piece.name, "arguments": ""}})
             calls[-1]["function"]["arguments"] += piece.arguments

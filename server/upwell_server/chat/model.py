@@ -55,7 +55,9 @@ class ChatModel(GeneratingModel):
             if action.name == "read":
                 self._spawn(action.tenant, sender, functools.partial(self._read, action, sender))
             else:
-                self._queue(action.session_id, action.tenant, sender, functools.partial(self._clear, action))
+                self._queue(
+                    action.session_id, action.tenant, sender, functools.partial(self._replace, action)
+                )
         elif (turn := Turn(inputs)).session_id is None:
             self.responder.serve(sender, ChatCall(turn, turn.chat))
         else:
@@ -109,7 +111,7 @@ class ChatModel(GeneratingModel):
                 if not call.failed:
                     # The responder only polls, so a short reply can outrun its own cancellation.
                     _check_not_cancelled(sender)
-                    session.write([*window.messages, call.reply])
+                    session.write(call.conversation)
             except Exception as error:
                 late_error = as_engine_error(error)
         call.finish(late_error)
@@ -117,11 +119,11 @@ class ChatModel(GeneratingModel):
     def _read(self, action: Action, sender: Any) -> None:
         _send_messages(action, sender, from_record(self._store.read(action.session_id)))
 
-    def _clear(self, action: Action, sender: Any, session: Session) -> None:
+    def _replace(self, action: Action, sender: Any, session: Session) -> None:
         with session.held(functools.partial(_check_not_cancelled, sender)):
-            kept = system_messages(session.read()) if action.name == "reset" else []
+            kept = system_messages(session.read()) if action.name == "reset" else action.messages
             session.write(kept)
-        _send_messages(action, sender, kept)
+        _send_messages(action, sender, [] if action.name == "write" else kept)
 
     def _render(self, turn: Turn, messages: list[Message]) -> list[int] | None:
         request = Request("", turn.chat.with_messages(messages), turn.params)

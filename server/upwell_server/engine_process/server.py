@@ -154,7 +154,7 @@ class EngineServer:
             if grammar not in self._known_cheap:
                 if lane is None:
                     return self._new_grammars
-                if _has_costly_grammar(request):
+                if self._engine.processor.has_costly_grammar(request):
                     return self._costly_grammars
                 self._known_cheap.append(grammar)
             return self._long_prompts if _is_long(message, request) else self._cheap_grammars
@@ -162,6 +162,12 @@ class EngineServer:
 
     def _submit(self, model: Channel, request: Request) -> None:
         id, prompt, params, engine = request.id, request.prompt, request.params, self._engine
+        if request.tokenize_only:
+            answer = engine.processor.tokenized(request)
+            model.post(protocol.Accepted(id, len(answer.token_ids)))
+            model.post(protocol.Deltas([answer]))
+            self._owners.pop(id, None)
+            return
         echoed = request.echo or params.prompt_logprobs is not None
         ids = engine.processor.prompt_ids(prompt, params) if echoed else []
         request.params = within_answer_limit(params, len(ids), request.echo, self._settings.max_answer_tokens)
@@ -222,14 +228,10 @@ class EngineServer:
 
 def _grammar_hash(request: Request) -> int | None:
     chat, params = request.prompt, request.params
-    source = chat.functions if isinstance(chat, Chat) and chat.must_call else params.structured_outputs
-    return hash((repr(source), params.n)) if source else None
-
-
-def _has_costly_grammar(request: Request) -> bool:
-    from upwell_engine.sampling.grammar import is_costly  # Late, as the engine runs without llguidance.
-
-    return is_costly(request.decoding_params().structured_outputs or {}, request.params.n)
+    functions = chat.functions if isinstance(chat, Chat) else []
+    if request.tokenize_only or not (functions or params.structured_outputs):
+        return None
+    return hash((repr(functions), repr(params.structured_outputs), params.n))
 
 
 def _is_long(message: protocol.Question, request: Request | None) -> bool:

@@ -23,6 +23,7 @@ class Submission:
         self.lengths: Counter[int] = Counter()
         """The tokens that each choice has had so far."""
         self.changed: set[int] = set()
+        self.accepted = False
 
     def add(self, delta: Delta) -> None:
         self.result.add(delta)
@@ -33,7 +34,13 @@ class Submission:
         """What a choice has gained since it was last taken."""
         taken = self.result.outputs[index]
         self.result.outputs[index] = Completion(
-            "", [], taken.finish_reason, None, taken.cumulative_logprob, taken.score, [], taken.parser
+            "",
+            [],
+            taken.finish_reason,
+            None,
+            taken.cumulative_logprob,
+            taken.score,
+            stop_reason=taken.stop_reason,
         )
         self.changed.discard(index)
         return taken

@@ -160,7 +160,7 @@ class Responder:
             if isinstance(event, protocol.Failed):
                 self._fail(call, from_code(event.code, event.message))
             else:
-                submission.result.num_prompt_tokens = event.prompt_tokens
+                submission.accepted, submission.result.num_prompt_tokens = True, event.prompt_tokens
                 submission.prompt_text = event.prompt_text or submission.prompt_text
                 touched[call] = None
 
@@ -168,7 +168,7 @@ class Responder:
         if call not in self._senders or not any(each.lengths for each in call.submissions):
             return
         call.first_token_at = call.first_token_at or time.monotonic()
-        if not all(each.result.num_prompt_tokens for each in call.submissions):
+        if not all(each.accepted for each in call.submissions):
             return  # The first tokens overtook the engine's acceptance, which is on its way.
         if call.done or (call.stream and not call.responded):
             self._flush(call)

@@ -1,13 +1,13 @@
 """The tensors of NVIDIA's vLLM backend, with Upwell's additions."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from upwell_engine.errors import InvalidArgument
-from upwell_engine.options import json_object
+from upwell_engine.options import boolean, json_object
 from upwell_engine.request import Completion, Logprobs, Prompt, Request, SamplingParams, new_id
 from upwell_server.triton.calls import Call
 from upwell_server.triton.models import GeneratingModel
@@ -25,8 +25,23 @@ FLAGGED_OUTPUTS = (
 
 class VllmModel(GeneratingModel):
     def begin(self, inputs: Inputs, sender: Any) -> None:
-        params = SamplingParams.from_dict(given_params(inputs))
-        self.responder.serve(sender, VllmCall(inputs, _read_prompt(inputs), params, echo=read_echo(inputs)))
+        given = given_params(inputs)
+        wire, params = WireOptions.take(given), SamplingParams.from_dict(given)
+        self.responder.serve(
+            sender, VllmCall(inputs, _read_prompt(inputs), params, wire, echo=read_echo(inputs))
+        )
+
+
+class WireOptions(NamedTuple):
+    """They travel among the sampling parameters, so that they need nothing of a config.pbtxt."""
+
+    tokenize_only: bool
+    inline_outputs: bool
+    """Triton drops an output that config.pbtxt does not declare. This sends those as a last text, in JSON."""
+
+    @classmethod
+    def take(cls, given: dict[str, Any]) -> "WireOptions":
+        return cls(*(boolean(name, given.pop(name, None) or False) for name in cls._fields))
 
 
 def given_params(inputs: Inputs) -> dict[str, Any]:
@@ -60,18 +75,28 @@ def read_echo(inputs: Inputs, default: bool = True) -> bool:
 
 
 class VllmCall(Call):
-    def __init__(self, inputs: Inputs, prompt: Prompt, params: SamplingParams, *, echo: bool) -> None:
+    def __init__(
+        self, inputs: Inputs, prompt: Prompt, params: SamplingParams, wire: WireOptions, *, echo: bool
+    ) -> None:
+        self._declared = {each["name"] for each in inputs.config["output"]} if wire.inline_outputs else None
         self._flagged = {name for name in FLAGGED_OUTPUTS if inputs.scalar(f"return_{name}")}
         self._has_logprobs = params.logprobs is not None
         if "cumulative_logprob" in self._flagged and not self._has_logprobs:
             # vLLM answers NaN here, which is not JSON.
             params = dataclasses.replace(params, logprobs=0)
-        request = Request(new_id(), prompt, params, echo)
+        request = Request(new_id(), prompt, params, echo, wire.tokenize_only)
         super().__init__(inputs, [request], stream=bool(inputs.scalar("stream")))
 
     def render(self) -> list[Outputs]:
         (submission,) = self.submissions
-        return [self.outputs([submission.take(index) for index in range(submission.params.n)])]
+        outputs = self.outputs([submission.take(index) for index in range(submission.params.n)])
+        if self._declared and (names := outputs.keys() - self._declared):
+            lists = {
+                name: [each.decode() if isinstance(each, bytes) else each for each in outputs[name].tolist()]
+                for name in names
+            }
+            outputs["text_output"] = np.append(outputs["text_output"], strings([msgspec.json.encode(lists)]))
+        return [outputs]
 
     def outputs(self, choices: list[Completion]) -> Outputs:
         (submission,) = self.submissions
@@ -80,6 +105,8 @@ class VllmCall(Call):
         outputs = {"text_output": strings(prefix + choice.text for choice in choices)}
         if "finish_reason" in flagged:
             outputs["finish_reason"] = strings(str(choice.finish_reason) for choice in choices)
+            if any(choice.stop_reason for choice in choices):
+                outputs["stop_reason"] = strings(choice.stop_reason or "" for choice in choices)
         if "cumulative_logprob" in flagged:
             outputs["cumulative_logprob"] = np.array(
                 [finite(c.cumulative_logprob) for c in choices], np.float32
@@ -90,6 +117,8 @@ class VllmCall(Call):
             )
         if "num_input_tokens" in flagged:
             outputs["num_input_tokens"] = np.array([result.num_prompt_tokens], np.uint32)
+            if result.num_cached_tokens and not self.responded:
+                outputs["num_cached_tokens"] = np.array([result.num_cached_tokens], np.uint32)
         if "num_output_tokens" in flagged:
             outputs["num_output_tokens"] = np.array([len(choice.token_ids) for choice in choices], np.uint32)
         if "token_ids" in flagged:
