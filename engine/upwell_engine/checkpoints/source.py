@@ -12,6 +12,7 @@ from upwell_engine.checkpoints.packed.checkpoint import PackedCheckpoint, choice
 from upwell_engine.checkpoints.packed.compressed_tensors import CompressedTensorsCheckpoint
 from upwell_engine.checkpoints.packed.fp8 import Fp8Checkpoint
 from upwell_engine.checkpoints.packed.gptq import GptqCheckpoint
+from upwell_engine.checkpoints.packed.mxfp4 import Mxfp4Checkpoint
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import read_architecture, read_json_object
 from upwell_engine.models.decoder import Decoder
@@ -22,6 +23,7 @@ QUANT_METHODS: dict[str, type[PackedCheckpoint]] = {
     "awq": AwqCheckpoint,
     "compressed-tensors": CompressedTensorsCheckpoint,
     "fp8": Fp8Checkpoint,
+    "mxfp4": Mxfp4Checkpoint,
 }
 
 

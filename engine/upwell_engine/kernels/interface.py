@@ -4,7 +4,7 @@ Batch invariance is a contract here: an implementation that promises it computes
 inputs in a fixed order, whatever else is in the batch and however the row's context was chunked.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -88,6 +88,27 @@ class Attention:
     """
     cache_scales: tuple[float, float] = (1.0, 1.0)
     """An fp8 cache holds K and V divided by these."""
+
+
+class Mixture(NamedTuple):
+    """A token passes through the `chosen` experts with the highest scores, each a gated MLP."""
+
+    experts: int
+    chosen: int
+    activation: Activation
+    normalize: bool = True
+    """The softmax that weighs their results is over the chosen scores, and otherwise over all."""
+    clamp: tuple[float, float] | None = None
+    """gpt-oss's (alpha, limit). `experts.clamped_swiglu` then takes the place of activation(gate) * up."""
+
+
+class ExpertWeights(NamedTuple):
+    up: Iterable[Matrix]  # for each expert [2 * channels, hidden], the gate first
+    down: Iterable[Matrix]  # for each expert [hidden, channels]
+    up_bias: Tensor | None = None  # [experts, 2 * channels]
+    down_bias: Tensor | None = None  # [experts, hidden]
+    router_bias: Tensor | None = None  # [experts], added to the scores
+    scales: Tensor | None = None  # [experts], which multiply the results
 
 
 class HeadShape(NamedTuple):
@@ -201,6 +222,9 @@ class Kernels(Protocol):
     def pack_embedding(self, weight: Matrix, tied_head: Packed | None = None) -> Packed:
         """A look-up table [rows, hidden]. `tied_head`, packed from the same weights, may be shared."""
 
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights) -> Packed:
+        """As `pack_linear`. All of `up` have one form but for their `order`, and so do all of `down`."""
+
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         """Zeros of `cache_dtype`, shaped [layers, *Attention.cache]."""
 
@@ -212,6 +236,13 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, weights: Packed) -> Tensor:
         """[T, inputs] to [T, outputs], with the bias and activation that were packed."""
+
+    def experts(self, x: Tensor, scores: Tensor, experts: Packed, shared: Tensor | None = None) -> Tensor:
+        """Routes each row of x [T, hidden] by its `scores`, and sums its experts' weighted results.
+
+        The first columns of `scores` are the experts', and the lowest wins a tie. `shared` [T, hidden] is
+        added too, times the sigmoid of the next column.
+        """
 
     def join(self, left: Tensor, right: Tensor, multiply: bool) -> Tensor:
         """Their columns side by side, or their product."""

@@ -49,6 +49,8 @@ class Quantized:
     """int32 [inputs]: the input that each column of codes stands for, if they are not in order."""
     fp8_inputs: bool = False
     """Kernels may round what it multiplies to fp8 as well. The codes are then fp8, and the scales float32."""
+    float4: bool = False
+    """A weight is `float4_levels(code)` * scale."""
 
     @property
     def bits(self) -> int:
@@ -62,7 +64,7 @@ class Quantized:
     @property
     def form(self) -> tuple[Any, ...]:
         """What a kernel's work depends on, besides the shape."""
-        types = self.codes.dtype, self.scales.dtype, self.fp8_inputs
+        types = self.codes.dtype, self.scales.dtype, self.fp8_inputs, self.float4
         return *types, self.group, self.block, tuple(self.arrays), self.order is None
 
     @property
@@ -74,6 +76,8 @@ class Quantized:
         outputs, inputs = self.shape
         if self.group % GROUP_MULTIPLE or self.block % self.group:
             raise ValueError(f"a group of {self.group} in a block of {self.block} is not supported")
+        if self.float4 and (self.bits != 4 or len(self.arrays) > 2):
+            raise ValueError("four-bit floats have two codes to a byte, and no factors but scales")
         groups, blocks = -(-inputs // self.group), -(-inputs // self.block)
         wanted = {
             "codes": (groups * self.group * self.bits // 8, torch.uint8 if self.bits == 4 else torch.int8),
@@ -92,6 +96,8 @@ class Quantized:
         codes = self.codes.view(torch.uint8)[rows].view(self.codes.dtype)
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
+        if self.float4:
+            codes = float4_levels(codes)
         weights = codes.float().unflatten(1, (-1, self.group))
 
         def by_group(array: Tensor) -> Tensor:
@@ -102,7 +108,7 @@ class Quantized:
         offsets = None if self.offsets is None else by_group(self.offsets)
         if self.zeros is not None:
             offsets = (-scales if offsets is None else offsets) * self.zeros[rows][..., None]
-        if offsets is None and self.bits == 4:
+        if offsets is None and self.bits == 4 and not self.float4:
             weights -= 8
         weights *= scales if self.multipliers is None else scales * self.multipliers[rows][..., None]
         if offsets is not None:
@@ -174,6 +180,10 @@ def dense(matrix: Matrix) -> Tensor:
     return matrix.dense() if isinstance(matrix, Quantized) else matrix
 
 
+def moved(matrix: Matrix, move: Callable[[Tensor], Tensor]) -> Matrix:
+    return move(matrix) if isinstance(matrix, Tensor) else matrix.moved(move)
+
+
 def stack(parts: Iterable[Quantized], outputs: int) -> Quantized:
     """The parts' rows, then rows of zeros up to `outputs`. It holds one part at a time."""
     whole, filled = None, 0
@@ -190,6 +200,13 @@ def stack(parts: Iterable[Quantized], outputs: int) -> Quantized:
         filled += part.shape[0]
     assert whole is not None
     return whole
+
+
+def float4_levels(codes: Tensor) -> Tensor:
+    """Twice the value of each E2M1 float, which is an integer: 0, 1, 2, 3, 4, 6, 8 or 12, and a sign."""
+    size = (codes & 7).to(torch.int8)
+    size = size + (size - 4).clamp(min=0) + 2 * (size // 7)
+    return torch.where(codes < 8, size, -size)
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The kernels in plain PyTorch: the definition that the fast ones are tested against, on any device."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from upwell_engine.kernels.delta_rule import delta_rule
+from upwell_engine.kernels.experts import Stacked, StackedExperts, clamped_swiglu, mix
 from upwell_engine.kernels.interface import (
     Activation,
     Attention,
@@ -16,7 +17,9 @@ from upwell_engine.kernels.interface import (
     BatchLimits,
     DeltaRule,
     Draws,
+    ExpertWeights,
     Forward,
+    Mixture,
     Norm,
     Penalties,
 )
@@ -86,6 +89,17 @@ class ReferenceKernels:
     def pack_embedding(self, weight: Matrix, tied_head: Linear | None = None) -> Matrix:
         return self._store(weight, None) if tied_head is None else tied_head.weight
 
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights) -> StackedExperts:
+        def placed(vector: Tensor | None, dtype: torch.dtype = torch.float32) -> Tensor | None:
+            return None if vector is None else self._place(vector).to(dtype)
+
+        def side(matrices: Iterable[Matrix], bias: Tensor | None) -> Stacked:
+            stored = (self._store(each, self.quantization) for each in matrices)
+            return Stacked.of(stored, mixture.experts, placed(bias, self.dtype))
+
+        up, down = side(weights.up, weights.up_bias), side(weights.down, weights.down_bias)
+        return StackedExperts(mixture, up, down, placed(weights.router_bias), placed(weights.scales))
+
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         return zeros_on_demand(shape, self.cache_dtype, self.device)
 
@@ -113,6 +127,18 @@ class ReferenceKernels:
             return ACTIVATIONS[activation](x)
         gate, up = x.chunk(2, dim=1)
         return ACTIVATIONS[activation](gate) * up
+
+    def experts(
+        self, x: Tensor, scores: Tensor, experts: StackedExperts, shared: Tensor | None = None
+    ) -> Tensor:
+        clamp, activation = experts.mixture.clamp, experts.mixture.activation
+
+        def run(rows: Tensor, index: int) -> Tensor:
+            both = self.linear(rows, Linear(*experts.up.expert(index)))
+            gated = clamped_swiglu(both, *clamp) if clamp else self.activate(both, activation, True)
+            return self.linear(gated, Linear(*experts.down.expert(index)))
+
+        return mix(x, scores, experts, shared, run)
 
     def join(self, left: Tensor, right: Tensor, multiply: bool) -> Tensor:
         if not multiply:

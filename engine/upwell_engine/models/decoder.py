@@ -10,6 +10,7 @@ from upwell_engine.errors import LoadError
 from upwell_engine.kernels.interface import Batch, Shapes
 from upwell_engine.kernels.quantization import Matrix, Quantized, stack
 from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.experts import Router
 from upwell_engine.models.layers import DecoderLayer, Norm, SelfAttention
 from upwell_engine.models.linear import ColumnParallelLinear, Linear
 from upwell_engine.models.part import Part, WeightLoader
@@ -107,7 +108,8 @@ class Decoder(Part):
         weights = sum(each.width(self._ranks) * each.hidden_size for each in self.find(Linear))
         head = "int8" if quantization and model.family.head_bears_int8 else None
         per_row = (BYTES_PER_WEIGHT[head] + (0 if model.tied_head else 2)) * model.hidden_size
-        return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row)
+        routers = 2 * sum(each.size for each in self.find(Router))
+        return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row) + routers
 
     def scale_cache(self, scales: Sequence[tuple[float, float]]) -> None:
         for layer in self.layers:

@@ -137,7 +137,7 @@ def _pack(
     gated: bool = False,
 ) -> Packed:
     if all(_can_stack(weights[0], other) for other in weights[1:]):
-        weight, bias = loader.cast(_stacked(weights)), _stacked(biases) if biases else None
+        weight, bias = loader.cast(stacked(weights)), stacked(biases) if biases else None
         return loader.kernels.pack_linear(weight, bias, activation=activation, gated=gated)
     left = _pack(loader, weights[:-1], biases[:-1], activation)
     return Joined(left, _pack(loader, weights[-1:], biases[-1:]), multiply=gated)
@@ -149,7 +149,7 @@ def _can_stack(top: Matrix, bottom: Matrix) -> bool:
     return isinstance(top, Tensor) and isinstance(bottom, Tensor)
 
 
-def _stacked(parts: list[Any]) -> Any:
+def stacked(parts: list[Any]) -> Any:
     if len(parts) == 1:
         return parts[0]
     rows = sum(part.shape[0] for part in parts)

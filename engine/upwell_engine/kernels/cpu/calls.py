@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,
@@ -86,6 +86,7 @@ class Grouped(Structure):
         has_offsets=Integer,
         has_multipliers=Integer,
         has_zeros=Integer,
+        is_float4=Integer,
         order=Address,
     )
 
@@ -221,6 +222,34 @@ class DeltaRule(Arguments):
 class SigmoidGate(Arguments):
     kind = 13
     _fields_ = _fields(rows=Address, width=Integer, x=Address, gates=Address, y=Address)
+
+
+class Mixture(Structure):
+    _fields_ = _fields(
+        count=Integer,
+        chosen=Integer,
+        normalize=Integer,
+        activation=Integer,
+        alpha=ctypes.c_double,
+        limit=ctypes.c_double,
+        up=ctypes.POINTER(Grouped),
+        down=ctypes.POINTER(Grouped),
+        router_bias=Address,
+        scales=Address,
+    )
+
+
+class Experts(Arguments):
+    kind = 14
+    _fields_ = _fields(
+        mixture=Mixture,
+        rows=Address,
+        scores_width=Integer,
+        x=Address,
+        scores=Address,
+        shared=Address,
+        y=Address,
+    )
 
 
 class Call(ctypes.Structure):

@@ -1,6 +1,7 @@
 """The `Kernels` interface on the native library. Activations are float32."""
 
 import logging
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,9 @@ from upwell_engine.kernels.interface import (
     BatchLimits,
     DeltaRule,
     Draws,
+    ExpertWeights,
     Forward,
+    Mixture,
     Norm,
 )
 from upwell_engine.kernels.memory import zeros_on_demand
@@ -92,6 +95,7 @@ class CpuKernels:
             has_offsets=weight.offsets is not None,
             has_multipliers=weight.multipliers is not None,
             has_zeros=weight.zeros is not None,
+            is_float4=weight.float4,
             order=None if weight.order is None else weight.order.to(torch.int32, copy=True).contiguous(),
         )
         weights.update(data=self._arena.take(self._library.grouped_bytes(packed)))
@@ -120,6 +124,38 @@ class CpuKernels:
 
     def pack_embedding(self, weight: Matrix, tied_head: Panels | None = None) -> Panels:
         return self._pack(weight, None) if tied_head is None else tied_head
+
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights) -> calls.Mixture:
+        count, (alpha, limit) = mixture.experts, mixture.clamp or (0, 0)
+
+        def side(matrices: Iterable[Matrix], biases: Tensor | None) -> Any:
+            pairs = zip(matrices, [None] * count if biases is None else biases, strict=True)
+            packed = (self.pack_linear(*pair) for pair in pairs)
+            kept = [each if isinstance(each, calls.Grouped) else calls.Grouped(layer=each) for each in packed]
+            array: Any = (calls.Grouped * count)(*kept)
+            array.referents = kept
+            return array
+
+        def vector(name: str, values: Tensor | None) -> Tensor | None:
+            return None if values is None else _shaped(name, values, count).clone()
+
+        up, down = side(weights.up, weights.up_bias), side(weights.down, weights.down_bias)
+        hidden, channels = down[0].layer.outputs, down[0].layer.inputs
+        shapes = [{(each.layer.outputs, each.layer.inputs) for each in array} for array in (up, down)]
+        if shapes != [{(2 * channels, hidden)}, {(hidden, channels)}] or not 0 < mixture.chosen <= count:
+            raise ValueError(f"experts of the shapes {shapes} do not make {mixture}")
+        return calls.Mixture(
+            count=count,
+            chosen=mixture.chosen,
+            normalize=mixture.normalize,
+            activation=calls.ACTIVATIONS[mixture.activation],
+            alpha=alpha,
+            limit=limit,
+            up=up,
+            down=down,
+            router_bias=vector("a router's bias", weights.router_bias),
+            scales=vector("the experts' scales", weights.scales),
+        )
 
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         # In huge pages, the first token would make 2 MB of every layer resident.
@@ -151,6 +187,22 @@ class CpuKernels:
         result, y = self._mode.output(rows, sizes.outputs)
         kernel = calls.LinearGrouped if isinstance(weights, calls.Grouped) else calls.Linear
         self._mode.submit(kernel(rows=rows, weights=weights, x=source, y=y))
+        return result
+
+    def experts(
+        self, x: Tensor, scores: Tensor, experts: calls.Mixture, shared: Tensor | None = None
+    ) -> Tensor:
+        hidden, width = experts.up[0].layer.inputs, max(scores.shape[1], experts.count + (shared is not None))
+        _require_shape("the experts' input", x, len(x), hidden)
+        _require_shape("the router's result", scores, len(x), width)
+        rows, source = self._mode.input(x)
+        result, y = self._mode.output(rows, hidden)
+        call = calls.Experts(mixture=experts, rows=rows, scores_width=width, x=source, y=y)
+        call.update(scores=self._mode.input(scores)[1])
+        if shared is not None:
+            _require_shape("the shared expert's result", shared, *x.shape)
+            call.update(shared=self._mode.input(shared)[1])
+        self._mode.submit(call)
         return result
 
     def join(self, left: Tensor, right: Tensor, multiply: bool) -> Tensor:

@@ -51,6 +51,14 @@ def level(code):
 
 
 @triton.jit
+def float4_level(code):
+    """`float4_levels` in float32. The same fields in a float16, whose exponent's bias is 14 more."""
+    bits = code.to(tl.uint16)
+    shifted = (((bits & 8) << 12) | ((bits & 7) << 9)).to(tl.uint16)
+    return shifted.to(tl.float16, bitcast=True).to(tl.float32) * 32768.0
+
+
+@triton.jit
 def widen(x, dtype: tl.constexpr):
     """To `dtype`, where uint8 stands for fp8."""
     if x.dtype == tl.uint8:

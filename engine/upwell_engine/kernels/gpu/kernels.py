@@ -1,6 +1,6 @@
 """The `Kernels` interface on a GPU. A part that fails its self-check may be left to the reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from upwell_engine.kernels.experts import StackedExperts
 from upwell_engine.kernels.gpu import attention as paged
 from upwell_engine.kernels.gpu import recurrent, rowwise, sampling
+from upwell_engine.kernels.gpu.experts import mix
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.hardware import Gpu
-from upwell_engine.kernels.gpu.matmul import matmul
-from upwell_engine.kernels.gpu.self_check import Fallbacks, check_matrix, check_replay
+from upwell_engine.kernels.gpu.matmul import matmul, tile_for
+from upwell_engine.kernels.gpu.self_check import Fallbacks, check_experts, check_matrix, check_replay
 from upwell_engine.kernels.gpu.tiles import tiles_for
 from upwell_engine.kernels.interface import (
     Activation,
@@ -23,11 +25,13 @@ from upwell_engine.kernels.interface import (
     BatchLimits,
     DeltaRule,
     Draws,
+    ExpertWeights,
     Forward,
+    Mixture,
     Norm,
     Penalties,
 )
-from upwell_engine.kernels.quantization import FP8, Matrix, Quantized
+from upwell_engine.kernels.quantization import FP8, Matrix, Quantized, moved
 from upwell_engine.kernels.reference import Linear, ReferenceKernels
 
 
@@ -81,7 +85,14 @@ class GpuKernels(ReferenceKernels):
         packed = super().pack_linear(weight, bias, activation=activation, gated=gated)
         if self._bytes_to_offload <= 0:
             return packed
-        return Offloaded(_moved(packed.weight, self._offload), packed.bias, activation, gated)
+        return Offloaded(moved(packed.weight, self._offload), packed.bias, activation, gated)
+
+    def pack_experts(self, mixture: Mixture, weights: ExpertWeights) -> StackedExperts:
+        packed = super().pack_experts(mixture, weights)
+        if packed.form not in self._checked_forms:
+            self._checked_forms.add(packed.form)
+            check_experts(self, packed)
+        return packed.moved(self._offload) if self._bytes_to_offload > 0 else packed
 
     def _offload(self, tensor: Tensor) -> Tensor:
         self._bytes_to_offload -= tensor.nbytes
@@ -95,7 +106,7 @@ class GpuKernels(ReferenceKernels):
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         weight = weights.weight
         if isinstance(weights, Offloaded):
-            weight = _moved(weight, lambda tensor: tensor.to(self.device, non_blocking=True))
+            weight = moved(weight, lambda tensor: tensor.to(self.device, non_blocking=True))
         if isinstance(weight, Tensor) and not self.deterministic:
             y = F.linear(x, weight, weights.bias)
         elif "matmul" in self.fallbacks:
@@ -107,6 +118,17 @@ class GpuKernels(ReferenceKernels):
         if weights.activation:
             y = self.activate(y, weights.activation, weights.gated)
         return y.float() if weights.float32_output else y
+
+    def experts(
+        self, x: Tensor, scores: Tensor, experts: StackedExperts, shared: Tensor | None = None
+    ) -> Tensor:
+        if not self._graphs:
+            experts = experts.moved(lambda tensor: tensor.to(self.device, non_blocking=True))
+        if "experts" in self.fallbacks:
+            return super().experts(x, scores, experts, shared)
+        rows_each = len(x) * experts.mixture.chosen // experts.mixture.experts
+        tile = tile_for(rows_each, self.tiles, self.deterministic)
+        return mix(x, scores, experts, shared, self.gpu, tile, self.activate)
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
         if "activation" in self.fallbacks:
@@ -158,11 +180,9 @@ class GpuKernels(ReferenceKernels):
             fallbacks.add("cuda_graphs", "the reference's rope and attention wait for the GPU")
         if "delta_rule" in fallbacks:
             fallbacks.add("cuda_graphs", "the reference's delta rule waits for the GPU")
+        if "experts" in fallbacks:
+            fallbacks.add("cuda_graphs", "the reference's experts wait for the GPU")
         graphed = fallbacks.attempt("cuda_graphs", lambda: GraphedForward(forward, limits, self.gpu))
         if graphed:
             fallbacks.attempt("cuda_graphs", lambda: check_replay(self, graphed, forward))
         return graphed if graphed and "cuda_graphs" not in fallbacks else forward
-
-
-def _moved(weight: Matrix, move: Callable[[Tensor], Tensor]) -> Matrix:
-    return move(weight) if isinstance(weight, Tensor) else weight.moved(move)

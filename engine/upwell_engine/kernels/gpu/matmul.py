@@ -3,13 +3,14 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from upwell_engine.kernels.gpu.formats import level, narrow, readable, widen
+from upwell_engine.kernels.gpu.formats import float4_level, level, narrow, readable, widen
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.rowwise import round_to_fp8
 from upwell_engine.kernels.gpu.tiles import MatmulTile, Tiles
@@ -30,7 +31,8 @@ def _factors(array, output, first, inputs, SPAN: tl.constexpr, RUN: tl.constexpr
 
 @triton.jit
 def _weights(
-    codes, scales, offsets, multipliers, zeros, output, first, inputs, BITS: tl.constexpr,
+    codes, scales, offsets, multipliers, zeros, output, first, inputs,
+    BITS: tl.constexpr, FLOAT4: tl.constexpr,
     GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """float32 [OUTPUTS, INPUTS], from the layout of `Quantized`. Each RUN inputs share their factors."""
@@ -42,7 +44,8 @@ def _weights(
     else:
         index = tl.multiple_of(first // 2, INPUTS // 2) + tl.arange(0, INPUTS // 2)[None, :]
         pairs = tl.load(codes + output * groups * (GROUP // 2) + index, index < groups * (GROUP // 2), 0)
-        levels = level(tl.interleave(pairs & 15, pairs >> 4))
+        stored = tl.interleave(pairs & 15, pairs >> 4)
+        levels = float4_level(stored) if FLOAT4 else level(stored)
     weights = tl.reshape(levels, [OUTPUTS, INPUTS // RUN, RUN])
     scale = _factors(scales, output, first, inputs, BLOCK, RUN, INPUTS)
     offset = -scale
@@ -55,7 +58,7 @@ def _weights(
         weights += (offset * _factors(zeros, output, first, inputs, GROUP, RUN, INPUTS))[:, :, None]
     elif offsets is not None:
         weights += offset[:, :, None]
-    elif BITS == 4:
+    elif BITS == 4 and not FLOAT4:
         weights -= 8 * scale[:, :, None]
     return tl.reshape(weights, [OUTPUTS, INPUTS])
 
@@ -63,7 +66,7 @@ def _weights(
 @triton.jit(do_not_specialize=["rows"])
 def _matmul(
     x, codes, scales, offsets, multipliers, zeros, y, partial, rows, outputs, inputs,
-    BITS: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
+    BITS: tl.constexpr, FLOAT4: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs share their weights, which then come from the L2 cache.
@@ -82,7 +85,7 @@ def _matmul(
         else:
             weights = _weights(
                 codes, scales, offsets, multipliers, zeros, weight_row, step * INPUTS, inputs,
-                BITS, GROUP, BLOCK, RUN, OUTPUTS, INPUTS,
+                BITS, FLOAT4, GROUP, BLOCK, RUN, OUTPUTS, INPUTS,
             )  # fmt: skip
         total = tl.dot(weights.to(values.dtype), tl.trans(values), total)
     inside = (row < rows)[None, :] & (output < outputs)[:, None]
@@ -109,29 +112,38 @@ def grid(rows: int, outputs: int, inputs: int, tile: MatmulTile, gpu: Gpu) -> tu
     return tiles, max(1, min(wanted, inputs // (tile.inputs * tile.stages), MOST_SPLITS))
 
 
+def operands(weight: Matrix, gpu: Gpu, tile: MatmulTile) -> tuple[list[Tensor | None], dict[str, Any]]:
+    """A launch's arrays of weights, and the options that say how to read them."""
+    if isinstance(weight, Tensor):
+        arrays, bits, float4, group, block = {"codes": weight}, 16, False, GROUP_SIZE, GROUP_SIZE
+    else:
+        arrays = weight.arrays | {"codes": readable(weight.codes, gpu)}
+        bits, float4, group, block = weight.bits, weight.float4, weight.group, weight.block
+    return [arrays.get(name) for name in ARRAYS], dict(  # noqa: C408 (they are keywords)
+        BITS=bits, FLOAT4=float4, GROUP=group, BLOCK=block, RUN=math.gcd(group, tile.inputs),
+        ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+def tile_for(rows: int, tiles: Tiles, deterministic: bool) -> MatmulTile:
+    return tiles.for_rows(DETERMINISTIC_ROWS)._replace(programs=0) if deterministic else tiles.for_rows(rows)
+
+
 def matmul(x: Tensor, weight: Matrix, gpu: Gpu, tiles: Tiles, deterministic: bool) -> Tensor:
     x, rows, (outputs, inputs) = x.contiguous(), len(x), weight.shape
-    tile = tiles.for_rows(DETERMINISTIC_ROWS)._replace(programs=0) if deterministic else tiles.for_rows(rows)
-    if isinstance(weight, Tensor):
-        arrays, bits, group, block = {"codes": weight}, 16, GROUP_SIZE, GROUP_SIZE
-    elif not deterministic and is_for_scaled_matmul(weight, gpu):
+    tile = tile_for(rows, tiles, deterministic)
+    if isinstance(weight, Quantized) and not deterministic and is_for_scaled_matmul(weight, gpu):
         codes, scales = round_to_fp8(x)
         return torch._scaled_mm(
             codes, weight.codes.T, scales, weight.scales.view(1, -1), out_dtype=x.dtype, use_fast_accum=True
         )
-    else:
-        arrays = weight.arrays | {"codes": readable(weight.codes, gpu)}
-        bits, group, block = weight.bits, weight.group, weight.block
-        if weight.order is not None:
-            x = x.index_select(1, weight.order)
+    if isinstance(weight, Quantized) and weight.order is not None:
+        x = x.index_select(1, weight.order)
+    arrays, form = operands(weight, gpu, tile)
     y, (programs, splits) = x.new_empty(rows, outputs), grid(rows, outputs, inputs, tile, gpu)
     partial = x.new_empty(splits * y.numel() if splits > 1 else 1, dtype=torch.float32)
-    _matmul[(programs, splits)](
-        x, *map(arrays.get, ARRAYS), y, partial, rows, outputs, inputs,
-        BITS=bits, GROUP=group, BLOCK=block, RUN=math.gcd(group, tile.inputs),
-        ROWS=tile.rows, OUTPUTS=tile.outputs, INPUTS=tile.inputs,
-        num_warps=tile.warps, num_stages=tile.stages,
-    )  # fmt: skip
+    _matmul[(programs, splits)](x, *arrays, y, partial, rows, outputs, inputs, **form)
     if splits > 1:
         _sum_splits[(triton.cdiv(y.numel(), SUMS_PER_PROGRAM),)](
             partial, y, y.numel(), splits, SPLITS=MOST_SPLITS, SUMS=SUMS_PER_PROGRAM

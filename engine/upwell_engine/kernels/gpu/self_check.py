@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from upwell_engine.errors import LoadError
+from upwell_engine.kernels.experts import StackedExperts
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.samples import Samples
 from upwell_engine.kernels.gpu.tiles import Tiles
@@ -107,6 +108,10 @@ def check_matrix(kernels: FastKernels, matrix: Quantized) -> None:
     _check(kernels, "matmul", functools.partial(_products, kernels, matrix))
 
 
+def check_experts(kernels: FastKernels, experts: StackedExperts) -> None:
+    _check(kernels, "experts", functools.partial(_mixtures, kernels, experts))
+
+
 def _check(kernels: FastKernels, part: str, cases: Callable[[Samples], Iterator[Tensor]]) -> None:
     kernels.fallbacks.attempt(part, functools.partial(_compare, kernels, cases))
 
@@ -170,6 +175,20 @@ def _products(kernels: FastKernels, matrix: Matrix, samples: Samples) -> Iterato
             # The reference does not round its inputs, so they are ones that rounding leaves alone.
             x = quantize(x, "fp8", x.device)[:].to(x.dtype)
         yield kernels.linear(x, Linear(matrix))
+
+
+def _mixtures(kernels: FastKernels, experts: StackedExperts, samples: Samples) -> Iterator[Tensor]:
+    tiles, width = kernels.tiles, experts.down.outputs
+    scores = samples.normal(19, experts.mixture.experts + 1, dtype=torch.float32)
+    x, shared = samples.normal(19, width), samples.normal(19, width) / 64
+    try:
+        # It would take thousands of rows to reach the tallest tile, so each is made the only one in turn.
+        for most, tile in tiles.matmul.items():
+            kernels.tiles = tiles._replace(matmul={most: tile})
+            yield kernels.experts(x, scores, experts)
+    finally:
+        kernels.tiles = tiles
+    yield kernels.experts(x, scores, experts, shared)
 
 
 def _layer(kernels: FastKernels, shape: HeadShape, samples: Samples, batch: Batch) -> Attention:

@@ -4,14 +4,14 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 5;
+constexpr i64 kInterfaceVersion = 6;
 
 // kRoundingBFloat16 is for weights that may round their inputs to bfloat16 too.
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kRoundingBFloat16 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 enum class Kind : i64 {
   kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample,
-  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin, kDeltaRule, kSigmoidGate,
+  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin, kDeltaRule, kSigmoidGate, kExperts,
 };
 
 // Calls point at their rows and their batch, so a recorded step is run again by changing only those.
@@ -39,7 +39,7 @@ struct Weights {
 struct Grouped {
   Weights layer;  // its type is that of the scales and offsets
   i64 bits, group, block;
-  i64 has_offsets, has_multipliers, has_zeros;
+  i64 has_offsets, has_multipliers, has_zeros, is_float4;
   const int32_t* order;
 };
 
@@ -154,6 +154,21 @@ struct SigmoidGate {
   const Rows* rows;
   i64 width;
   const float *x, *gates;
+  float* y;
+};
+
+struct Mixture {
+  i64 count, chosen, normalize;
+  Activation activation;
+  double alpha, limit;  // with a limit, the clamped SwiGLU takes the activation's place
+  const Grouped *up, *down;  // one for each expert; with 0 bits, its `layer` is all there is to it
+  const float *router_bias, *scales;
+};
+
+struct Experts : Mixture {
+  const Rows* rows;
+  i64 scores_width;
+  const float *x, *scores, *shared;
   float* y;
 };
 

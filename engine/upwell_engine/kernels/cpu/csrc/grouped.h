@@ -7,6 +7,9 @@
 #include "formats.h"
 #include "schedule.h"
 
+// Four-bit floats, doubled, as the 8-bit codes that they widen to.
+constexpr uint8_t kFloat4Codes[16] = {128, 129, 130, 131, 132, 134, 136, 140, 128, 127, 126, 125, 124, 122, 120, 116};
+
 // For both vectors of a panel. A weight is (code - centre) * scale + offset.
 struct Factors { Floats scale[2], offset[2]; };
 
@@ -25,7 +28,7 @@ struct GroupedPanels {
   i64 bytes_each = round_up(zeros_at + kPanelWidth * groups * matrix.has_zeros, kCacheLine);
   bool is_symmetric = !matrix.has_offsets && !matrix.has_zeros;
   // Codes are unsigned here.
-  int centre = matrix.bits == 8 ? 128 : is_symmetric ? 8 : 0;
+  int centre = matrix.bits == 8 || matrix.is_float4 ? 128 : is_symmetric ? 8 : 0;
 
   char* start(i64 panel) const { return matrix.layer.data + panel * bytes_each; }
 
@@ -104,6 +107,7 @@ inline void unpack_grouped_row(const GroupedPanels& panels, i64 row, float* to) 
     for (i64 i = first; i < std::min(first + panels.run, table.layer.inputs); i++) {
       int code = uint8_t(start[4 * (i * table.bits / 32 * kPanelWidth + column) + i % 4]);
       if (table.bits == 4) code = code >> (i & 4) & 15;
+      if (table.is_float4) code = kFloat4Codes[code];
       to[table.order ? table.order[i] : i] = (code - panels.centre) * scale + offset;
     }
   }

@@ -9,6 +9,9 @@
 constexpr int kGroupedVectorRows = kRegisters == 32 ? 6 : kLanes == 8 ? 3 : 2;
 constexpr int kGroupedRows = kHasAmx ? kAmxRows : kGroupedVectorRows;
 
+enum class Codes { kNibbles, kFloat4, kBytes };
+template <Codes kCodes> constexpr int kCodeBits = kCodes == Codes::kBytes ? 8 : 4;
+
 // The input rows are staged as [tile][run][row].
 template <int kRun> struct InputRun {
   int8_t codes[kRun];
@@ -31,20 +34,22 @@ template <int kRun> struct InputRun {
   }
 };
 
-template <int kBits, int kRun, int kRows>
+template <Codes kCodes, int kRun, int kRows>
 INLINE void sum_run(const char* codes, const InputRun<kRun>* x, Words (&sums)[kRows][2]) {
+  constexpr int kBits = kCodeBits<kCodes>;
   constexpr bool kOnAmx = kRows > kGroupedVectorRows;
   [[maybe_unused]] Words wide[kRun / 4][2];
   UNROLL for (int step = 0; step < kRun / 4; step++) {
     const char* from = codes + step * kBits / 8 * 2 * kVectorBytes;
     Words weights[2] = {read<Words>(from), read<Words>(from + kVectorBytes)};
     if (kBits == 4) UNROLL for (Words& each : weights) each = each >> 4 * (step % 2) & 0x0f0f0f0f;
+    if (kCodes == Codes::kFloat4) UNROLL for (Words& each : weights) each = look_up(kFloat4Codes, each);
     if (kOnAmx && kBits == 4) wide[step][0] = weights[0], wide[step][1] = weights[1];
     UNROLL for (int row = 0; row < (kOnAmx ? 0 : kRows); row++) {
       Words four = Words{} + read<uint32_t>(x[row].codes + 4 * step);
       UNROLL for (int vector = 0; vector < 2; vector++) {
         Words& sum = sums[row][vector];
-        sum = kBits == 4 ? short_dot(sum, weights[vector], four) : dot(sum, weights[vector], four);
+        sum = kCodes == Codes::kNibbles ? short_dot(sum, weights[vector], four) : dot(sum, weights[vector], four);
       }
     }
   }
@@ -56,7 +61,7 @@ INLINE void sum_run(const char* codes, const InputRun<kRun>* x, Words (&sums)[kR
   }
 }
 
-template <int kBits, int kRun, int kRows>
+template <Codes kCodes, int kRun, int kRows>
 __attribute__((noinline))
 void multiply_grouped_tile(const GroupedPanels& panels, i64 panel, const InputRun<kRun>* x, Ahead ahead, Floats* out) {
   const char *start = panels.start(panel), *codes = start, *fetched = ahead.address;
@@ -70,24 +75,24 @@ void multiply_grouped_tile(const GroupedPanels& panels, i64 panel, const InputRu
     if (input == block_end) block++, block_end += panels.matrix.block;
 
     Words sums[kRows][2] = {};
-    sum_run<kBits>(codes, x, sums);
+    sum_run<kCodes>(codes, x, sums);
     Factors factors = panels.factors(start, group, block);
     UNROLL for (int i = 0; i < 2 * kRows; i++) {
       int row = i / 2, vector = i % 2;
-      Words sum = (kBits == 4 ? finish_short_dot(sums[row][vector]) : sums[row][vector]) - x[row].excess;
+      Words sum = (kCodes == Codes::kNibbles ? finish_short_dot(sums[row][vector]) : sums[row][vector]) - x[row].excess;
       Floats scale = factors.scale[vector] * x[row].scale;
       totals[row][vector] = multiply_add(to_floats(Ints(sum)), scale, totals[row][vector]);
     }
     if (!panels.is_symmetric)
       UNROLL for (int i = 0; i < 2 * kRows; i++)
         totals[i / 2][i % 2] = multiply_add(factors.offset[i % 2], splat(x[i / 2].sum), totals[i / 2][i % 2]);
-    codes += kPanelWidth * kRun * kBits / 8, x += kGroupedRows;
+    codes += kPanelWidth * kRun * kCodeBits<kCodes> / 8, x += kGroupedRows;
   }
   UNROLL for (int i = 0; i < 2 * kRows; i++) out[i] = totals[i / 2][i % 2];
 }
 
 // Cut into chunks, and prefetched, as a Product is.
-template <int kBits, int kRun> struct GroupedProduct {
+template <Codes kCodes, int kRun> struct GroupedProduct {
   static constexpr int kRows = kGroupedRows, kBlockBytes = 320 << 10, kMostRowsInBlock = 192;
 
   const LinearGrouped& call;
@@ -108,8 +113,14 @@ template <int kBits, int kRun> struct GroupedProduct {
       x = (const float*)worker.own;
     }
     InputRun<kRun>* to = inputs(row / kRows, worker) + row % kRows;
-    int centre = kBits == 8 ? kDotBias : panels.centre;
+    int centre = kCodes == Codes::kNibbles ? panels.centre : kDotBias;
     for (i64 first = 0; first < width; first += kRun, to += kRows) to->put(x + first, width - first, centre);
+  }
+
+  void copy(i64 row, const Worker& worker, i64 from_row, const Worker& from) const {
+    InputRun<kRun>* to = inputs(row / kRows, worker) + row % kRows;
+    const InputRun<kRun>* source = inputs(from_row / kRows, from) + from_row % kRows;
+    for (i64 run = 0; run < panels.runs; run++) to[run * kRows] = source[run * kRows];
   }
 
   void run(i64 chunk, const Worker& worker) const {
@@ -126,7 +137,7 @@ template <int kBits, int kRun> struct GroupedProduct {
       Floats totals[2 * kRows];
       i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
       auto multiply = [&](auto height) {
-        multiply_grouped_tile<kBits, kRun, height>(panels, panel, inputs(tile, worker), ahead, totals);
+        multiply_grouped_tile<kCodes, kRun, height>(panels, panel, inputs(tile, worker), ahead, totals);
       };
       // AMX gives the same integers, always for a full tile.
       if (rows > kGroupedVectorRows) multiply(std::integral_constant<int, kRows>());
@@ -156,17 +167,24 @@ template <int kBits, int kRun> struct GroupedProduct {
   }
 };
 
-template <int kBits, int kRun> void plan_grouped(const LinearGrouped& call, Schedule& schedule) {
-  GroupedProduct<kBits, kRun> product{call};
-  schedule.reserve_shared(product.tiles * product.tile_bytes);
-  schedule.reserve_own(call.weights.layer.inputs * sizeof(float));
-  schedule.add_rows(call.rows->count, [product](i64 row, const Worker& worker) { product.stage(row, worker); });
-  auto run = [product](i64 chunk, const Worker& worker) { product.run(chunk, worker); };
-  schedule.add(product.blocks * product.count, run, {call.weights.layer.data, product.count, product.panels.bytes_each});
+// Calls visit with a null pointer to the GroupedProduct that runs `matrix`.
+template <class Visit> void with_grouped_product(const Grouped& matrix, Visit visit) {
+  auto with_run = [&](auto run) {
+    if (matrix.is_float4) visit((GroupedProduct<Codes::kFloat4, run>*)nullptr);
+    else if (matrix.bits == 4) visit((GroupedProduct<Codes::kNibbles, run>*)nullptr);
+    else visit((GroupedProduct<Codes::kBytes, run>*)nullptr);
+  };
+  if (GroupedPanels{matrix}.run == 16) with_run(std::integral_constant<int, 16>());
+  else with_run(std::integral_constant<int, 32>());
 }
 
 inline void plan(const LinearGrouped& call, Schedule& schedule) {
-  bool is_short = GroupedPanels{call.weights}.run == 16;
-  if (call.weights.bits == 4) (is_short ? plan_grouped<4, 16> : plan_grouped<4, 32>)(call, schedule);
-  else (is_short ? plan_grouped<8, 16> : plan_grouped<8, 32>)(call, schedule);
+  with_grouped_product(call.weights, [&](auto* type) {
+    std::remove_pointer_t<decltype(type)> product{call};
+    schedule.reserve_shared(product.tiles * product.tile_bytes);
+    schedule.reserve_own(call.weights.layer.inputs * sizeof(float));
+    schedule.add_rows(call.rows->count, [product](i64 row, const Worker& worker) { product.stage(row, worker); });
+    auto run = [product](i64 chunk, const Worker& worker) { product.run(chunk, worker); };
+    schedule.add(product.blocks * product.count, run, {call.weights.layer.data, product.count, product.panels.bytes_each});
+  });
 }

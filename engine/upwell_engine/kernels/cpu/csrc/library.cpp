@@ -1,5 +1,6 @@
 // The library's entry points. setup.py builds this file once for each instruction set, and ctypes loads one.
 #include "attention.h"
+#include "experts.h"
 #include "grouped_matmul.h"
 #include "matmul.h"
 #include "packing.h"
@@ -53,6 +54,7 @@ EXPORT const char* upwell_run(const Call* calls, i64 count, i64 threads) try {
       case Kind::kPackGrouped: plan(*(const PackGrouped*)arguments, schedule); break;
       case Kind::kEmbedGrouped: plan(*(const EmbedGrouped*)arguments, schedule); break;
       case Kind::kLinearGrouped: plan(*(const LinearGrouped*)arguments, schedule); break;
+      case Kind::kExperts: plan(*(const Experts*)arguments, schedule); break;
       case Kind::kJoin: plan(*(const Join*)arguments, schedule); break;
       case Kind::kDeltaRule: Recurrence::plan(*(const DeltaRule*)arguments, schedule); break;
       case Kind::kSigmoidGate: plan(*(const SigmoidGate*)arguments, schedule); break;
