@@ -1,5 +1,6 @@
 """From settings to a warm engine."""
 
+import dataclasses
 import functools
 import hashlib
 import weakref
@@ -49,6 +50,9 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         str(fetch_checkpoint(settings.model, settings.revision)), settings.chat_template
     )
     model, tokenizer = source.model, source.tokenizer
+    short_context = None if settings.max_model_len else model.short_context
+    if short_context:
+        settings = dataclasses.replace(settings, max_model_len=short_context)
     wanted_context = settings.max_model_len or model.context
     if wanted_context > model.context:
         raise LoadError(
@@ -75,6 +79,12 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         warnings.append(
             f"{settings.model} is {source.checkpoint.quantization} already, so --quantization rounds only "
             "the matrices that it has in floats"
+        )
+    if short_context:
+        limited_by = f"max_model_len, which --max-model-len can raise to {model.context}"
+        warnings.append(
+            f"the context is {short_context} tokens. --max-model-len can raise it to {model.context}; "
+            "every prompt then gets the LongRoPE factors that the model has for long ones"
         )
     if main.context < wanted_context:
         limited_by = "the whole KV pool; see num_kv_blocks"

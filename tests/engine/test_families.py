@@ -1,10 +1,30 @@
 """Each family against transformers, on the native and the reference kernels."""
 
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+import transformers
 
-from tests.support.checkpoints import DISTILGPT2, SMOLLM, load_reference, write_tiny_checkpoint
+from tests.support.checkpoints import (
+    DISTILGPT2,
+    SHAPES,
+    SMOLLM,
+    byte_tokenizer,
+    load_reference,
+    write_tiny_checkpoint,
+)
+from tests.support.models import loaded
 from upwell_engine import LLM, SamplingParams
+from upwell_engine.checkpoints.source import Source
+from upwell_engine.errors import NotNative
+from upwell_engine.kernels.gpu.samples import Samples
+from upwell_engine.models.config import read_architecture
+from upwell_engine.parallel.group import Group
+from upwell_export.compression.layers import LayeredModel
+from upwell_export.errors import ExportError
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -15,6 +35,22 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 512}
+LONGROPE = {
+    "original_max_position_embeddings": 96,
+    "partial_rotary_factor": 0.75,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.0, 2.0, 4.0, 8.0, 16.0, 32.0],
+    },
+}
+SHARING = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "rms_norm_eps": 0.01,
+}
 VARIANTS = {
     "llama, grouped heads": ("llama", {}),
     "llama, one KV head": ("llama", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
@@ -35,6 +71,32 @@ VARIANTS = {
         {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
     ),
     "qwen3, yarn": ("qwen3", {"rope_parameters": YARN}),
+    "qwen2, a window that no layer has": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["full_attention"] * 2},
+    ),
+    "llama, a window that no layer has": (
+        "llama",
+        {"sliding_window": 9, "layer_types": ["full_attention"] * 2},
+    ),
+    "llama, auto_map": ("llama", {"auto_map": {"AutoModel": "own.Model"}}),
+    "ministral": ("ministral", {}),
+    "gemma": ("gemma", {}),
+    "gemma2": ("gemma2", {"rms_norm_eps": 0.01}),
+    "gemma3": ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+    "gemma4, shared pages": ("gemma4_text", SHARING),
+    "gemma4, keys as values": (
+        "gemma4_text",
+        {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
+    ),
+    "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
+    "granite4": ("granitemoehybrid", {}),
+    "granite4, no rope": ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    "olmo2": ("olmo2", {"attention_bias": True}),
+    "olmo3, yarn": ("olmo3", {"rope_scaling": YARN}),
+    "phi3, window": ("phi3", {"sliding_window": 24}),
+    "phi4, partial longrope": ("phi3", LONGROPE),
+    "smollm3": ("smollm3", {}),
     "gpt2": ("gpt2", {}),
     "gpt2, other options": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "activation_function": "relu"}),
 }
@@ -62,7 +124,7 @@ def assert_logprobs_match(network, prompt, result):
 SCORED = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=3, prompt_logprobs=3)
 
 
-@pytest.mark.filterwarnings("ignore:running on the slow reference path")
+@pytest.mark.filterwarnings("ignore:running on the slow reference path", "ignore:the context is 96")
 @pytest.mark.parametrize("native", [True, False], ids=["native", "reference"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_tiny_checkpoints(tmp_path, monkeypatch, variant, native):
@@ -76,6 +138,136 @@ def test_tiny_checkpoints(tmp_path, monkeypatch, variant, native):
     network, _ = load_reference(folder)
     for prompt, result in zip(prompts, llm.generate(prompts, SCORED, use_tqdm=False), strict=True):
         assert_logprobs_match(network, prompt, result)
+
+
+def assert_matches(llm, network, lengths=(1, 40)):
+    prompts = [torch.randint(3, 259, (length,)).tolist() for length in lengths]
+    for prompt, result in zip(prompts, llm.generate(prompts, SCORED, use_tqdm=False), strict=True):
+        assert_logprobs_match(network, prompt, result)
+
+
+def test_longrope_takes_its_long_factors_for_a_context_beyond_the_original(tmp_path):
+    folder = write_tiny_checkpoint(tmp_path, "phi3", **LONGROPE)
+    with pytest.warns(RuntimeWarning, match="--max-model-len can raise it to 2048"):
+        assert LLM(folder, device="cpu")._engine.info.max_model_len == 96
+    llm = LLM(folder, device="cpu", kv_cache_dtype="float32", max_model_len=200, max_num_batched_tokens=37)
+    assert_matches(llm, load_reference(folder)[0], (97, 150))
+
+
+def test_yarn_stretches_a_context_that_the_config_leaves_alone(tmp_path):
+    write_tiny_checkpoint(tmp_path, "qwen2", max_position_embeddings=32)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    config["rope_scaling"] = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    llm = LLM(tmp_path, device="cpu", kv_cache_dtype="float32")
+    assert llm._engine.info.max_model_len == 128
+    assert_matches(llm, load_reference(tmp_path)[0], (120,))
+
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+WRAPPED = {
+    "gemma3": ("gemma3_text", TOWER),
+    "gemma4": (
+        "gemma4_text",
+        TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
+    ),
+    "idefics3": ("llama", TOWER),
+    "llava": ("llama", TOWER),
+    "llava_next": ("mistral", TOWER),
+    "mistral3": ("mistral", TOWER | {"model_type": "pixtral", "image_size": 32}),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPED)
+def test_a_multimodal_checkpoint_serves_its_text_model(tmp_path, wrapper):
+    family, tower = WRAPPED[wrapper]
+    text = SHAPES[family] | {"model_type": family, "vocab_size": 259, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(wrapper, text_config=text, vision_config=dict(tower))
+    torch.manual_seed(0)
+    network = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    for parameter in network.parameters():
+        parameter.data += 0.15 * torch.randn_like(parameter)
+    network.save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+    assert read_architecture(tmp_path).name == family
+    assert_matches(LLM(tmp_path, device="cpu", kv_cache_dtype="float32"), network)
+    with pytest.raises(ExportError, match=f"^Upwell compresses models of the types .*, not {wrapper}.$"):
+        LayeredModel(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "is_causal|use_bidirectional_attention"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "layer_types"),
+        ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"model_type": "paligemma"}, "paligemma"),
+    ],
+)
+def test_what_a_family_would_get_wrong_is_not_native(tmp_path, family, changes, named):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[family] | {"model_type": family} | changes))
+    with pytest.raises(NotNative, match=named):
+        read_architecture(tmp_path)
+
+
+@pytest.mark.parametrize("variant", ["gemma2", "gemma4, shared pages", "granite4", "olmo2", "phi3, window"])
+def test_int8_stays_near_and_no_load_changes_a_bit(tmp_path, variant):
+    """Gemma's tied embedding is quantised here, and must keep its scale."""
+    family, config = VARIANTS[variant]
+    folder = write_tiny_checkpoint(tmp_path, family, **config)
+    prompts = [torch.randint(259, (length,)).tolist() for length in (75, 3, 40)]
+
+    def logprobs(prompts, **settings):
+        llm = LLM(folder, device="cpu", quantization="int8", **settings)
+        result = llm.generate(prompts, SCORED, use_tqdm=False)[0]
+        return [position[0].logprob for position in result.prompt_logprobs[1:] + result.outputs[0].logprobs]
+
+    alone = logprobs(prompts[:1])
+    assert logprobs(prompts, max_num_batched_tokens=13) == alone
+    expected = reference_logits(load_reference(folder)[0], prompts[0]).log_softmax(dim=1)
+    assert (torch.tensor(alone[:74]) - expected[range(74), prompts[0][1:]]).abs().mean() < 0.1
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "gemma2",
+        "gemma4, shared pages",
+        "gemma4, keys as values",
+        "granite",
+        "granite4",
+        "olmo2",
+        "phi3, window",
+    ],
+)
+def test_ranks_together_give_the_whole_models_logits(tmp_path, monkeypatch, variant, ranks):
+    """Threads stand for the ranks. With four, there are fewer KV heads than ranks."""
+    family, config = VARIANTS[variant]
+    source = Source.open(write_tiny_checkpoint(tmp_path, family, **config))
+    barrier, posted = threading.Barrier(ranks, timeout=60), {}
+
+    def gather(group, x):
+        posted[group.rank] = x
+        barrier.wait()
+        parts = [posted[rank].clone() for rank in range(ranks)]
+        barrier.wait()
+        return parts
+
+    monkeypatch.setattr(Group, "_gather", gather)
+    monkeypatch.setattr(Group, "sum", lambda group, x: sum(gather(group, x)))
+    batch = Samples(torch.device("cpu"), torch.float32).batch([(0, 40)])
+
+    def run(model):
+        return model.forward(batch, [torch.zeros(4, *spec.page_shape(16)) for spec in model.cache_specs])
+
+    with ThreadPoolExecutor(ranks) as pool:
+        logits, *_ = pool.map(run, [loaded(source, rank, ranks) for rank in range(ranks)])
+    expected = reference_logits(load_reference(tmp_path)[0], batch.ids.tolist())[-1:]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
 TEXTS = [

@@ -35,6 +35,10 @@ def shape(family, head_dim, hidden_size, activation, vocab_size):
 LLAMA = shape("llama", 128, 4096, "silu", 128256)
 MODELS = [LLAMA, shape("gpt2", 64, 768, "gelu_tanh", 50257), shape("qwen3", 128, 4096, "silu", 128256)]
 DELTA = DeltaShape(16, 32, 128, 128, 4)
+RARER_HEADS = {
+    HeadShape(8, 1, 512, has_rope=True, has_norms=True, has_value_norm=True),
+    HeadShape(8, 2, 64, has_rope=True, has_norms=False, unturned=16, has_softcap=True, has_sinks=True),
+}
 
 
 def compile_instead_of_launching(capability):
@@ -65,6 +69,7 @@ def launch_everything(gpu):
         for activation in ACTIVATIONS:
             launch(GpuKernels(gpu, dtype), shape("llama", 128, 4096, activation, 0), "activation")
         launch(GpuKernels(gpu, dtype), shape("llama", 256, 4096, "silu", 0), "attention")
+        launch(GpuKernels(gpu, dtype), LLAMA._replace(attentions=RARER_HEADS), "rope", "attention")
         launch(GpuKernels(gpu, dtype, None, "int4"), LLAMA, "matmul")
         launch(GpuKernels(gpu, dtype, deterministic=True), LLAMA, "matmul")
     # Between them, these have every array, both widths of code and both lengths of a run.

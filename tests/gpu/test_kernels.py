@@ -73,6 +73,12 @@ def test_attention_with_a_window_whole_and_split(gpu, dtype, window, multiproces
     check_attention(gpu, dtype, [(0, 1), (64, 65), (258, 260)], group=1, window=window)
 
 
+@pytest.mark.parametrize("multiprocessors", [1, 6])
+def test_attention_with_sinks_and_a_softcap_whole_and_split(gpu, dtype, multiprocessors):
+    gpu.multiprocessors = multiprocessors
+    check_attention(gpu, dtype, [(0, 2), (258, 260)], group=3, has_softcap=True, has_sinks=True)
+
+
 def test_a_padded_batch_splits_sequences_of_both_tiles(gpu, dtype, samples):
     gpu.multiprocessors = 3
     fast, plain = pair(gpu, dtype)
@@ -99,6 +105,7 @@ def test_a_padded_batch_splits_sequences_of_both_tiles(gpu, dtype, samples):
         {"page_size": 128},
         {"head_dim": 80},
         {"head_dim": 256},
+        {"head_dim": 512},
         {"head_dim": 8, "group": 20},
     ],
     ids=str,
@@ -157,15 +164,27 @@ def test_pages_past_two_to_the_31_elements(gpu, dtype, samples):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "has_rope", "has_norms"), [(64, True, False), (128, True, True), (80, False, False)]
+    ("head_dim", "stores", "options"),
+    [
+        (64, True, {}),
+        (128, True, {"has_norms": True}),
+        (80, True, {"has_rope": False}),
+        (128, True, {"unturned": 32}),
+        (512, True, {"unturned": 384, "has_norms": True, "has_value_norm": True}),
+        (64, False, {"has_norms": True}),
+    ],
+    ids=str,
 )
-def test_rope_and_the_kv_write(gpu, dtype, samples, head_dim, has_rope, has_norms):
+def test_rope_and_the_kv_write(gpu, dtype, samples, head_dim, stores, options):
     fast, plain = pair(gpu, dtype)
     batch = samples.batch(MIXED)
     batch.slots[3] = -1
-    layer = samples.attention(batch, 6, 2, head_dim, dtype, has_rope=has_rope, has_norms=has_norms)
+    layer = replace(samples.attention(batch, 6, 2, head_dim, dtype, **options), stores=stores)
     layer.cache.nan_to_num_(7)
-    twin, qkv = replace(layer, cache=layer.cache.clone()), samples.normal(len(batch.ids), 10 * head_dim)
+    twin, qkv = (
+        replace(layer, cache=layer.cache.clone()),
+        samples.normal(len(batch.ids), (6 + 4 * stores) * head_dim),
+    )
     assert_near(fast.rope_and_store(qkv, layer, batch), plain.rope_and_store(qkv, twin, batch))
     assert_near(layer.cache, twin.cache)
 

@@ -22,11 +22,45 @@ LLAMA_LIKE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
 }
+WINDOWED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 20}
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": 300,
+    "final_logit_softcapping": 3.0,
+}
+GRANITE = {
+    "attention_multiplier": 0.1,
+    "embedding_multiplier": 3.0,
+    "logits_scaling": 2.0,
+    "residual_multiplier": 0.3,
+    "rms_norm_eps": 0.01,
+}
+GRANITE4 = {
+    "layer_types": ["attention"] * 2,
+    "num_local_experts": 0,
+    "shared_intermediate_size": 128,
+    "position_embedding_type": "rope",
+    "mamba_n_heads": 4,
+}
 SHAPES = {
     "llama": LLAMA_LIKE,
     "mistral": LLAMA_LIKE | {"sliding_window": 24},
     "qwen2": LLAMA_LIKE,
     "qwen3": LLAMA_LIKE | {"head_dim": 32},
+    "gemma": LLAMA_LIKE | {"head_dim": 32},
+    "gemma2": LLAMA_LIKE | WINDOWED | GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": LLAMA_LIKE | WINDOWED | GEMMA,
+    "gemma4_text": LLAMA_LIKE | WINDOWED | GEMMA4,
+    "granite": LLAMA_LIKE | GRANITE,
+    "granitemoehybrid": LLAMA_LIKE | GRANITE | GRANITE4,
+    "ministral": LLAMA_LIKE | WINDOWED | {"head_dim": 16},
+    "olmo2": LLAMA_LIKE,
+    "olmo3": LLAMA_LIKE | WINDOWED,
+    "phi3": LLAMA_LIKE,
+    "smollm3": LLAMA_LIKE | {"no_rope_layers": [0, 1]},
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 2048},
 }
 
@@ -58,6 +92,9 @@ def write_tiny_checkpoint(
         for name, parameter in model.named_parameters():
             is_norm = parameter.dim() == 1 and name.endswith("weight")
             parameter.normal_(mean=float(is_norm), std=0.15)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     tokenizer.save_pretrained(folder)
     return str(folder)

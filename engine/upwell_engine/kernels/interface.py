@@ -77,7 +77,7 @@ class Attention:
     window: int | None
     """A query at position p sees the keys at p - window + 1 to p."""
     rope: Tensor | None
-    """float32 [positions, head_dim], cosines then sines. Element i turns with element i + head_dim / 2."""
+    """float32 [positions, width], cosines then sines. Element i < width / 2 turns with i + width / 2."""
     query_norm: Norm | None
     key_norm: Norm | None
     """Both apply to each head, before the rope."""
@@ -88,6 +88,14 @@ class Attention:
     """
     cache_scales: tuple[float, float] = (1.0, 1.0)
     """An fp8 cache holds K and V divided by these."""
+    value_norm: Norm | None = None
+    """Of each head, beside the other two."""
+    softcap: float | None = None
+    """A scaled score s becomes softcap * tanh(s / softcap)."""
+    sinks: Tensor | None = None
+    """float32 [heads]: the score of one more key, which every query sees and whose value is zero."""
+    stores: bool = True
+    """If not, the pages are another layer's, and `rope_and_store` is given Q alone."""
 
 
 class Mixture(NamedTuple):
@@ -117,6 +125,10 @@ class HeadShape(NamedTuple):
     head_dim: int
     has_rope: bool
     has_norms: bool
+    unturned: int = 0
+    has_value_norm: bool = False
+    has_softcap: bool = False
+    has_sinks: bool = False
 
 
 class DeltaShape(NamedTuple):
@@ -232,7 +244,12 @@ class Kernels(Protocol):
         """[T] to [T, hidden]."""
 
     def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
-        """Returns norm(x + residual) and x + residual. May overwrite both inputs."""
+        """Returns norm(x + residual) and x + residual."""
+
+    def add_scale(
+        self, x: Tensor, residual: Tensor | None, factor: float = 1.0, softcap: float | None = None
+    ) -> Tensor:
+        """(x + residual) * factor, in x's type, and capped as `Attention.softcap` says."""
 
     def linear(self, x: Tensor, weights: Packed) -> Tensor:
         """[T, inputs] to [T, outputs], with the bias and activation that were packed."""

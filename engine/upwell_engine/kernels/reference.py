@@ -110,6 +110,14 @@ class ReferenceKernels:
         total = x if residual is None else x + residual
         return normalize(total, norm), total
 
+    def add_scale(
+        self, x: Tensor, residual: Tensor | None, factor: float = 1.0, softcap: float | None = None
+    ) -> Tensor:
+        y, largest = (x.float() if residual is None else x.float() + residual), torch.finfo(x.dtype).max
+        if softcap:
+            return (y * (factor / softcap)).tanh_().mul_(softcap).to(x.dtype)
+        return (y * factor).clamp_(-largest, largest).to(x.dtype)
+
     def linear(self, x: Tensor, weights: Linear) -> Tensor:
         outputs, inputs = weights.weight.shape
         ready = isinstance(weights.weight, Tensor) and weights.weight.dtype == x.dtype
@@ -149,12 +157,14 @@ class ReferenceKernels:
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
         batch = batch.for_window(attention.window)
         heads = qkv.view(len(qkv), -1, attention.head_dim)
-        query, key, value = heads.split([attention.heads, attention.kv_heads, attention.kv_heads], dim=1)
-        if attention.query_norm and attention.key_norm:
-            query, key = normalize(query, attention.query_norm), normalize(key, attention.key_norm)
+        parts = heads.split([attention.heads, *[attention.kv_heads * attention.stores] * 2], dim=1)
+        norms = attention.query_norm, attention.key_norm, attention.value_norm
+        query, key, value = (normalize(x, norm) if norm else x for x, norm in zip(parts, norms, strict=True))
         if attention.rope is not None:
             cos, sin = attention.rope[batch.positions.long(), None].chunk(2, dim=2)
             query, key = _turn(query, cos, sin), _turn(key, cos, sin)
+        if not attention.stores:
+            return query.flatten(1)
         real = batch.slots >= 0
         slots, page_size = batch.slots[real].long(), attention.cache.shape[3]
         dtype, (key_scale, value_scale) = attention.cache.dtype, attention.cache_scales
@@ -170,7 +180,6 @@ class ReferenceKernels:
         batch = batch.for_window(attention.window)
         output = query.new_zeros(query.shape)
         offsets, page_size = batch.query_offsets.tolist(), attention.cache.shape[3]
-        key_scale, value_scale = attention.cache_scales
         for index, length in enumerate(batch.context_lengths.tolist()):
             start, end = offsets[index], offsets[index + 1]
             if start == end or length == 0:
@@ -183,15 +192,8 @@ class ReferenceKernels:
             distance = keys_at[start - end :, None] - keys_at
             visible = (distance >= 0) & (distance < (attention.window or length))
             heads = query[start:end].unflatten(1, (attention.heads, -1)).transpose(0, 1).float()
-            mixed = F.scaled_dot_product_attention(
-                heads[None],
-                key[None],
-                value[None],
-                visible,
-                scale=attention.scale * key_scale,
-                enable_gqa=True,
-            )
-            output[start:end] = mixed[0].transpose(0, 1).flatten(1) * value_scale
+            mixed = _mix(heads, key, value, visible, attention)
+            output[start:end] = mixed.transpose(0, 1).flatten(1) * attention.cache_scales[1]
         return output
 
     def delta_rule(self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:
@@ -229,8 +231,25 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.float().chunk(2, dim=2)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2).to(x.dtype)
+    first, second, rest = x.float().tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2).to(x.dtype)
+
+
+def _mix(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, attention: Attention) -> Tensor:
+    """Each of the first three is [heads, tokens, head_dim]."""
+    scale = attention.scale * attention.cache_scales[0]
+    if attention.softcap is None and attention.sinks is None:
+        return F.scaled_dot_product_attention(
+            query[None], key[None], value[None], visible, scale=scale, enable_gqa=True
+        )[0]
+    scores = query.unflatten(0, (len(key), -1)) @ key[:, None].mT * scale
+    if attention.softcap:
+        scores = attention.softcap * (scores / attention.softcap).tanh()
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(dim=3, keepdim=True)
+    if attention.sinks is not None:
+        total = total.logaddexp(attention.sinks.view(len(key), -1, 1, 1))
+    return ((scores - total).exp() @ value[:, None]).flatten(0, 1)
 
 
 def sample(logits: Tensor, draws: Draws) -> Tensor:

@@ -64,12 +64,24 @@ class Architecture:
     """The fields that some layers have their own values of, such as `head_dim`."""
     norm_offset: float = 0.0
     """Added to each norm's stored weight."""
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """The hidden state is held times this. The norms that read it give the same for any scale."""
+    logit_scale: float = 1.0
+    logit_softcap: float | None = None
+    attention_softcap: float | None = None
     unused: tuple[str, ...] = ()
     """Prefixes of the tensors that serving text has no need of, such as a vision tower's."""
 
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, the longest context that short prompts lose nothing by."""
+        shorts = [rope.short[0] for rope in self.ropes if rope and rope.short]
+        return min((short for short in shorts if short < self.context), default=None)
 
     def at(self, index: int) -> "Architecture":
         """As one layer sees it."""

@@ -65,12 +65,17 @@ UNSUPPORTED_OPTIONS: dict[str, Any] = {
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_hook=_special_float)
     except (OSError, ValueError) as error:
         raise LoadError(f"cannot read {path}: {error}") from None
     if not isinstance(content, dict):
         raise LoadError(f"{path} must hold a JSON object")
     return content
+
+
+def _special_float(found: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(str(found["__float__"])) if found.keys() == {"__float__"} else found
 
 
 def read_architecture(folder: Path) -> Architecture:

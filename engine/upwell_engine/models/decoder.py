@@ -66,10 +66,15 @@ class Embeddings(Part):
         else:
             x = self.kernels.embed(batch.ids % self.rows, self.tokens)
             x = self.group.sum(x.masked_fill_((batch.ids // self.rows != self.group.rank)[:, None], 0))
+        if (scale := self._model.embedding_scale * self._model.residual_scale) != 1:
+            x = self.kernels.add_scale(x, None, scale)
         return x, None if self.positions is None else self.kernels.embed(batch.positions, self.positions)
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.group.join_columns(self.kernels.linear(x, self.head), self._model.vocab_size)
+        model, logits = self._model, self.kernels.linear(x, self.head)
+        if model.logit_scale != 1 or model.logit_softcap:
+            logits = self.kernels.add_scale(logits, None, model.logit_scale, model.logit_softcap)
+        return self.group.join_columns(logits, model.vocab_size)
 
 
 class Decoder(Part):

@@ -4,7 +4,7 @@ from typing import Any
 
 from upwell_engine.errors import NotNative
 from upwell_engine.kernels.interface import Activation
-from upwell_engine.models.rope import read_ropes
+from upwell_engine.models.rope import read_context, read_ropes
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -54,7 +54,8 @@ def _sizes(config: Any) -> dict[str, Any]:
 
 def _windows(config: Any, other_layers: tuple[str, ...]) -> tuple[int | None, ...]:
     by_kind = dict.fromkeys(("full_attention", *other_layers))
-    by_kind["sliding_attention"] = getattr(config, "sliding_window", None)
+    window = getattr(config, "sliding_window", None)
+    by_kind["sliding_attention"] = window if window and window < read_context(config) else None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     for kind in kinds:
         if kind not in by_kind:

@@ -15,9 +15,15 @@ from upwell_engine.models.protocol import CacheSpec
 
 
 class Norm(Part):
-    def __init__(self, model: Architecture, name: str, size: int | None = None) -> None:
-        self.name, self._size, self._eps = name, size or model.hidden_size, model.norm_eps
-        self._offset = model.norm_offset
+    def __init__(self, model: Architecture, name: str, size: int | None = None, gain: float = 1.0) -> None:
+        """With no `size`, it is the hidden state's."""
+        self.name, self._size, self._offset, self._gain = (
+            name,
+            size or model.hidden_size,
+            model.norm_offset,
+            gain,
+        )
+        self._eps = model.norm_eps * (1 if size else model.residual_scale**2)
         self._kinds = ("weight", "bias") if model.family.norms_have_bias else ("weight",)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -27,30 +33,54 @@ class Norm(Part):
         super().load(loader)
         stored = (loader.read(name, self._size) for name in self.shapes())
         weight, *bias = (each.to(self.kernels.device, torch.float32, copy=True) for each in stored)
-        self.packed = interface.Norm(weight + self._offset, bias[0] if bias else None, self._eps)
+        self.packed = interface.Norm(
+            (weight + self._offset) * self._gain, bias[0] if bias else None, self._eps
+        )
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.kernels.add_norm(x, residual, self.packed)
+
+    def of(self, x: Tensor) -> Tensor:
+        return self(x, None)[0]
 
 
 class SelfAttention(Part):
     cache_scales = (1.0, 1.0)
 
     def __init__(
-        self, model: Architecture, index: int, qkv: tuple[str, ...], output: str, norms: tuple[str, ...] = ()
+        self,
+        model: Architecture,
+        index: int,
+        qkv: tuple[str, ...],
+        output: str,
+        norms: tuple[str, ...] = (),
+        sinks: str | None = None,
+        norms_values: bool = False,
+        stores: bool = True,
     ) -> None:
-        """`norms` are those of each query and key head."""
-        self._model, self._index = model, index
-        queries = Width(model.heads, "heads", model.head_dim)
-        keys = Width(model.kv_heads, "KV heads", model.head_dim, replicable=True)
+        """`norms` are those of each query and key head. Unless it `stores`, it has only queries."""
+        self._model, self._index, self._sinks = model, index, sinks
+        self._norms_values, self._stores = norms_values, stores
+        self.queries = Width(model.heads, "heads", model.head_dim)
+        self.keys = Width(model.kv_heads, "KV heads", model.head_dim, replicable=True)
         self.norms = [Norm(model, name, model.head_dim) for name in norms]
-        self.qkv = ColumnParallelLinear(qkv, [queries, keys, keys], model.hidden_size, model.qkv_bias)
-        self.output = RowParallelLinear(output, queries, model.hidden_size, model.attention_out_bias)
+        widths = [self.queries, self.keys, self.keys] if stores else [self.queries]
+        self.qkv = ColumnParallelLinear(qkv, widths, model.hidden_size, model.qkv_bias)
+        self.output = RowParallelLinear(output, self.queries, model.hidden_size, model.attention_out_bias)
 
     def head_shape(self, ranks: int) -> HeadShape:
-        size, has_rope = self._model.head_dim, self._model.ropes[self._index] is not None
-        heads, kv_heads, _ = (width.per_rank(ranks) // size for width in self.qkv.widths)
-        return HeadShape(heads, kv_heads, size, has_rope, bool(self.norms))
+        size, rope = self._model.head_dim, self._model.ropes[self._index]
+        return HeadShape(
+            self.queries.per_rank(ranks) // size,
+            self.keys.per_rank(ranks) // size,
+            size,
+            has_rope=rope is not None,
+            has_norms=bool(self.norms),
+            unturned=size - 2 * len(rope.frequencies) if rope else 0,
+            has_value_norm=self._norms_values,
+            has_softcap=bool(self._model.attention_softcap),
+            has_sinks=bool(self._sinks),
+        )
 
     def cache_spec(self, ranks: int) -> CacheSpec:
         return CacheSpec(
@@ -61,8 +91,22 @@ class SelfAttention(Part):
         super().load(loader)
         model, index, (heads, kv_heads, size, *_) = self._model, self._index, self.head_shape(self.group.size)
         scale, window, rope = model.attention_scales[index], model.windows[index], self._rope(loader)
-        query, key = (norm.packed for norm in self.norms) if self.norms else (None, None)
-        self._over = partial(interface.Attention, heads, kv_heads, size, scale, window, rope, query, key)
+        query, key, *_ = [norm.packed for norm in self.norms] + [None, None]
+        ones = torch.ones(size, device=self.kernels.device)
+        self._over = partial(
+            interface.Attention,
+            *(heads, kv_heads, size, scale, window, rope, query, key),
+            value_norm=interface.Norm(ones, None, model.norm_eps) if self._norms_values else None,
+            softcap=model.attention_softcap,
+            sinks=self._own_sinks(loader),
+            stores=self._stores,
+        )
+
+    def _own_sinks(self, loader: WeightLoader) -> Tensor | None:
+        if self._sinks is None:
+            return None
+        own = loader.read(self._sinks, self._model.heads).chunk(self.group.size)[self.group.rank]
+        return own.to(self.kernels.device, torch.float32, copy=True)
 
     def _rope(self, loader: WeightLoader) -> Tensor | None:
         rope = self._model.ropes[self._index]
@@ -80,10 +124,14 @@ class SelfAttention(Part):
 
 
 class DenseMlp(Part):
-    def __init__(self, model: Architecture, index: int, up: tuple[str, ...], down: str) -> None:
-        """Two names for `up` mean a gate, then what it gates."""
+    def __init__(
+        self, model: Architecture, index: int, up: tuple[str, ...], down: str, fused: bool = False
+    ) -> None:
+        """Two names for `up` mean a gate, then what it gates. So does one that is `fused`."""
         width, hidden = Width(model.mlp_size, "MLP channels"), model.hidden_size
-        self.up = ColumnParallelLinear(up, [width] * len(up), hidden, model.mlp_bias, model.activation)
+        self.up = ColumnParallelLinear(
+            up, [width] * (len(up) + fused), hidden, model.mlp_bias, model.activation
+        )
         self.down = RowParallelLinear(down, width, hidden, model.mlp_bias)
 
     def __call__(self, x: Tensor) -> Tensor:

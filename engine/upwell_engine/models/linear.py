@@ -29,9 +29,11 @@ class Width:
     def per_rank(self, ranks: int = 1) -> int:
         return max(1, self.count // ranks) * self.size
 
+    def first(self, group: Group) -> int:
+        return group.rank * self.count // group.size * self.size
+
     def shard(self, matrix: Matrix, dimension: int, group: Group) -> Matrix:
-        first = group.rank * self.count // group.size
-        return matrix.narrow(dimension, first * self.size, self.per_rank(group.size))
+        return matrix.narrow(dimension, self.first(group), self.per_rank(group.size))
 
 
 class Linear(Part):

@@ -33,7 +33,7 @@ class WeightLoader:
     group: Group = ALONE
     prefix: str = ""
     inputs_first: bool = False
-    shared: dict[Any, Tensor] = field(default_factory=dict)
+    shared: dict[Any, Any] = field(default_factory=dict)
     """Tables that several layers use, by what they are made from."""
 
     def read(self, name: str, *shape: int) -> Tensor:

@@ -9,8 +9,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from upwell_engine.errors import NotNative
 
-# The other kinds change their frequencies as a sequence grows, which would outdate cached keys.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+# The dynamic kind changes its frequencies as a sequence grows, which would outdate cached keys.
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional", "longrope")
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,10 +18,13 @@ class Rope:
     frequencies: Tensor
     """One for each pair of a head's elements that turns."""
     gain: float = 1.0
+    short: tuple[int, Tensor] | None = None
+    """LongRoPE's original context, and its frequencies for no more than that."""
 
     def table(self, positions: int) -> Tensor:
-        """As `Attention.rope`."""
-        angles = torch.arange(positions, dtype=torch.float32)[:, None] * self.frequencies
+        """As `Attention.rope`. One set of frequencies serves every sequence, so cached keys stay right."""
+        frequencies = self.short[1] if self.short and positions <= self.short[0] else self.frequencies
+        angles = torch.arange(positions, dtype=torch.float32)[:, None] * frequencies
         return torch.cat([angles.cos(), angles.sin()], dim=1).mul_(self.gain)
 
 
@@ -42,6 +45,10 @@ def read_ropes(config: Any) -> tuple[Rope, ...]:
 def _read(config: Any, kind: str | None, settings: dict[str, Any]) -> Rope:
     if settings["rope_type"] not in ROPE_TYPES:
         raise NotNative.option("rope_type", settings["rope_type"], ROPE_TYPES)
+    if settings["rope_type"] == "longrope":
+        original, read = settings["original_max_position_embeddings"], ROPE_INIT_FUNCTIONS["longrope"]
+        (short, _), (long, gain) = (read(config, seq_len=original + more, layer_type=kind) for more in (0, 1))
+        return Rope(long, gain, (original, short))
     if settings["rope_type"] != "default":
         return Rope(*ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, layer_type=kind))
     own = config.per_layer_config[kind] if kind else config

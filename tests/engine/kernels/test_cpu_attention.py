@@ -22,20 +22,29 @@ class Layer:
     rope: bool = True
     norms: bool = False
     dtype: torch.dtype = torch.float32
+    unturned: int = 0
+    softcap: float | None = None
+    sinks: bool = False
+    value_norm: bool = False
 
     def random_qkv(self, lengths):
         return [torch.randn(length, (self.heads + 2 * self.kv_heads) * self.head_dim) for length in lengths]
 
     def attention(self, kernels, paging):
         width, generator = self.head_dim, torch.Generator().manual_seed(0)
-        angles = torch.rand(700, width // 2, generator=generator) * 7
+        angles = torch.rand(700, (width - self.unturned) // 2, generator=generator) * 7
         rope = torch.cat([angles.cos(), angles.sin()], dim=1) if self.rope else None
         norms = [
             Norm(torch.randn(width, generator=generator), None, 1e-6) if self.norms else None for _ in "qk"
         ]
         shape = (paging.pages, 2, self.kv_heads, self.page_size, width)
         cache = torch.full(shape, torch.nan, dtype=kernels.cache_dtype)
-        return Attention(self.heads, self.kv_heads, width, width**-0.5, self.window, rope, *norms, cache)
+        return dataclasses.replace(
+            Attention(self.heads, self.kv_heads, width, width**-0.5, self.window, rope, *norms, cache),
+            value_norm=Norm(torch.rand(width, generator=generator), None, 1e-6) if self.value_norm else None,
+            softcap=self.softcap,
+            sinks=3 * torch.randn(self.heads, generator=generator) if self.sinks else None,
+        )
 
     def run(self, kernels, qkv, steps=None, seed=0):
         """The output of every token of every sequence."""
@@ -65,6 +74,9 @@ LAYERS = [
     Layer(window=1, head_dim=16),
     Layer(window=24, head_dim=96),
     Layer(heads=1, kv_heads=1, window=130, head_dim=22, dtype=torch.float16),
+    Layer(head_dim=32, unturned=8, softcap=1.5),
+    Layer(heads=14, head_dim=16, window=130, sinks=True),
+    Layer(heads=2, kv_heads=1, head_dim=512, unturned=384, norms=True, value_norm=True, sinks=True),
 ]
 # A last-bit difference before a key is stored can move it by one step of the cache's type.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -119,6 +131,19 @@ def test_a_sequence_reads_pages_that_another_writes_in_the_same_step(cpu):
     y = kernels.attend(kernels.rope_and_store(torch.cat([qkv[32:], qkv]), attention, batch), attention, batch)
     assert y.isfinite().all()
     assert same_bits(y[:8], y[-8:])
+
+
+def test_a_layer_that_stores_nothing_reads_anothers_pages(cpu):
+    layer, kernels, paging = Layer(norms=True), cpu(torch.float32), Paging([40], 16)
+    owner, (qkv,), batch = (
+        layer.attention(kernels, paging),
+        layer.random_qkv([40]),
+        paging.batch([(0, 0, 40)]),
+    )
+    expected = kernels.attend(kernels.rope_and_store(qkv, owner, batch), owner, batch)
+    guest = dataclasses.replace(owner, stores=False, key_norm=None)
+    query = kernels.rope_and_store(qkv[:, : 6 * 64], guest, batch)
+    assert same_bits(kernels.attend(query, guest, batch), expected)
 
 
 def test_padding_is_not_stored(cpu):

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 6
+INTERFACE_VERSION = 7
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,
@@ -104,8 +104,13 @@ class Attention(Structure):
         scale=ctypes.c_double,
         rope=Address,
         rope_positions=Integer,
+        rope_width=Integer,
         query_norm=Norm,
         key_norm=Norm,
+        value_norm=Norm,
+        softcap=ctypes.c_double,
+        sinks=Address,
+        stores=Integer,
         cache=Address,
         cache_type=Integer,
         pages=Integer,
@@ -248,6 +253,19 @@ class Experts(Arguments):
         x=Address,
         scores=Address,
         shared=Address,
+        y=Address,
+    )
+
+
+class AddScale(Arguments):
+    kind = 15
+    _fields_ = _fields(
+        rows=Address,
+        width=Integer,
+        factor=ctypes.c_double,
+        softcap=ctypes.c_double,
+        x=Address,
+        residual=Address,
         y=Address,
     )
 

@@ -180,6 +180,18 @@ class CpuKernels:
         self._mode.submit(call)
         return normed, summed
 
+    def add_scale(
+        self, x: Tensor, residual: Tensor | None, factor: float = 1.0, softcap: float | None = None
+    ) -> Tensor:
+        rows, source = self._mode.input(x)
+        result, y = self._mode.output(rows, x.shape[1])
+        call = calls.AddScale(rows=rows, width=x.shape[1], factor=factor, softcap=softcap or 0, x=source, y=y)
+        if residual is not None:
+            _require_shape("a residual", residual, *x.shape)
+            call.update(residual=self._mode.input(residual)[1])
+        self._mode.submit(call)
+        return result
+
     def linear(self, x: Tensor, weights: Panels) -> Tensor:
         sizes = _sizes(weights)
         _require_shape("a linear layer's input", x, len(x), sizes.inputs)
@@ -215,7 +227,8 @@ class CpuKernels:
         return result
 
     def rope_and_store(self, qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
-        _require_shape("qkv", qkv, len(qkv), (attention.heads + 2 * attention.kv_heads) * attention.head_dim)
+        heads = attention.heads + 2 * attention.stores * attention.kv_heads
+        _require_shape("qkv", qkv, len(qkv), heads * attention.head_dim)
         return self._use_pages(calls.RopeAndStore, qkv, attention, batch)
 
     def attend(self, query: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -359,16 +372,22 @@ def _attention(attention: Attention) -> calls.Attention:
         raise ValueError(f"the KV cache must be contiguous, in pages of a multiple of {PAGE_MULTIPLE} tokens")
     if head_dim % 2 or attention.heads % attention.kv_heads:
         raise ValueError("the head size must be even, and the heads a multiple of the KV heads")
+    rope_width = 0 if rope is None else min(rope.shape[1] // 2 * 2, head_dim)
     return calls.Attention(
         heads=attention.heads,
         kv_heads=attention.kv_heads,
         head_dim=head_dim,
         window=attention.window or 0,
         scale=attention.scale,
-        rope=None if rope is None else _shaped("the rope table", rope, len(rope), head_dim),
+        rope=None if rope is None else _shaped("the rope table", rope, len(rope), rope_width),
         rope_positions=0 if rope is None else len(rope),
+        rope_width=rope_width,
         query_norm=_norm(attention.query_norm, head_dim),
         key_norm=_norm(attention.key_norm, head_dim),
+        value_norm=_norm(attention.value_norm, head_dim),
+        softcap=attention.softcap or 0,
+        sinks=None if attention.sinks is None else _shaped("the sinks", attention.sinks, attention.heads),
+        stores=attention.stores,
         cache=cache,
         cache_type=calls.TYPES[cache.dtype],
         pages=pages,

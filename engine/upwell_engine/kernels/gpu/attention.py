@@ -95,7 +95,7 @@ def _plan(
 )  # fmt: skip
 def _attend(
     query, cache, output, partial, log_mass, parts_of, plan, query_offsets, context_lengths, page_table,
-    table_stride, sequences, group, page_bits, window, scale, value_scale,
+    table_stride, sequences, group, page_bits, window, scale, value_scale, softcap, sinks,
     HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     program, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -125,6 +125,10 @@ def _attend(
     # Finite, so that a block with no visible key changes nothing, where -inf would give NaN.
     peak = tl.full([ROWS], -1e30, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:
+        # A key with a value of zero, which only the first split counts.
+        sink = tl.load(sinks + kv_head * group + row % group) * 1.4426950408889634
+        peak, mass = tl.where(split == 0, sink, peak), tl.where(split == 0, 1.0, mass)
     mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
     pages = page_table + sequence.to(tl.int64) * table_stride
     to_values = (kv_heads << page_bits) * HEAD_DIM
@@ -144,6 +148,9 @@ def _attend(
 
         distance = (earlier + token)[:, None] - key[None, :]
         scores = tl.dot(queries, tl.trans(keys)) * scale
+        if softcap is not None:
+            # tanh(z) is 2 sigmoid(2z) - 1.
+            scores = softcap * (2 * tl.sigmoid(scores * (2 / softcap)) - 1)
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -196,7 +203,8 @@ def launches(
     chosen, more_than, first_part = {}, 0, 0
     kinds = [tiles.prefill._replace(programs=0)] if deterministic else [tiles.decode, tiles.prefill]
     for index, tile in enumerate(kinds, 1):
-        rows = max(tile.rows, triton.next_power_of_2(group))
+        # Shared memory holds few rows of the widest heads.
+        rows = max(tile.rows if attention.head_dim <= 256 else 16, triton.next_power_of_2(group))
         at_most = rows // group if index < len(kinds) else UNLIMITED
         budget = tile.programs * gpu.multiprocessors // attention.kv_heads
         launch = Launch(more_than, at_most, rows // group, window, 4 * rows, budget, first_part)
@@ -246,6 +254,7 @@ def attend(
             batch.query_offsets, batch.context_lengths, batch.page_table, batch.page_table.stride(0),
             sequences, heads // attention.kv_heads, cache.shape[3].bit_length() - 1, launch.window,
             attention.scale * key_scale * math.log2(math.e), value_scale,
+            attention.softcap * math.log2(math.e) if attention.softcap else None, attention.sinks,
             **sizes, ROWS=tile.rows, KEYS=tile.keys, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     if any(launch.budget > 1 for launch in chosen):

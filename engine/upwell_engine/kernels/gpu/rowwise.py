@@ -105,60 +105,75 @@ def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _norm_weights(query_weight, key_weight, is_query, column, inside):
-    return tl.where(is_query, tl.load(query_weight + column, inside), tl.load(key_weight + column, inside))
+def _normed(x, gain, query_weight, key_weight, value_weight, is_query, is_value, element, inside):
+    weight = tl.where(
+        is_query, tl.load(query_weight + element, inside), tl.load(key_weight + element, inside)
+    )
+    value = x
+    if value_weight is not None:
+        value = x * gain * tl.load(value_weight + element, inside)
+    return tl.where(is_value, value, x * gain * weight)
 
 
 @triton.jit(do_not_specialize=["positions", "slots", "tokens", "heads", "kv_heads", "page_size"])
 def _rope_and_store(
-    qkv, query, cache, positions, slots, rope, query_weight, key_weight, eps, key_gain, value_gain,
-    tokens, heads, kv_heads, page_size, HALF: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    qkv, query, cache, positions, slots, rope, query_weight, key_weight, value_weight, eps,
+    key_gain, value_gain, tokens, heads, kv_heads, page_size,
+    HALF: tl.constexpr, TURNING: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    # A row is one head of one token, be it of Q, K or V. Its two halves are held apart.
+    # A row is one head of one token, be it of Q, K or V. A column is a pair of its elements.
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
+    low, high = column, column + HALF
+    if TURNING < HALF:
+        # The elements that do not turn are paired among themselves.
+        low = tl.where(column < TURNING, low, column + TURNING)
+        high = tl.where(column < TURNING, column + TURNING, high)
     token, head = row // (heads + 2 * kv_heads), row % (heads + 2 * kv_heads)
     is_query, is_value = head < heads, head >= heads + kv_heads
-    inside = (token < tokens) & (column < HALF)
-    source = qkv + row.to(tl.int64) * (2 * HALF) + column
-    first = saturate(tl.load(source, inside, 0.0).to(tl.float32), qkv.dtype.element_ty)
-    second = saturate(tl.load(source + HALF, inside, 0.0).to(tl.float32), qkv.dtype.element_ty)
+    is_pair = column < HALF
+    inside = (token < tokens) & is_pair
+    source = qkv + row.to(tl.int64) * (2 * HALF)
+    first = saturate(tl.load(source + low, inside, 0.0).to(tl.float32), qkv.dtype.element_ty)
+    second = saturate(tl.load(source + high, inside, 0.0).to(tl.float32), qkv.dtype.element_ty)
     if query_weight is not None:
         gain = tl.rsqrt(tl.sum(first * first + second * second, 1)[:, None] / (2 * HALF) + eps)
-        first_weight = _norm_weights(query_weight, key_weight, is_query, column, column < HALF)
-        second_weight = _norm_weights(query_weight, key_weight, is_query, column + HALF, column < HALF)
-        first = tl.where(is_value, first, first * gain * first_weight)
-        second = tl.where(is_value, second, second * gain * second_weight)
+        first = _normed(first, gain, query_weight, key_weight, value_weight, is_query, is_value, low, is_pair)
+        second = _normed(
+            second, gain, query_weight, key_weight, value_weight, is_query, is_value, high, is_pair
+        )
     if rope is not None:
-        angles = rope + tl.load(positions + token, token < tokens, 0).to(tl.int64) * (2 * HALF) + column
-        cos, sin = tl.load(angles, inside & ~is_value, 1.0), tl.load(angles + HALF, inside & ~is_value, 0.0)
+        angles = rope + tl.load(positions + token, token < tokens, 0).to(tl.int64) * (2 * TURNING) + column
+        turns = (token < tokens) & (column < TURNING) & ~is_value
+        cos, sin = tl.load(angles, turns, 1.0), tl.load(angles + TURNING, turns, 0.0)
         first, second = first * cos - second * sin, second * cos + first * sin
 
-    target = query + (token.to(tl.int64) * heads + head) * (2 * HALF) + column
-    tl.store(target, narrow(first, query.dtype.element_ty), inside & is_query)
-    tl.store(target + HALF, narrow(second, query.dtype.element_ty), inside & is_query)
+    target = query + (token.to(tl.int64) * heads + head) * (2 * HALF)
+    tl.store(target + low, narrow(first, query.dtype.element_ty), inside & is_query)
+    tl.store(target + high, narrow(second, query.dtype.element_ty), inside & is_query)
 
     slot = tl.load(slots + token, token < tokens, -1)
     # A page holds the K heads and then the V heads, just as the row does.
     plane = (slot // page_size).to(tl.int64) * (2 * kv_heads) + head - heads
-    stored = cache + (plane * page_size + slot % page_size) * (2 * HALF) + column
+    stored = cache + (plane * page_size + slot % page_size) * (2 * HALF)
     kept = inside & ~is_query & (slot >= 0)
     to_cache = tl.where(is_value, value_gain, key_gain)
-    tl.store(stored, narrow(first * to_cache, cache.dtype.element_ty), kept)
-    tl.store(stored + HALF, narrow(second * to_cache, cache.dtype.element_ty), kept)
+    tl.store(stored + low, narrow(first * to_cache, cache.dtype.element_ty), kept)
+    tl.store(stored + high, narrow(second * to_cache, cache.dtype.element_ty), kept)
 
 
 def rope_and_store(qkv: Tensor, attention: Attention, batch: Batch) -> Tensor:
     tokens, heads, half = len(qkv), attention.heads, attention.head_dim // 2
+    kv_heads, rope = attention.kv_heads * attention.stores, attention.rope
     query, cache = qkv.new_empty(tokens, heads * attention.head_dim), attention.cache
-    norms: tuple[Tensor | None, Tensor | None, float] = (None, None, 0.0)
-    if attention.query_norm and attention.key_norm:
-        norms = (attention.query_norm.weight, attention.key_norm.weight, attention.query_norm.eps)
+    norms = (attention.query_norm, attention.key_norm or attention.query_norm, attention.value_norm)
     columns, (key_scale, value_scale) = triton.next_power_of_2(half), attention.cache_scales
     tile_rows = max(1, ELEMENTS_PER_PROGRAM // columns)
-    _rope_and_store[(triton.cdiv(tokens * (heads + 2 * attention.kv_heads), tile_rows),)](
+    _rope_and_store[(triton.cdiv(tokens * (heads + 2 * kv_heads), tile_rows),)](
         qkv.contiguous(), query, cache.view(torch.uint8) if cache.itemsize == 1 else cache,
-        batch.positions, batch.slots, attention.rope, *norms, 1 / key_scale, 1 / value_scale,
-        tokens, heads, attention.kv_heads, cache.shape[3], HALF=half, ROWS=tile_rows, COLUMNS=columns,
+        batch.positions, batch.slots, rope, *(norm.weight if norm else None for norm in norms),
+        norms[0].eps if norms[0] else 0.0, 1 / key_scale, 1 / value_scale,
+        tokens, heads, kv_heads, cache.shape[3],
+        HALF=half, TURNING=half if rope is None else rope.shape[1] // 2, ROWS=tile_rows, COLUMNS=columns,
     )  # fmt: skip
     return query

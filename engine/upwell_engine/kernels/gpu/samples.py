@@ -55,6 +55,10 @@ class Samples:
         window: int | None = None,
         has_rope: bool = True,
         has_norms: bool = False,
+        unturned: int = 0,
+        has_value_norm: bool = False,
+        has_softcap: bool = False,
+        has_sinks: bool = False,
         page_size: int = 16,
     ) -> Attention:
         """A layer whose pages hold `batch`'s contexts, and NaN in every other slot."""
@@ -65,7 +69,7 @@ class Samples:
         for pages, length in zip(table, lengths, strict=True):
             if length % page_size:
                 cache[pages[length // page_size], :, :, length % page_size :] = torch.nan
-        angles = 3 * self.normal(max(lengths), head_dim // 2, dtype=torch.float32)
+        angles = 3 * self.normal(max(lengths), (head_dim - unturned) // 2, dtype=torch.float32)
         return Attention(
             heads=heads,
             kv_heads=kv_heads,
@@ -76,6 +80,9 @@ class Samples:
             query_norm=self.norm(head_dim) if has_norms else None,
             key_norm=self.norm(head_dim) if has_norms else None,
             cache=cache.to(cache_dtype).to(self._device),
+            value_norm=self.norm(head_dim) if has_value_norm else None,
+            softcap=1.5 if has_softcap else None,
+            sinks=3 + self.normal(heads, dtype=torch.float32) if has_sinks else None,
         )
 
     def state_batch(self, sequences: Sequence[tuple[int, Sequence[int]]]) -> Batch:

@@ -192,11 +192,9 @@ def _mixtures(kernels: FastKernels, experts: StackedExperts, samples: Samples) -
 
 
 def _layer(kernels: FastKernels, shape: HeadShape, samples: Samples, batch: Batch) -> Attention:
-    heads, kv_heads, head_dim, has_rope, has_norms = shape
-    few, dtype = min(2, kv_heads), kernels.cache_dtype
-    layer = samples.attention(
-        batch, few * heads // kv_heads, few, head_dim, dtype, has_rope=has_rope, has_norms=has_norms
-    )
+    few = min(2, shape.kv_heads)
+    smaller = shape._replace(heads=few * shape.heads // shape.kv_heads, kv_heads=few)
+    layer = samples.attention(batch, cache_dtype=kernels.cache_dtype, **smaller._asdict())
     return replace(layer, cache_scales=(0.5, 2.0))
 
 

@@ -22,6 +22,13 @@ def _qwen2_fields(config: Any) -> dict[str, Any]:
     return common_fields(config) | {"qkv_bias": True, "attention_out_bias": False}
 
 
+def _smollm3_fields(config: Any) -> dict[str, Any]:
+    fields = common_fields(config)
+    # Despite its name, the list has 1 where a layer has the rope.
+    ropes = zip(fields["ropes"], config.no_rope_layers, strict=False)
+    return fields | {"ropes": tuple(rope if has_rope else None for rope, has_rope in ropes)}
+
+
 LLAMA_ATTENTION = partial(
     SelfAttention, qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"), output="self_attn.o_proj"
 )
@@ -39,9 +46,18 @@ LLAMA = Family(
     final_norm="norm",
 )
 QWEN3 = replace(LLAMA, attention=partial(LLAMA_ATTENTION, norms=("self_attn.q_norm", "self_attn.k_norm")))
+PHI3 = replace(
+    LLAMA,
+    attention=partial(LLAMA_ATTENTION, qkv=("self_attn.qkv_proj",)),
+    mlp=partial(DenseMlp, up=("mlp.gate_up_proj",), down="mlp.down_proj", fused=True),
+    options=("partial_rotary_factor",),
+)
 FAMILIES = {
     "llama": replace(LLAMA, fields=_llama_fields),
+    "ministral": LLAMA,
     "mistral": LLAMA,
+    "phi3": PHI3,
     "qwen2": replace(LLAMA, fields=_qwen2_fields),
     "qwen3": QWEN3,
+    "smollm3": replace(LLAMA, fields=_smollm3_fields),
 }

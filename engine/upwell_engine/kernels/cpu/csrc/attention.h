@@ -50,9 +50,11 @@ struct Partials {
   Floats& weight() const { return data[vectors - 2]; }
   Floats& top() const { return data[vectors - 1]; }
 
-  void clear() const {
+  // A sink is a key with that score, and a value of zero.
+  void clear(const float* sink) const {
     std::fill_n(data, vectors - 1, Floats{});
-    top() = splat(-INFINITY);
+    top() = splat(sink ? *sink * kLog2E : -INFINITY);
+    if (sink) weight()[0] = 1;
   }
   INLINE void merge(Partials next) const {
     Floats fade = power_of_two(-magnitude(top() - next.top()));
@@ -67,8 +69,10 @@ struct Partials {
 };
 
 // Turns a row's scores into weights, which are zero outside `seen`. Stale keys may have scored NaN there.
-INLINE void weigh(float* scores, Range all, Range seen, Partials partial) {
+INLINE void weigh(float* scores, Range all, Range seen, float cap, Partials partial) {
   i64 begin = all.begin / kLanes * kLanes, end = round_up(all.end, kLanes);
+  if (cap)
+    for (i64 i = begin; i < end; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
   if (seen.begin > begin || seen.end < end)
     for (int i = begin; i < end; i += kLanes) {
       Ints visible = (kLaneIndex >= int(seen.begin - i)) & (kLaneIndex < int(seen.end - i));
@@ -118,7 +122,7 @@ void mix_values(const float* weights, const Span<T>& span, Range slots, i64 colu
 
 // Each row's partial result over one span. `seen` holds the slots that each row sees there, in rising order.
 template <class T, int kRows>
-void attend_tile(const float* queries, const Span<T>& span, const Range* seen, Partials partials) {
+void attend_tile(const float* queries, const Span<T>& span, const Range* seen, float cap, Partials partials) {
   constexpr int kAtOnce = kQueryVectors * kLanes;
   alignas(kCacheLine) float scores[kRows * kSpan];
   Range all{seen[0].begin, seen[kRows - 1].end};
@@ -129,7 +133,7 @@ void attend_tile(const float* queries, const Span<T>& span, const Range* seen, P
       keys[v] = span.keys[at / kGroupSlots] + at % kGroupSlots;
     score_keys<T, kRows>(queries, width, keys, span.keys_to_values, scores + slot);
   }
-  for (int row = 0; row < kRows; row++) weigh(scores + row * kSpan, all, seen[row], partials.from(row));
+  for (int row = 0; row < kRows; row++) weigh(scores + row * kSpan, all, seen[row], cap, partials.from(row));
   for (; column + kAtOnce <= width; column += kAtOnce)
     mix_values<T, kRows, kQueryVectors>(scores, span, all, column, partials);
   for (; column + kLanes <= width; column += kLanes) mix_values<T, kRows, 1>(scores, span, all, column, partials);
@@ -205,6 +209,10 @@ template <class T> class Attend {
     return (token * attention_.heads + head) * width_;
   }
 
+  const float* sink_of(const Task& task, i64 row) const {
+    return attention_.sinks ? attention_.sinks + task.kv_head * group_ + (task.first_row + row) % group_ : nullptr;
+  }
+
   // A group that the task does not see is replaced by one that it does, since its page may not exist.
   void find_keys(const Task& task, i64 span, const T** keys) const {
     const int32_t* table = batch_.page_table + task.sequence * batch_.table_width;
@@ -221,7 +229,7 @@ template <class T> class Attend {
     Range seen[kTaskRows];
     for (i64 row = 0; row < task->rows; row++) {
       seen[row] = seen_by(*task, row);
-      totals.from(row).clear();
+      totals.from(row).clear(sink_of(*task, row));
       const float *from = call_.x + offset_of(*task, row), scale = attention_.scale * kLog2E;
       float* to = queries + row / kQueryRows * kQueryRows * width_ + row % kQueryRows;
       for (i64 i = 0; i < width_; i++) to[i * kQueryRows] = from[i] * scale;
@@ -239,7 +247,7 @@ template <class T> class Attend {
         if (slots[0].begin >= slots[rows - 1].end) continue;
         if (task->shared_row >= 0) tile.data = partials(worker.shared).from(task->shared_row + first).data;
         with_constant<kQueryRows>(rows, [&](auto count) {
-          attend_tile<T, count>(queries + first * width_, span, slots, tile);
+          attend_tile<T, count>(queries + first * width_, span, slots, attention_.softcap * kLog2E, tile);
         });
         for (i64 row = 0; row < rows && task->shared_row < 0; row++)
           if (!slots[row].empty()) totals.from(first + row).merge(tile.from(row));
@@ -253,7 +261,7 @@ template <class T> class Attend {
     Partials total = partials(worker.own), pieces = partials(worker.shared).from(task.shared_row);
     for (i64 row = 0; row < task.rows; row++) {
       Range seen = seen_by(task, row);
-      total.clear();
+      total.clear(sink_of(task, row));
       for (i64 span = seen.begin / kSpan; span * kSpan < seen.end; span++)
         total.merge(pieces.from((span - task.spans.begin) * task.rows + row));
       total.finish(call_.y + offset_of(task, row));

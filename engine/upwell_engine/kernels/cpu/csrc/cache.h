@@ -26,10 +26,10 @@ template <class T> INLINE Floats saturate(Floats x) {
   return max(splat(-kLargest<T>), min(splat(kLargest<T>), x));
 }
 
-inline void norm_and_turn(const float* x, i64 width, const Norm& norm, const float* rope, float* y) {
+inline void norm_and_turn(const float* x, i64 width, const Norm& norm, const float* rope, i64 turned, float* y) {
   if (norm.weight) normalize(x, width, norm, y), x = y;
-  if (!rope) return void(std::memmove(y, x, width * sizeof(float)));
-  for (i64 i = 0, half = width / 2; i < half; i += kLanes) {
+  if (turned < width) std::memmove(y + turned, x + turned, (width - turned) * sizeof(float));
+  for (i64 i = 0, half = turned / 2; i < half; i += kLanes) {
     i64 count = half - i;
     Floats first = load(x + i, count), second = load(x + half + i, count);
     Floats cos = load(rope + i, count), sin = load(rope + half + i, count);
@@ -40,22 +40,24 @@ inline void norm_and_turn(const float* x, i64 width, const Norm& norm, const flo
 
 template <class T> void rope_and_store(const AttentionCall& call, i64 token, float* key) {
   const Attention& attention = call.attention;
-  const i64 width = attention.head_dim, slot = call.batch->slots[token];
-  const float* rope = attention.rope ? attention.rope + call.batch->positions[token] * width : nullptr;
-  const float* x = call.x + token * (attention.heads + 2 * attention.kv_heads) * width;
+  const i64 width = attention.head_dim, turned = attention.rope_width, slot = call.batch->slots[token];
+  const float* rope = attention.rope ? attention.rope + call.batch->positions[token] * turned : nullptr;
+  const float* x = call.x + token * (attention.heads + 2 * attention.stores * attention.kv_heads) * width;
   for (i64 head = 0; head < attention.heads; head++, x += width)
-    norm_and_turn(x, width, attention.query_norm, rope, call.y + (token * attention.heads + head) * width);
-  if (slot < 0) return;
+    norm_and_turn(x, width, attention.query_norm, rope, turned, call.y + (token * attention.heads + head) * width);
+  if (slot < 0 || !attention.stores) return;
   Pages<T> pages{attention};
   for (i64 head = 0; head < attention.kv_heads; head++, x += width) {
-    norm_and_turn(x, width, attention.key_norm, rope, key);
+    norm_and_turn(x, width, attention.key_norm, rope, turned, key);
+    const float* value = x + attention.kv_heads * width;
+    if (attention.value_norm.weight) normalize(value, width, attention.value_norm, key + width), value = key + width;
     T* group = pages.keys(slot / attention.page_size, head, slot % attention.page_size);
     T *keys = group + slot % kGroupSlots, *values = group + pages.keys_to_values + slot % kGroupSlots * width;
     for (i64 i = 0; i < width; i += kLanes) {
       T rounded[kLanes];
       store(rounded, saturate<T>(load(key + i, width - i)));
       for (i64 j = 0; j < std::min<i64>(kLanes, width - i); j++) keys[(i + j) * kGroupSlots] = rounded[j];
-      store(values + i, saturate<T>(load(x + attention.kv_heads * width + i, width - i)), width - i);
+      store(values + i, saturate<T>(load(value + i, width - i)), width - i);
     }
   }
 }
@@ -68,7 +70,7 @@ inline void plan_rope_and_store(const AttentionCall& call, Schedule& schedule) {
   if (attention.rope)
     require_within(call.batch->positions, tokens, 0, attention.rope_positions,
                    "a position is outside the rope table");
-  schedule.reserve_own(attention.head_dim * sizeof(float));
+  schedule.reserve_own(2 * attention.head_dim * sizeof(float));
   with_float_type(attention.cache_type, [&](auto element) {
     schedule.add_rows(tokens, [&call](i64 token, const Worker& worker) {
       rope_and_store<decltype(element)>(call, token, (float*)worker.own);

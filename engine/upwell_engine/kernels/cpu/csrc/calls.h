@@ -4,14 +4,14 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 6;
+constexpr i64 kInterfaceVersion = 7;
 
 // kRoundingBFloat16 is for weights that may round their inputs to bfloat16 too.
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kRoundingBFloat16 };
 enum class Activation : i64 { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 enum class Kind : i64 {
   kPack, kEmbed, kAddNorm, kLinear, kRopeAndStore, kAttend, kTakeRows, kSample,
-  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin, kDeltaRule, kSigmoidGate, kExperts,
+  kPackGrouped, kEmbedGrouped, kLinearGrouped, kJoin, kDeltaRule, kSigmoidGate, kExperts, kAddScale,
 };
 
 // Calls point at their rows and their batch, so a recorded step is run again by changing only those.
@@ -52,8 +52,11 @@ struct Attention {
   i64 heads, kv_heads, head_dim, window;
   double scale;
   const float* rope;
-  i64 rope_positions;
-  Norm query_norm, key_norm;
+  i64 rope_positions, rope_width;
+  Norm query_norm, key_norm, value_norm;
+  double softcap;  // 0 for none
+  const float* sinks;
+  i64 stores;
   void* cache;
   Type cache_type;
   i64 pages, page_size;
@@ -169,6 +172,14 @@ struct Experts : Mixture {
   const Rows* rows;
   i64 scores_width;
   const float *x, *scores, *shared;
+  float* y;
+};
+
+struct AddScale {
+  const Rows* rows;
+  i64 width;
+  double factor, softcap;
+  const float *x, *residual;
   float* y;
 };
 

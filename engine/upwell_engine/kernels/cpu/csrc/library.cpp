@@ -46,6 +46,7 @@ EXPORT const char* upwell_run(const Call* calls, i64 count, i64 threads) try {
       case Kind::kPack: plan(*(const Pack*)arguments, schedule); break;
       case Kind::kEmbed: plan(*(const Embed*)arguments, schedule); break;
       case Kind::kAddNorm: plan(*(const AddNorm*)arguments, schedule); break;
+      case Kind::kAddScale: plan(*(const AddScale*)arguments, schedule); break;
       case Kind::kLinear: plan(*(const Linear*)arguments, schedule); break;
       case Kind::kRopeAndStore: plan_rope_and_store(*(const AttentionCall*)arguments, schedule); break;
       case Kind::kAttend: plan_attend(*(const AttentionCall*)arguments, schedule); break;

@@ -1,4 +1,4 @@
-// Norms, row selection and joins.
+// Norms, scaling, row selection and joins.
 #pragma once
 
 #include "calls.h"
@@ -31,6 +31,23 @@ inline void plan(const AddNorm& call, Schedule& schedule) {
       store(total + i, residual ? value + load(residual + i, width - i) : value, width - i);
     }
     normalize(total, width, call.norm, call.y + row * width);
+  });
+}
+
+// cap * tanh(x / cap)
+INLINE Floats soft_cap(Floats x, float cap) {
+  Floats decay = power_of_two(magnitude(x) * (-2 * kLog2E / cap)), size = cap * (1 - decay) / (1 + decay);
+  return x < 0 ? -size : size;
+}
+
+inline void plan(const AddScale& call, Schedule& schedule) {
+  schedule.add_rows(call.rows->count, [&call](i64 row, const Worker&) {
+    const float factor = call.factor, cap = call.softcap;
+    for (i64 i = row * call.width, end = i + call.width; i < end; i += kLanes) {
+      Floats value = load(call.x + i, end - i);
+      value = (call.residual ? value + load(call.residual + i, end - i) : value) * factor;
+      store(call.y + i, cap ? soft_cap(value, cap) : value, end - i);
+    }
   });
 }
 
