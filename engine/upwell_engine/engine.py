@@ -107,7 +107,7 @@ class Engine:
         return outputs
 
     def stats(self) -> Stats:
-        scheduler, speculator = self.scheduler, self._speculator
+        scheduler, speculator, pool = self.scheduler, self._speculator, self.scheduler.fullest_pool
         active = len({sequence.owner.generation for sequence in scheduler.running.copy()})
         return Stats(
             prompt_tokens=self._prompt_tokens,
@@ -116,8 +116,8 @@ class Engine:
             preemptions=scheduler.preemptions,
             active_requests=active,
             waiting_requests=max(0, len(self._open) - active),
-            kv_blocks_used=scheduler.pool.total - scheduler.pool.free,
-            kv_blocks_total=scheduler.pool.total,
+            kv_blocks_used=pool.total - pool.free,
+            kv_blocks_total=pool.total,
             drafted_tokens=speculator.drafted if speculator else 0,
             accepted_draft_tokens=speculator.accepted if speculator else 0,
         )

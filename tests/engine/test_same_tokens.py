@@ -30,7 +30,8 @@ def make_requests(rng, vocabulary, count, stem_length):
 
 
 def alone_and_cold(engine, prompt, params):
-    engine.scheduler.pool = PagePool(engine.scheduler.pool.total)
+    for holder in filter(None, (engine.scheduler, engine.scheduler.windows, engine.scheduler.states)):
+        holder.pool = PagePool(holder.pool.total)
     return Driver(engine).run(prompt, **params)
 
 
@@ -72,7 +73,7 @@ def test_on_the_fake_model(mode):
 
 
 def check_on_real_kernels(model, vocabulary, count, seeds, **settings):
-    solo = load_engine(EngineSettings(model=model, device="cpu", **settings))
+    solo = load_engine(EngineSettings(model=model, device="cpu", speculative="none", **settings))
     assert solo.info.kernels != "reference", "the native kernels are not built"
     crowded = load_engine(
         EngineSettings(

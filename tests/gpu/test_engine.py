@@ -269,7 +269,7 @@ def test_others_shrink_the_pool_only_by_taking_what_it_needs(gpu, monkeypatch, o
     """We may use 500 MiB and have used 100. 256 of what is free are never spent."""
     with_memory(monkeypatch, gpu, 1000, 900 - others_took, 2000, others_took)
     budget = MemoryBudget(gpu, EngineSettings(gpu_memory_utilization=0.25), [(MIB, 0)])
-    assert budget.affordable_pages(MIB, 1) == pool
+    assert budget.pool_bytes(1, MIB) // MIB == pool
 
 
 def test_the_pool_takes_what_profiling_leaves_and_shares_it_with_a_draft(start, checkpoint, gpu, monkeypatch):

@@ -78,6 +78,8 @@ class Embeddings(Part):
 
 
 class Decoder(Part):
+    accelerates = True
+
     def __init__(self, model: Architecture, ranks: int = 1) -> None:
         self._model, self._ranks, self.context = model, ranks, model.context
         # The largest matrices load first, while there is the most room for their file and packed forms.

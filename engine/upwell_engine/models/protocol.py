@@ -1,6 +1,6 @@
 """All that the runtime knows of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -27,6 +27,10 @@ class StateSpec(NamedTuple):
     snapshots: bool = True
     """Otherwise a sequence writes only the slot that it reads, and only after its last token. That rules out
     drafts and prefix hits, and forks compute all their tokens again."""
+    token_bytes: int = 0
+    """Of a cache that the model holds itself and that grows. The page count then bounds it."""
+    release: Callable[[int], None] | None = None
+    """Told of each slot that falls free, if there are no snapshots."""
 
 
 class Model(Protocol):
@@ -34,6 +38,8 @@ class Model(Protocol):
 
     context: int
     kernel_shapes: Shapes
+    accelerates: bool
+    """It computes only through the kernels, so it can be recorded, and is as batch invariant as they are."""
 
     @property
     def cache_specs(self) -> Sequence[CacheSpec | StateSpec | None]:

@@ -21,7 +21,7 @@ from upwell_engine.settings import EngineSettings
 
 # A row of logits costs about 20 bytes a token of the vocabulary while it is scored. This bounds a step's.
 LOGIT_ROWS = 512
-# Streams wait out each step. Longer chunks are no faster on a CPU, and attention makes late ones slow.
+# A CPU's budget, until its speed is measured. Attention makes a prompt's late chunks slow.
 CPU_TOKEN_BUDGET, CPU_HALVING_CONTEXT = 192, 1024
 
 
@@ -32,6 +32,8 @@ class Placement:
     max_num_seqs: int
     max_num_batched_tokens: int
     halving_context: int = 0
+    paced_tokens: int = 0
+    """The budget while a stream waits for the step, if that is lower."""
     accelerate: bool = True
     warnings: list[str] = field(default_factory=list)
     fallbacks: dict[str, str] = field(default_factory=dict)

@@ -1,14 +1,14 @@
 """Puts models on this rank's device, each with a KV pool, warm and ready to run."""
 
-import math
-from collections import Counter
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from functools import partial
 from types import SimpleNamespace
 
 import torch
 
 from upwell_engine.checkpoints.source import Source
+from upwell_engine.kernels.cpu import CpuKernels
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import BatchLimits, Forward
 from upwell_engine.models.part import WeightLoader
@@ -19,6 +19,8 @@ from upwell_engine.runtime import host
 from upwell_engine.runtime.cache_scales import cache_scales
 from upwell_engine.runtime.devices import Placement, place_on_cpu, place_on_gpu
 from upwell_engine.runtime.memory import MemoryBudget
+from upwell_engine.runtime.pacing import token_budgets
+from upwell_engine.runtime.pools import Layout, PoolPlanner, PoolSizes
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.sampling.logits_processor import LogitsProcessor
 from upwell_engine.sampling.policy import Policy, draw_record
@@ -38,6 +40,8 @@ class LoadedModel:
     scheduler: Scheduler
     runner: Runner
     context: int
+    layout: Layout
+    model: Model
 
 
 class ModelLoader:
@@ -67,12 +71,22 @@ class ModelLoader:
         except torch.OutOfMemoryError:
             raise budget.refusal("and memory ran out while loading them or trying the largest step") from None
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        """On a CPU. Only then may timing decide how tokens are chunked or drafted."""
+        return isinstance(self.placement.kernels, CpuKernels) and self._models[0].accelerates
+
     def _load_on_cpu(self) -> None:
         self.placement = place_on_cpu(self._settings, self._sources[0].stored_dtype, self._group)
         pool_bytes = min(CPU_POOL_BYTES, int(host.memory_limit() * CPU_POOL_SHARE)) // self._group.size
-        pages, context = self._pool_size(pool_bytes // self._page_bytes())
+        planner = self._plan_pools()
+        # However many states the settings call for, pages keep their half.
+        states = planner.bytes_of(PoolSizes(0, 0, planner.least().slots))
+        sizes, context = self._pool_sizes(planner, max(pool_bytes, pool_bytes // 2 + states))
         self._load_weights(context)
-        self._open_pools(pages, context)
+        self._open_pools(sizes, context)
+        if self.is_batch_invariant and not self._settings.max_num_batched_tokens:
+            self._pace(sizes)
 
     def _load_on_gpu(self, gpu: Gpu, budget: MemoryBudget) -> None:
         settings, stored_dtype = self._settings, self._sources[0].stored_dtype
@@ -82,14 +96,15 @@ class ModelLoader:
         self._load_weights(self._context)
         gpu.release_unused_memory()
         # The profiling pass: all that serving needs, graphs included, on pools of one page.
-        trials = [self._assemble(model, 1, self._context) for model in self._models]
+        planner = self._plan_pools()
+        trials = self._assemble_all(PoolSizes(1, 1, 2), self._context)
         for index in range(len(trials)):
             self._run_largest_step(trials[index])
-        needed = settings.num_kv_blocks or self._pages_for(settings.max_model_len or 1)
-        affordable = budget.affordable_pages(self._page_bytes(), needed)
+        least = planner.least()
+        pool_bytes = budget.pool_bytes(least.pages, planner.bytes_of(least))
         del trials
         gpu.release_unused_memory()
-        self._open_pools(*self._pool_size(affordable))
+        self._open_pools(*self._pool_sizes(planner, pool_bytes))
 
     def _load_weights(self, context: int) -> None:
         kernels, dtype = self.placement.kernels, getattr(torch, self.placement.weight_dtype)
@@ -100,61 +115,84 @@ class ModelLoader:
             if self._settings.kv_cache_dtype == "fp8":
                 model.scale_cache(cache_scales(source, model, kernels.device, dtype, positions))
 
-    def _page_shapes(self, model: Model) -> list[tuple[int, ...]]:
-        return [spec.page_shape(self._settings.block_size) for spec in model.cache_specs]
-
-    def _page_bytes(self) -> int:
-        """Of one page in every layer of every model."""
-        numbers = sum(math.prod(shape) for model in self._models for shape in self._page_shapes(model))
-        return numbers * self.placement.kernels.cache_dtype.itemsize
-
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._settings.block_size)
 
-    def _pool_size(self, affordable: int) -> tuple[int, int]:
-        """Its pages, and the context that they allow."""
-        usable = self.placement.max_num_seqs * self._pages_for(self._context)
-        pages = self._group.least(self._settings.num_kv_blocks or max(1, min(affordable, usable)))
-        return pages, min(self._context, pages * self._settings.block_size)
+    def _plan_pools(self) -> PoolPlanner:
+        kernels, page_size = self.placement.kernels, self._settings.block_size
+        self._layouts = [Layout(model, kernels, page_size, self._context) for model in self._models]
+        return PoolPlanner(self._layouts, self._settings, self.placement, self._context)
 
-    def _open_pools(self, pages: int, context: int) -> None:
-        self.models = [self._assemble(model, pages, context) for model in self._models]
+    def _pool_sizes(self, planner: PoolPlanner, memory: int) -> tuple[PoolSizes, int]:
+        """With the context that they allow."""
+        sizes = planner.sizes(self._group.least(memory))
+        return sizes, min(self._context, sizes.pages * self._settings.block_size)
+
+    def _open_pools(self, sizes: PoolSizes, context: int) -> None:
+        if states := self._layouts[0].states(sizes):
+            self.placement.max_num_seqs = min(self.placement.max_num_seqs, states.places)
+        self.models = self._assemble_all(sizes, context)
         for model in self.models:
-            self._warm_up(model, pages)
+            self._run_alone(model, sizes, 8, 2)
 
-    def _assemble(self, model: Model, pages: int, context: int) -> LoadedModel:
-        placement, shapes = self.placement, self._page_shapes(model)
-        kernels, context = placement.kernels, min(context, model.context)
-        # Layers whose pages have one shape share a pool, so that a fork copies a page of each at once.
-        pools = {shape: kernels.new_cache((count, pages, *shape)) for shape, count in Counter(shapes).items()}
-        layers = {shape: iter(pool) for shape, pool in pools.items()}
-        forward: Forward = partial(model.forward, cache=[next(layers[shape]) for shape in shapes])
-        if placement.accelerate:
+    def _assemble_all(self, sizes: PoolSizes, context: int) -> list[LoadedModel]:
+        pairs = zip(self._models, self._layouts, strict=True)
+        return [self._assemble(model, layout, sizes, min(context, model.context)) for model, layout in pairs]
+
+    def _assemble(self, model: Model, layout: Layout, sizes: PoolSizes, context: int) -> LoadedModel:
+        placement, caches = self.placement, layout.allocate(sizes)
+        kernels, page_size = placement.kernels, self._settings.block_size
+        forward: Forward = partial(model.forward, cache=caches.layers)
+        if placement.accelerate and model.accelerates:
             most = placement.max_num_batched_tokens, placement.max_num_seqs, self._pages_for(context)
-            forward = kernels.accelerate(forward, BatchLimits(*most))
-        runner = Runner(kernels, forward, list(pools.values()), self._settings.block_size, self._group)
-        return LoadedModel(self._scheduler(pages), runner, context)
+            forward = kernels.accelerate(forward, BatchLimits(*most, bool(layout.window), layout.has_states))
+        runner = Runner(kernels, forward, caches.pools, page_size, self._group, caches.window_pools)
+        return LoadedModel(self._scheduler(layout, sizes), runner, context, layout, model)
 
-    def _scheduler(self, pages: int) -> Scheduler:
-        limits, page_size = self.placement, self._settings.block_size
+    def _scheduler(self, layout: Layout, sizes: PoolSizes) -> Scheduler:
+        limits = self.placement
         return Scheduler(
-            pages,
-            page_size,
+            sizes.pages,
+            self._settings.block_size,
             limits.max_num_seqs,
             limits.max_num_batched_tokens,
             limits.max_logit_rows,
             limits.halving_context,
+            limits.paced_tokens,
+            layout.windows(sizes),
+            layout.states(sizes),
         )
 
-    def _warm_up(self, model: LoadedModel, pages: int) -> None:
-        """A prefill and a decode, on a scheduler of their own so that no counter or cached page remains."""
-        scheduler, length = self._scheduler(pages), min(8, model.context - 1)
-        scheduler.add(
-            Sequence(
-                [0] * length, min(length + 2, model.context), 0, SimpleNamespace(policy=Policy(FILTERED_DRAW))
-            )
+    def _pace(self, sizes: PoolSizes) -> None:
+        def prefill(tokens: int) -> tuple[int, float]:
+            tokens, seconds = self._run_alone(self.models[0], sizes, tokens, 1)
+            # Every rank takes the slowest one's time, and so decides the same.
+            return tokens, self._group.least(-1 - int(seconds * 1e6)) / -1e6
+
+        placement = self.placement
+        budgets = (max(budget, placement.max_num_seqs) for budget in token_budgets(prefill))
+        placement.paced_tokens, placement.max_num_batched_tokens = budgets
+        self.models = [replace(each, scheduler=self._scheduler(each.layout, sizes)) for each in self.models]
+
+    def _run_alone(self, model: LoadedModel, sizes: PoolSizes, prompt: int, reply: int) -> tuple[int, float]:
+        """On a scheduler of its own, so that no counter or cached page remains.
+
+        Returns the prompt's length, which the context may cut, and the seconds taken.
+        """
+        prompt, vocabulary = min(prompt, model.context - 1), self._models[0].kernel_shapes.vocab_size
+        scheduler = self._scheduler(
+            model.layout, sizes._replace(pages=min(sizes.pages, self._pages_for(prompt + reply)))
         )
+        # The tokens differ, or a mixture of experts would use too few.
+        tokens, owner = (
+            [index % vocabulary for index in range(prompt)],
+            SimpleNamespace(policy=Policy(FILTERED_DRAW)),
+        )
+        scheduler.add(sequence := Sequence(tokens, min(prompt + reply, model.context), 0, owner))
+        started = time.perf_counter()
         model.runner.drain(scheduler)
+        scheduler.remove(sequence)
+        return prompt, time.perf_counter() - started
 
     def _run_largest_step(self, model: LoadedModel) -> None:
         """The whole token budget, with as many rows as may be penalised and scored. All is in page 0."""
@@ -172,6 +210,11 @@ class ModelLoader:
             page_table=[bytes(4 * self._pages_for(length)) for length in lengths],
             copies=[(0, 0)] * limits.max_num_seqs,
         )
+        if model.layout.window:
+            step = replace(step, window_table=step.page_table, window_copies=step.copies)
+        if model.layout.has_states:
+            writes = [slot for length in lengths for slot in [*[-1] * (length - 1), 0]]
+            step = replace(step, state_reads=[-1] * len(lengths), state_writes=writes)
         if sampled := model.runner.launch(step):
             sampled.wait()
 

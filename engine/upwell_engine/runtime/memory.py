@@ -30,18 +30,17 @@ class MemoryBudget:
     def _allowed(self) -> int:
         return max(0, min(self._share, self._free - SPARE_BYTES))
 
-    def affordable_pages(self, page_bytes: int, at_least: int) -> int:
+    def pool_bytes(self, least_pages: int, least_bytes: int) -> int:
         """Call while everything but the pool is in memory, and the largest step has run."""
         # The card's free memory would count whatever others took meanwhile. It bounds only what is possible.
         used = torch.cuda.memory_reserved(self._gpu.device) - self._held_before
         self._free = used + self._gpu.memory()[0]
-        pages = (self._allowed - used) // page_bytes
-        if pages < at_least:
+        if self._allowed - used < least_bytes:
             raise self.refusal(
                 f"the largest step and the graphs {_size(max(0, used - self._weights))}, "
-                f"and {at_least} KV pages {_size(at_least * page_bytes)}"
+                f"and {least_pages} KV pages {_size(least_bytes)}"
             )
-        return pages
+        return self._allowed - used
 
     def refusal(self, what_else: str) -> LoadError:
         settings = self._settings

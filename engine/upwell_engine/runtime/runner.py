@@ -1,6 +1,7 @@
 """Turns the scheduler's steps into tensors, and runs them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +19,13 @@ from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
 
 Packet = NDArray[np.int32]
-"""A step in one buffer, which makes one transfer: a header, the fields of `Batch`, then pages to copy.
+"""A step in one buffer, which makes one transfer: a header, the fields of `Batch`, and pages to copy.
 
 The header says whether any id is still being sampled, the page table's width, and each other part's length.
 The table's rows lie end to end, so that one long sequence costs the host only its own pages.
 """
-HEADER_LENGTH = 11
+HEADER_LENGTH = 17
+NOTHING = np.empty(0, np.int32)
 
 
 class Logits(NamedTuple):
@@ -34,11 +36,17 @@ class Logits(NamedTuple):
 
 class Runner:
     def __init__(
-        self, kernels: Kernels, forward: Forward, pools: list[Tensor], page_size: int, group: Group = ALONE
+        self,
+        kernels: Kernels,
+        forward: Forward,
+        pools: list[Tensor],
+        page_size: int,
+        group: Group = ALONE,
+        window_pools: Sequence[Tensor] = (),
     ) -> None:
         """Each pool is [layers, pages, ...]."""
         self._kernels, self._forward, self._page_size, self._group = kernels, forward, page_size, group
-        self._pools = list(map(_as_words, pools))
+        self._pools, self._window_pools = list(map(_as_words, pools)), list(map(_as_words, window_pools))
         self._processor, self._previous_tokens = BatchProcessor(kernels), torch.empty(0)
         self.tell_other_ranks: Callable[[Packet], None] = lambda packet: None
 
@@ -88,31 +96,57 @@ class Runner:
         ids = integers(step.ids)
         owner = np.arange(len(counts)).repeat(counts)
         positions = np.arange(len(ids)) + (starts - offsets[:-1])[owner]
-        widths = np.fromiter(map(len, step.page_table), np.int32) // 4
-        width, firsts = int(widths.max()), widths.cumsum() - widths
-        pages = np.frombuffer(b"".join([*step.page_table, bytes(4 * width)]), np.int32)
         page_index, offset = np.divmod(positions, self._page_size)
-        slots = pages[firsts[owner] + page_index] * self._page_size + offset
         logit_rows = np.flatnonzero(positions >= (ends - logit_counts)[owner])
-        copies = np.array(step.copies, np.int32).ravel()
+        width = max(map(len, step.page_table)) // 4
 
-        parts = [ids, positions, slots, offsets, ends, pages, firsts, logit_rows, copies]
+        def paging(table: list[bytes], copies: list[tuple[int, int]]) -> list[NDArray[Any]]:
+            if not table:
+                return [NOTHING] * 4
+            widths = np.fromiter(map(len, table), np.int32) // 4
+            firsts = widths.cumsum() - widths
+            pages = np.frombuffer(b"".join([*table, bytes(4 * width)]), np.int32)
+            slots = pages[firsts[owner] + page_index] * self._page_size + offset
+            return [slots, pages, firsts, np.array(copies, np.int32).ravel()]
+
+        parts = [
+            ids,
+            positions,
+            offsets,
+            ends,
+            logit_rows,
+            *map(integers, (step.state_reads, step.state_writes)),
+        ]
+        parts += paging(step.page_table, step.copies) + paging(step.window_table, step.window_copies)
         header = [int(ids.min() < 0), width, *map(len, parts)]
         return np.concatenate([header, *parts], dtype=np.int32), positions[logit_rows]
 
     def _run(self, packet: Packet) -> Tensor:
         has_pending_ids, width, *lengths = packet[:HEADER_LENGTH].tolist()
         parts = to_device(packet[HEADER_LENGTH:], self._kernels.device).split_with_sizes(lengths)
-        ids, positions, slots, offsets, ends, pages, firsts, logit_rows, copies = parts
-        if lengths[-1]:
-            for pool in self._pools:
-                pool[:, copies[1::2]] = pool[:, copies[::2]]
+        ids, positions, offsets, ends, logit_rows, reads, writes = parts[:7]
         if has_pending_ids:
             if self._group.rank == 0:
                 ids = torch.where(ids < 0, self._previous_tokens[(-1 - ids).clamp_(min=0)], ids)
             ids = self._group.from_leader(ids)
-        table = widen(pages, firsts, width)
-        return self._forward(Batch(ids, positions, slots, offsets, ends, table, logit_rows))
+        slots, table = _open_pages(self._pools, width, *parts[7:11])
+        batch = Batch(ids, positions, slots, offsets, ends, table, logit_rows)
+        if parts[11].numel():
+            slots, table = _open_pages(self._window_pools, width, *parts[11:])
+            batch = replace(batch, window_slots=slots, window_table=table)
+        if reads.numel():
+            batch = replace(batch, state_reads=reads, state_writes=writes)
+        return self._forward(batch)
+
+
+def _open_pages(
+    pools: list[Tensor], width: int, slots: Tensor, pages: Tensor, firsts: Tensor, copies: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Makes the copies. Returns the slots and the table."""
+    if copies.numel():
+        for pool in pools:
+            pool[:, copies[1::2]] = pool[:, copies[::2]]
+    return slots, widen(pages, firsts, width)
 
 
 def widen(pages: Tensor, firsts: Tensor, width: int) -> Tensor:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
 from torch import Tensor
 
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import device_of, find_gpu, using
 from upwell_engine.runtime.loader import ModelLoader
-from upwell_engine.scheduler.step import Step
+from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.settings import EngineSettings
 
 STEP_TOKENS = 256
@@ -30,15 +29,16 @@ class Scorer:
         )
         gpu = find_gpu(settings)
         with using(device_of(gpu)):
-            self._runner = ModelLoader(settings, [source], gpu, ALONE).models[0].runner
-        self._page_table = [np.arange(pages, dtype=np.int32).tobytes()]
+            self._model = ModelLoader(settings, [source], gpu, ALONE).models[0]
 
     def logits(self, ids: list[int], first: int) -> Iterator[Tensor]:
         """The rows of positions `first` onwards, a step at a time, on the host. Each overwrites the last."""
-        for start in range(0, len(ids), STEP_TOKENS):
-            end = min(start + STEP_TOKENS, len(ids))
-            wanted = max(0, end - max(start, first))
-            step = Step((), (start,), (end,), (wanted,), ids[start:end], self._page_table, [])
-            rows = self._runner.logits(step)
-            if wanted:
-                yield rows.cpu()
+        scheduler, sequence = self._model.scheduler, Sequence(ids, len(ids) + 1, 0, None, first)
+        scheduler.add(sequence)
+        try:
+            while step := scheduler.plan():
+                rows = self._model.runner.logits(step)
+                if step.logit_counts[0]:
+                    yield rows.cpu()
+        finally:
+            scheduler.remove(sequence)

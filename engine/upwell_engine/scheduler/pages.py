@@ -57,6 +57,14 @@ class PagePool:
             self._keys[page] = key
             self._by_key[key] = page
 
+    def forget(self, key: bytes) -> None:
+        """Blanks a cached page that is of no more use, so that it is reused before any that is."""
+        page = self._by_key.get(key)
+        if page is not None and self.holders[page] == 0:
+            del self._by_key[key], self._cached[page]
+            self._keys[page] = None
+            self._blank.append(page)
+
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 

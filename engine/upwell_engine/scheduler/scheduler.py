@@ -3,6 +3,8 @@
 A plan first shares out room, which is places in the batch and pages, as `fairness` decides. It then pays what
 each running sequence owes, smallest debt first, until the step's budget is spent. Decode, chunked prefill,
 prefix hits, speculation and preemption all follow from that.
+
+A model with sliding windows or a recurrent state also needs room in `windows` or `states`.
 """
 
 from array import array
@@ -11,7 +13,9 @@ from typing import Any
 from upwell_engine.scheduler.fairness import Queue, by_rank, displaced_by, next_in, next_out
 from upwell_engine.scheduler.pages import PagePool
 from upwell_engine.scheduler.sequence import Sequence
+from upwell_engine.scheduler.states import States
 from upwell_engine.scheduler.step import Step
+from upwell_engine.scheduler.windows import Windows
 
 
 class Scheduler:
@@ -23,21 +27,38 @@ class Scheduler:
         token_budget: int,
         logit_budget: int = 0,
         halving_context: int = 0,
+        paced_budget: int = 0,
+        windows: Windows | None = None,
+        states: States | None = None,
     ) -> None:
         """`logit_budget` bounds a step's rows of logits, which prompt logprobs make as many as its tokens.
 
         A token after `halving_context` others costs twice a first one, so chunks there are half as long.
+        `paced_budget` stands in for `token_budget` while a stream waits for the step.
         """
-        self._halving_context = halving_context
+        self._halving_context, self.paced_budget = halving_context, paced_budget or token_budget
+        self.windows, self.states = windows, states
         self.logit_budget = logit_budget or token_budget
         self.pool = PagePool(pages)
         self.page_size, self.max_sequences, self.token_budget = page_size, max_sequences, token_budget
         # No more run than a step can give a token each.
-        self.places = min(max_sequences, token_budget, self.logit_budget)
+        self.places = min(max_sequences, self.paced_budget, self.logit_budget)
+        if states:
+            self.places = min(self.places, states.places)
         # Only running sequences hold pages.
         self.running, self.waiting = Queue(), Queue()
         self.preemptions = 0
         self.cache_hit_tokens = 0
+
+    @property
+    def can_rewind(self) -> bool:
+        """As rejecting a draft takes."""
+        return self.states is None or self.states.snapshots
+
+    @property
+    def fullest_pool(self) -> PagePool:
+        pools = [self.pool, self.windows.pool] if self.windows else [self.pool]
+        return min(pools, key=lambda pool: pool.free / pool.total)
 
     def add(self, sequence: Sequence) -> None:
         if sequence.limit - 1 > self.pool.total * self.page_size:
@@ -49,6 +70,10 @@ class Scheduler:
         child.resumed = True
         child.computed = min(parent.computed, common, child.first_logit)
         child.keys = parent.keys[: common // self.page_size]
+        if self.states:
+            child.computed = self.states.fork_point(parent, child.computed)
+        if self.windows and self.windows.oldest(child.computed) < parent.window_start:
+            child.computed = 0
         if child.computed == 0:
             self.add(child)
             return
@@ -56,6 +81,8 @@ class Scheduler:
         child.published = min(parent.published, child.computed // self.page_size)
         child.forked = parent.forked = True
         self.pool.hold(child.pages)
+        for others in filter(None, (self.windows, self.states)):
+            others.fork(parent, child)
         self.running.add(child)
 
     def promote(self, sequence: Sequence) -> None:
@@ -89,6 +116,8 @@ class Scheduler:
             sequence.target = end if known < sequence.limit else 0
             if sequence.forked or end > len(sequence.pages) * page_size:
                 self._make_writable(sequence, copies)
+        if self.windows or self.states:
+            self._move_on()
         for _ in range(self.places):
             if not (self.waiting and self._admit(next_in(self.waiting, self.running))):
                 break
@@ -119,6 +148,20 @@ class Scheduler:
             gains.append((sequence, gained))
         return gains
 
+    def _move_on(self) -> None:
+        """Takes back the pages and states that the last step left behind, and finds each its next page."""
+        windows, states = self.windows, self.states
+        for sequence in self.running:
+            if states:
+                states.settle(sequence)
+            if windows:
+                windows.slide(sequence)
+        if windows:
+            windows.copies = {}
+            for sequence in list(self.running):
+                while sequence.pages and sequence.target and not windows.make_writable(sequence):
+                    self._preempt(next_out(self.running))
+
     def _pay_debts(self, copies: list[tuple[int, int]]) -> Step | None:
         streams = [each for each in self.running if each.target - each.computed == 1]
         prompts = [each for each in self.running if each.target - each.computed > 1]
@@ -126,14 +169,16 @@ class Scheduler:
         # A share is kept for each tenant's first prompt, so that shorter ones cannot starve it.
         by_last = sorted((each for each in prompts if not each.drafts), key=by_rank, reverse=True)
         firsts = set({each.claim.tenant: each for each in by_last}.values())
+        budget = self.paced_budget if streams else self.token_budget
         share, row_share = (
-            max(1, (whole - len(streams)) // (len(firsts) + 1))
-            for whole in (self.token_budget, self.logit_budget)
+            max(1, (whole - len(streams)) // (len(firsts) + 1)) for whole in (budget, self.logit_budget)
         )
         # Four entries a sequence. Flat, because a tuple for each would keep the garbage collector busy.
         paid: list[Any] = []
         ids: list[int] = []
-        budget, rows, page_size = self.token_budget, 0, self.page_size
+        rows, page_size, windows, states = 0, self.page_size, self.windows, self.states
+        if states:
+            states.begin_step(self.running)
         for sequence in streams + prompts:
             tokens, start, end = sequence.tokens, sequence.computed, sequence.target
             known = len(tokens) + sequence.pending
@@ -146,10 +191,14 @@ class Scheduler:
                 self._take_cached(sequence, self._cached_pages(sequence))
                 start = sequence.computed
                 end = min(end, sequence.first_logit + self.logit_budget - rows - row_share * len(firsts))
-                if end <= start:
+                if end <= start or (states and states.is_coming(sequence)):
                     continue
                 if end - start > (affordable := self._affordable(allowance, start)):
                     end, budget = start + affordable, budget - allowance + affordable
+            if windows:
+                end = windows.grow(sequence, end)
+            if states and (end := states.advance(sequence, start, end)) == start:
+                continue
             ids += tokens[start:end]
             if end > len(tokens):
                 ids += [-1 - sequence.pending_row] if sequence.pending else sequence.drafts[: end - known]
@@ -170,7 +219,14 @@ class Scheduler:
             return None
         sequences, starts, ends, logit_counts = (tuple(paid[field::4]) for field in range(4))
         page_table = [sequence.pages.tobytes() for sequence in sequences]
-        return Step(sequences, starts, ends, logit_counts, ids, page_table, copies)
+        step = Step(sequences, starts, ends, logit_counts, ids, page_table, copies)
+        if windows:
+            step.window_table.extend(sequence.window_pages.tobytes() for sequence in sequences)
+            step.window_copies.extend((original, copy) for copy, original in windows.copies.items())
+        if states:
+            step.state_reads.extend(states.reads)
+            step.state_writes.extend(states.writes)
+        return step
 
     def _affordable(self, budget: int, start: int) -> int:
         halving = self._halving_context
@@ -178,32 +234,49 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence) -> bool:
         """Room comes first from those that owe nothing, such as beams that wait for their siblings."""
-        pool, running = self.pool, self.running
+        pool, running, windows = self.pool, self.running, self.windows
         hits = self._cached_pages(sequence)
         # All that it knows must fit at once, or it would only be preempted halfway.
         sequence.target = len(sequence.tokens) + sequence.pending
         fresh = self._pages_for(sequence.target) - len(hits)
-        while len(running) >= self.places or pool.free < fresh + sum(pool.holders[p] == 0 for p in hits):
+        while (
+            len(running) >= self.places
+            or pool.free < fresh + sum(pool.holders[page] == 0 for page in hits)
+            or (windows and not windows.has_room(sequence, running))
+        ):
             resting = (each for each in running if not (each.target or each.pending))
             if not (victim := next(resting, None) or displaced_by(sequence, self.waiting, running)):
                 return False
             self._preempt(victim)
         self._take_cached(sequence, hits)
         sequence.pages.extend([pool.allocate() for _ in range(fresh)])
+        if windows:
+            windows.make_writable(sequence)
+        if self.states:
+            self.states.admit(sequence)
         self.waiting.remove(sequence)
         running.add(sequence)
         return True
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
-        """Those that go on from where it stands."""
+        """Those that go on from where it stands, up to the last at which all layers can resume."""
         hits: list[int] = []
+        first, windows, states = sequence.computed // self.page_size, self.windows, self.states
         usable = min(sequence.first_logit, len(sequence.tokens))
-        for index in range(sequence.computed // self.page_size, usable // self.page_size):
+        for index in range(first, usable // self.page_size):
             page = self.pool.find(sequence.key(index, self.page_size))
             if page is None:
                 break
             hits.append(page)
-        return hits
+        if not (hits and (windows or states)):
+            return hits
+        last = first + len(hits)
+        sequence.branch = last * self.page_size
+        counts = windows.resumable(sequence, first, last) if windows else range(first + 1, last + 1)
+        resumable = (
+            count for count in reversed(counts) if not states or states.has_snapshot(sequence, count)
+        )
+        return hits[: next(resumable, first) - first]
 
     def _take_cached(self, sequence: Sequence, hits: list[int]) -> None:
         """Puts them in place of its own pages, if it has any."""
@@ -211,6 +284,10 @@ class Scheduler:
             return
         first = sequence.computed // self.page_size
         last = first + len(hits)
+        if self.windows and not self.windows.take_cached(sequence, first, last):
+            return
+        if self.states:
+            self.states.take_cached(sequence, last)
         self.pool.hold(hits)
         self.pool.release(sequence.pages[first:last])
         sequence.pages[first:last] = array("i", hits)
@@ -247,11 +324,15 @@ class Scheduler:
         full = min(sequence.computed, len(sequence.tokens)) // self.page_size
         for index in range(sequence.published, full):
             self.pool.publish(sequence.pages[index], sequence.key(index, self.page_size))
+        if self.windows:
+            self.windows.publish(sequence, full)
         sequence.published = full
 
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._publish(sequence)
+        for others in filter(None, (self.windows, self.states)):
+            others.release(sequence)
         # The tail goes first: a page is of no use without those before it.
         self.pool.release(reversed(sequence.pages))
         sequence.pages, sequence.drafts = array("i"), []

@@ -40,6 +40,8 @@ class Sequence:
     """
 
     __slots__ = (
+        "anchor",
+        "branch",
         "cached",
         "claim",
         "computed",
@@ -47,8 +49,10 @@ class Sequence:
         "first_logit",
         "forked",
         "keys",
+        "latest_snapshot",
         "limit",
         "live",
+        "marks",
         "owner",
         "pages",
         "pending",
@@ -56,8 +60,11 @@ class Sequence:
         "published",
         "rank",
         "resumed",
+        "states",
         "target",
         "tokens",
+        "window_pages",
+        "window_start",
     )
 
     def __init__(
@@ -94,6 +101,16 @@ class Sequence:
         self.cached = 0
         """Its tokens that were hits in the prefix cache."""
         self.live = True
+        self.window_pages, self.window_start = array("i"), 0
+        self.states: dict[int, int] = {}
+        """The slot of its recurrent state after so many tokens."""
+        self.anchor = 0
+        """A position whose state it keeps, since it will be forked there or later."""
+        self.marks: tuple[int, ...] = ()
+        self.branch = 0
+        """Where it leaves snapshots: near its prompt's end, and where it parts from the cached pages."""
+        self.latest_snapshot = b""
+        """Of the snapshots that it leaves elsewhere, only the latest stays."""
 
     def span(self, start: int, end: int) -> list[int]:
         """Of its tokens, followed by its drafts."""

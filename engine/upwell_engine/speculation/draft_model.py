@@ -52,6 +52,7 @@ class DraftModel:
         # With the same seed the draft sees the same noise, so it agrees far more often than by chance.
         owner = Shadow(Policy(sequence.owner.policy.draw), len(tokens))
         shadow = Sequence(list(tokens), min(len(tokens) + length, self._context), sequence.rank.due, owner)
+        shadow.anchor = len(tokens) - 1
         old = self._shadows.get(sequence)
         self._shadows[sequence] = shadow
         if old is None:
