@@ -25,7 +25,7 @@ from upwell_server.bench.workloads import SAMPLING, WARM_UP, WORKLOADS, Ask
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.serving import serve
 
-DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8"]
+DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8", "--speculative=none"]
 BUSY = WORKLOADS["busy"]
 
 

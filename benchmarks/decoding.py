@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     benchmarks[arguments.benchmark](
-        partial(LLM, arguments.model, quantization=arguments.quantization), arguments
+        partial(LLM, arguments.model, quantization=arguments.quantization, speculative="none"), arguments
     )
 
 

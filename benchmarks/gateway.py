@@ -20,7 +20,7 @@ from upwell_server.bench.workloads import WARM_UP, WORKLOADS, Workload
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.support.serving import serve
 
-DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8"]
+DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8", "--speculative=none"]
 # Short prompts on an idle server. Under load, the wait for a place in the batch hides a few milliseconds.
 ALONE = Workload("alone", clients=1, requests=10, own_tokens=4, new_tokens=2)
 IDLE_SECONDS = 3

@@ -178,7 +178,12 @@ def report_step() -> None:
 
 
 def report_triton() -> None:
-    flags = ["--device=cpu", f"--max-num-seqs={STREAMS}", "--max-num-batched-tokens=8192"]
+    flags = [
+        "--device=cpu",
+        f"--max-num-seqs={STREAMS}",
+        "--max-num-batched-tokens=8192",
+        "--speculative=none",
+    ]
     with tempfile.TemporaryDirectory() as folder:
         model = write_tiny_checkpoint(folder, **SMALLEST_MODEL)
         with serve(model, *flags, models=["llm", "chat"], env={"OMP_NUM_THREADS": "1"}) as server:

@@ -30,7 +30,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from benchmarks import neighbours
 from tests.support.serving import serve, wait_for
 
-DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8"]
+DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8", "--speculative=none"]
 PLACES = 8
 OVERLOAD = 10
 FULL = Workload("full", clients=PLACES, requests=PLACES, own_tokens=128, new_tokens=128)

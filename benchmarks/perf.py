@@ -24,7 +24,7 @@ from benchmarks.perf_install import InstallError, install  # noqa: E402
 from tests.support.serving import UPWELL, Server, serve  # noqa: E402
 
 INPUTS = ROOT / "benchmarks" / "perf_inputs"
-DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8"]
+DEFAULT_SERVER = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--quantization", "int8", "--speculative=none"]
 CONCURRENCIES = [1, 8, 32]
 SHORT_CONCURRENCIES = [4]
 RUN_SECONDS = 600

@@ -75,7 +75,7 @@ def read_bandwidth(buffer: torch.Tensor) -> float:
 
 
 def bandwidth() -> None:
-    engine = load_engine(EngineSettings(model=DEFAULT, quantization="int8"))
+    engine = load_engine(EngineSettings(model=DEFAULT, quantization="int8", speculative="none"))
     weights = int8_weight_bytes(read_architecture(fetch_checkpoint(DEFAULT)))
     buffer = huge_zeros((2**27,), torch.float32).fill_(1)
     pairs = [
@@ -88,7 +88,7 @@ def bandwidth() -> None:
 
 
 def context() -> None:
-    engine = load_engine(EngineSettings(model=SMALL, quantization="int8"))
+    engine = load_engine(EngineSettings(model=SMALL, quantization="int8", speculative="none"))
     lengths, text = [128, 1024, 2048, 4096, 6144, 8128], prompt_of(8128)
     rounds = [[decode_step_seconds(engine, text[:length], 20) * 1000 for length in lengths] for _ in range(5)]
     times = np.median(rounds, axis=0)
@@ -139,7 +139,7 @@ async def longest_stall(url: str) -> tuple[float, float]:
 
 
 def stall() -> None:
-    with serve(SMALL, "--quantization", "int8") as running:
+    with serve(SMALL, "--quantization", "int8", "--speculative=none") as running:
         for _ in range(3):
             gap, seconds = asyncio.run(longest_stall(running.grpc_url))
             print(f"A 4,096-token prompt took {seconds:.1f} s; the longest gap was {gap * 1000:.0f} ms")
@@ -157,7 +157,7 @@ async def fill_cache(url: str, prompts: int, length: int) -> None:
 
 def server() -> None:
     model, started = read_architecture(fetch_checkpoint(DEFAULT)), time.perf_counter()
-    with serve(DEFAULT, "--quantization", "int8") as running:
+    with serve(DEFAULT, "--quantization", "int8", "--speculative=none") as running:
         print(f"Ready {time.perf_counter() - started:.1f} s after the command")
         everyone = {psutil.Process(running.pid), *running.processes()}
         time.sleep(2)

@@ -69,7 +69,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
             loaded, followers = _lead_ranks(settings, source, gpu)
             make_engine = functools.partial(LeadingEngine, followers)
 
-    placement, (main, *drafting) = loaded.placement, loaded.models
+    placement, main = loaded.placement, loaded.models[0]
     limited_by, warnings = "max_model_len", [*placement.warnings, *unusable_defaults]
     for part, reason in placement.fallbacks.items():
         warnings.append(f"the GPU's {part} failed the self-check and fell back to plain PyTorch: {reason}")
@@ -93,12 +93,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
             f"the KV pool holds {main.context} tokens, less than the model's context; see {remedy}"
         )
 
-    speculator = None
-    if drafting:
-        speculator = Speculator(DraftModel(drafting[0].scheduler, drafting[0].runner, drafting[0].context))
-    elif settings.speculative:
-        speculator = Speculator(NgramDrafter())
-
+    speculator = _speculator(settings, loaded, warnings)
     eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
     tokenizer.eos_token_ids = set(eos_token_ids)  # A reply's format depends on them.
     kernels = placement.kernels
@@ -120,6 +115,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         quantization=source.checkpoint.quantization or settings.quantization,
         max_model_len=main.context,
         max_num_seqs=placement.max_num_seqs,
+        max_num_batched_tokens=main.scheduler.paced_budget,
         vocab_size=model.vocab_size,
         eos_token_ids=sorted(eos_token_ids),
         capabilities=tokenizer.prompts.capabilities,
@@ -140,6 +136,20 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     )
 
 
+def _speculator(settings: EngineSettings, loaded: ModelLoader, warnings: list[str]) -> Speculator | None:
+    if (settings.speculative or ("ngram" if loaded.is_batch_invariant else "none")).lower() == "none":
+        return None
+    if not all(model.scheduler.can_rewind for model in loaded.models):
+        if settings.speculative:
+            warnings.append("speculative decoding is off: a model's own cache cannot take back a wrong draft")
+        return None
+    _, *drafts = loaded.models
+    drafter = (
+        DraftModel(drafts[0].scheduler, drafts[0].runner, drafts[0].context) if drafts else NgramDrafter()
+    )
+    return Speculator(drafter)
+
+
 def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tuple[ModelLoader, Followers]:
     # An impossible split is refused before any process starts.
     source.build(settings.tensor_parallel_size)
@@ -151,11 +161,11 @@ def _lead_ranks(settings: EngineSettings, source: Source, gpu: Gpu | None) -> tu
 
 
 def _open_draft(settings: EngineSettings, target: Source) -> Source | None:
-    if settings.speculative is None or settings.speculative == "ngram":
+    if settings.draft_model is None:
         return None
     if settings.tensor_parallel_size > 1:
         raise LoadError("a draft model cannot go with tensor_parallel_size above 1; speculative ngram can")
-    draft = Source.open(settings.speculative)
+    draft = Source.open(settings.draft_model)
     same_size = draft.model.vocab_size == target.model.vocab_size
     if not same_size or draft.tokenizer.vocabulary() != target.tokenizer.vocabulary():
         raise LoadError(

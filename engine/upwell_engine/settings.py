@@ -37,7 +37,7 @@ class EngineSettings(Options):
         None, integer(1, 4096), "Most sequences in a batch. Default: 64 on a CPU, 256 on a GPU."
     )
     max_num_batched_tokens: int | None = option(
-        None, integer(1, 2**20), "Token budget of one step. Default: 192 on a CPU, 8192 on a GPU."
+        None, integer(1, 2**20), "Token budget of one step. Default: from a CPU's speed; 8192 on a GPU."
     )
     max_queue_size: int = option(
         1024, integer(0), "Requests that may wait beyond max_num_seqs before new ones are refused."
@@ -70,4 +70,10 @@ class EngineSettings(Options):
     guard_action: str | None = option(
         None, one_of("mask", "stop"), "What the guard does at a match: mask (the default) or stop."
     )
-    speculative: str | None = option(None, text, "Speculative decoding: ngram, or a draft model.")
+    speculative: str | None = option(
+        None, text, "Speculative decoding: ngram, none, or a draft model. Default: ngram on a CPU."
+    )
+
+    @property
+    def draft_model(self) -> str | None:
+        return self.speculative if (self.speculative or "").lower() not in ("", "ngram", "none") else None

@@ -69,9 +69,24 @@ def test_it_backs_off_by_itself(case):
 def test_a_real_draft_model_gives_the_same_tokens(tiny_llama):
     params = [SamplingParams(max_tokens=60, ignore_eos=True, temperature=t, seed=3) for t in (0, 0.9)]
     drafting = LLM(tiny_llama, speculative=tiny_llama)
-    assert drafting.generate(["a", "b"], params) == LLM(tiny_llama).generate(["a", "b"], params)
+    assert drafting.generate(["a", "b"], params) == LLM(tiny_llama, speculative="none").generate(
+        ["a", "b"], params
+    )
     stats = drafting._engine.stats()
     assert stats.accepted_draft_tokens == stats.drafted_tokens > 0
+
+
+def test_a_cpu_drafts_unless_told_not_to(tiny_llama):
+    params = SamplingParams(max_tokens=60, ignore_eos=True, logit_bias={7: 100}, logprobs=1, seed=0)
+    default, off = LLM(tiny_llama, device="cpu"), LLM(tiny_llama, device="cpu", speculative="None")
+    assert default.generate("a", params) == off.generate("a", params)
+    assert default._engine.stats().accepted_draft_tokens > 0 == off._engine.stats().drafted_tokens
+
+
+def test_no_drafts_by_default_where_batching_can_change_tokens(tiny_llama, monkeypatch):
+    monkeypatch.setattr("upwell_engine.runtime.devices.unavailable_reason", lambda: "there is no library")
+    with pytest.warns(RuntimeWarning, match="reference path"):
+        assert LLM(tiny_llama, device="cpu")._engine._speculator is None
 
 
 def test_a_draft_model_reads_a_long_prompt_without_stalling_the_stream():

@@ -33,6 +33,8 @@ class EngineInfo:
     quantization: str | None
     max_model_len: int
     max_num_seqs: int
+    max_num_batched_tokens: int
+    """A step's budget while streams run."""
     vocab_size: int
     eos_token_ids: list[int]
     warnings: list[str]

@@ -25,8 +25,8 @@ def open_variant(settings: EngineSettings) -> Source:
     source = Source.open(str(fetch_checkpoint(settings.model, settings.revision)), settings.chat_template)
     if (settings.max_model_len or 0) > source.model.context:
         raise ExportError(f"--max-model-len is above the context of {settings.model}, {source.model.context}")
-    if settings.speculative and settings.speculative != "ngram":
-        Source.open(settings.speculative)
+    if settings.draft_model:
+        Source.open(settings.draft_model)
     return source
 
 

@@ -103,9 +103,9 @@ class Launch:
         if self.settings is None:
             return links
         # Downloading ahead of Triton lets the progress bar reach the terminal.
-        model, draft = self.settings.engine.model, self.settings.engine.speculative
+        model, draft = self.settings.engine.model, self.settings.engine.draft_model
         checkpoints = [model, self.settings.engine.revision or ""]
-        checkpoints += [draft, ""] if draft and draft != "ngram" else []
+        checkpoints += [draft, ""] if draft else []
         supervisor.run_step("the download", [sys.executable, "-P", "-m", DOWNLOAD_SCRIPT, *checkpoints])
         print(f"upwell: loading {model}", file=sys.stderr, flush=True)
         return [repository.write_repository(supervisor.directory / "model_repository", self.settings), *links]

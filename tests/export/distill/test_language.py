@@ -167,7 +167,7 @@ def test_the_command_survives_a_kill_and_its_result_drafts_for_the_teacher(pair,
     assert re.search(r"Training: 5 steps.*perplexity +\S+ -> \S+ -> \S+", out, re.DOTALL)
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     (plain,), (drafted,) = (
-        LLM(pair[0], speculative=each).generate("the", params) for each in (None, str(output))
+        LLM(pair[0], speculative=each).generate("the", params) for each in ("none", str(output))
     )
     assert plain.outputs[0].token_ids == drafted.outputs[0].token_ids
 
