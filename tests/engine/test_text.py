@@ -1,10 +1,12 @@
 """Tokens to text, stop strings and chat prompts."""
 
+import io
 import json
 import random
 
 import pytest
 import transformers
+from sentencepiece import SentencePieceProcessor, SentencePieceTrainer
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 from tokenizers import Tokenizer as Backend
 
@@ -177,6 +179,27 @@ def test_the_rules_in_tokenizer_json_hold_whatever_class_is_named(named, tmp_pat
     assert {pieces.index("ĊĊ"), pieces.index("12")} < set(tokenizer.encode(text))
     assert tokenizer.encode_chat([{"role": "user", "content": text}]) == tokenizer.encode(text)
     assert tokenizer.eos_token_ids == (set() if named.startswith("Llama") else {0})
+
+
+def test_a_folder_may_have_only_sentencepieces_own_file(tmp_path):
+    trained, options = (
+        io.BytesIO(),
+        {"byte_fallback": True, "remove_extra_whitespaces": False, "minloglevel": 2},
+    )
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(["one two three four"]),
+        model_writer=trained,
+        vocab_size=280,
+        model_type="bpe",
+        normalization_rule_name="identity",
+        **options,
+    )
+    (tmp_path / "tokenizer.model").write_bytes(trained.getvalue())
+    (tmp_path / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}'
+    )
+    expected = SentencePieceProcessor(model_proto=trained.getvalue()).encode(SCRIPTS, add_bos=True)
+    assert ChatTokenizer(tmp_path).encode(SCRIPTS) == expected
 
 
 def test_a_model_without_a_template_names_the_remedy(gpt2_tokenizer, tmp_path):

@@ -5,6 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -62,6 +63,10 @@ class Checkpoint:
     def cache_scales(self, layer: str) -> tuple[float, float] | None:
         """Of K and V in an fp8 cache, if it has them. `layer` is the prefix of that layer's tensors."""
         return None
+
+    def generation_config(self) -> dict[str, Any]:
+        file = self.path / "generation_config.json"
+        return read_json_object(file) if file.is_file() else {}
 
     def _require(self, name: str, types: Collection[str]) -> str:
         if name not in self._places:

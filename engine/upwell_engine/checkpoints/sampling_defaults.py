@@ -14,8 +14,7 @@ def sampling_defaults(generation_config: str, checkpoint: Checkpoint) -> tuple[d
     if generation_config in ("none", "vllm"):
         return {}, []
     if generation_config == "auto":
-        file = checkpoint.path / "generation_config.json"
-        written = read_json_object(file) if file.is_file() else getattr(checkpoint, "sampling", {})
+        written = checkpoint.generation_config()
     else:
         path = Path(generation_config).expanduser()
         written = read_json_object(path / "generation_config.json" if path.is_dir() else path)

@@ -1,7 +1,6 @@
 """Text to ids, and ids to bytes. Needs only the `tokenizers` library, so Triton models can use it."""
 
 import functools
-import json
 import re
 import secrets
 from collections.abc import Iterable, Sequence
@@ -60,31 +59,36 @@ class Tokenizer:
         """
         if len(parts) == 1:
             return self.encode(parts[0], add_special_tokens=False)
-        backend, aliases = self._with_aliases
+        backend, secret, own_ids = self._with_aliases
         text = "".join(
-            part if index % 2 else self.special_spelling.sub(lambda found: aliases[found[0]], part)
+            part if index % 2 else self.special_spelling.sub(rf"<{secret}\g<0>", part)
             for index, part in enumerate(parts)
         )
-        return list(backend.encode_batch_fast([text], add_special_tokens=False)[0].ids)
+        (encoded,), ids = backend.encode_batch([text], add_special_tokens=False), []
+        for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
+            if (spelling := self.special_tokens.get(token)) and text[start:end] == spelling:
+                # The vocabulary itself can make it from plain text.
+                ids += (
+                    each.id for part in (spelling[0], spelling[1:]) for each in backend.model.tokenize(part)
+                )
+            else:
+                ids.append(own_ids.get(token, token))
+        return ids
 
     @functools.cached_property
-    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, dict[str, str]]:
-        """A copy whose special tokens have secret spellings, so that their own are plain text to it."""
-        secret, spec = secrets.token_hex(8), json.loads(self.to_json())
-        aliases = {spelling: f"<{secret}{token}>" for token, spelling in self.special_tokens.items()}
-        for token in spec["added_tokens"]:
-            if token["special"]:
-                token |= {"content": aliases[token["content"]], "normalized": False, "single_word": False}
-        model = spec["model"]
-        if isinstance(model["vocab"], dict):
-            model["vocab"] = {aliases.get(piece, piece): token for piece, token in model["vocab"].items()}
-        else:
-            model["vocab"] = [(aliases.get(piece, piece), score) for piece, score in model["vocab"]]
-        if "merges" in model:
-            model["merges"] = [m for m in model["merges"] if aliases.keys().isdisjoint([*m, "".join(m)])]
-        if model.get("unk_token") in aliases:
-            model["unk_token"] = aliases[model["unk_token"]]
-        return tokenizers.Tokenizer.from_str(json.dumps(spec)), aliases
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
+        """One that knows special tokens only after a secret, and our ids for its added tokens."""
+        own, secret, ids = self._backend, secrets.token_hex(8), {}
+        # It shares the model, which takes seconds to copy.
+        backend = tokenizers.Tokenizer(own.model)
+        backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+        for index, token in own.get_added_tokens_decoder().items():
+            if token.special:
+                spaces = {"lstrip": token.lstrip, "rstrip": token.rstrip}
+                token = tokenizers.AddedToken(f"<{secret}{token.content}", normalized=False, **spaces)
+            ids[index] = token
+        backend.add_tokens(list(ids.values()))
+        return backend, secret, {backend.token_to_id(token.content): index for index, token in ids.items()}
 
     def is_far_too_long(self, text: str, context: int) -> bool:
         """Counts piece by piece, because tokenising a whole text takes a hundred times its size in memory."""

@@ -20,6 +20,7 @@ HELP = """\
 /exit         leave; Ctrl-D does too
 End a line with \\ to go on in the next. Ctrl-C stops a reply."""
 ENDINGS = {"length": "cut at the token limit", "content_filter": "ended by the output guard"}
+FALLBACK_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 CONNECT_SECONDS = 10
 
 # A model's text must not move the cursor or retitle the window.
@@ -34,8 +35,10 @@ def command(
         str | None, typer.Option(help="Go on with the conversation of this id, and keep it on leaving.")
     ] = None,
     max_tokens: Annotated[int | None, sampling_flag("Most tokens in a reply. Default: no limit.")] = None,
-    temperature: Annotated[float, sampling_flag("0 is greedy.")] = 0.7,
-    top_p: Annotated[float, sampling_flag("Keep the likeliest that add up to this.")] = 0.9,
+    temperature: Annotated[float | None, sampling_flag("0 is greedy. Default: the model's, or 0.7.")] = None,
+    top_p: Annotated[
+        float | None, sampling_flag("Keep the likeliest that add up to this. Default: the model's, or 0.9.")
+    ] = None,
     seed: Annotated[int | None, sampling_flag("Makes sampling repeatable.")] = None,
 ) -> None:
     """Chat with a running server."""
@@ -60,12 +63,15 @@ class Terminal:
         self._interactive = sys.stdin.isatty()
 
     def greet(self) -> None:
-        model = self._client.info(timeout=CONNECT_SECONDS)["model"]
+        info = self._client.info(timeout=CONNECT_SECONDS)
+        for name, value in FALLBACK_SAMPLING.items():
+            if self._sampling[name] is None and name not in info.get("sampling_defaults", {}):
+                self._sampling[name] = value
         earlier = self._client.read_session(self.session_id)
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives `input` line editing and history.
-            self._note(f"Chatting with {model}. /help lists the commands, and Ctrl-D leaves.")
+            self._note(f"Chatting with {info['model']}. /help lists the commands, and Ctrl-D leaves.")
             _show_messages(earlier)
 
     def run(self) -> None:

@@ -15,7 +15,7 @@ def test_any_bytes_give_exactly_the_librarys_weights(name):
     stored = np.random.default_rng(0).integers(0, 256, (40, 3, size), np.uint8)
     matrix = BLOCK_TYPES[name][0](torch.from_numpy(stored))
     matrix.check()
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         expected = gguf.dequantize(stored.reshape(40, -1), kind)
     finite = np.isfinite(expected)
     assert matrix.shape == (40, 3 * block)

@@ -10,6 +10,7 @@ import torch
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.foreign import FIXTURES, error_against_maker
 from upwell_engine import LLM
+from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.checkpoints.gguf.header import Header
 from upwell_engine.checkpoints.gguf.vocabulary import end_tokens, read_tokenizer
 from upwell_engine.checkpoints.source import Source
@@ -82,9 +83,12 @@ def test_a_model_in_several_files(rewrite, tmp_path):
 @pytest.mark.parametrize(
     ("keys", "tensors", "named"),
     [
-        ({"general.architecture": "gemma3"}, {}, "architecture gemma3"),
+        ({"general.architecture": "mamba"}, {}, "architecture mamba"),
         ({"general.type": "adapter"}, {}, "general.type is adapter"),
-        ({"llama.expert_count": 8}, {}, "llama.expert_count to 8"),
+        ({"llama.expert_count": 8}, {}, "has experts, but lacks the tensor blk.0.ffn_down_exps"),
+        ({"llama.attention.scale": 0.5}, {}, "llama.attention.scale to 0.5"),
+        ({"llama.attention.head_count_kv": [1.5]}, {}, r"head_count_kv to \[1.5\]"),
+        ({"prism.hadamard.version": 1}, {}, "rotated weights"),
         ({"llama.rope.dimension_count": 32}, {}, "rope.dimension_count to 32"),
         ({"llama.rope.scaling.type": "longrope", "llama.rope.scaling.factor": 2.0}, {}, "longrope"),
         ({"llama.rope.scaling.factor": -2.0}, {}, "rope.scaling.factor to -2.0"),
@@ -165,6 +169,12 @@ def test_the_files_sampling_defaults_apply(rewrite):
     assert llm._engine.info.sampling_defaults == expected
 
 
+def test_layers_that_only_draft_tokens_are_passed_over(rewrite):
+    drafting = {"blk.1.nextn.enorm.weight": (np.ones(256, np.float32), Type.F32)}
+    path = rewrite({"llama.block_count": 2, "llama.nextn_predict_layers": 1}, drafting)
+    assert error_against_maker(NAME, path, device="cpu") < 0.04
+
+
 def test_the_file_has_its_own_tokenizer_and_template():
     source = Source.open(str(ORIGINAL))
     tokenizer, message = source.tokenizer, {"role": "user", "content": "é<|end|>"}
@@ -187,6 +197,8 @@ def described(tokens, types, **keys):
         ("smollm", ["HeLLo", "'", "S", "Ġ", "1", "2", "3", "4", ".", "Ċ"]),
         ("llama-bpe", ["HeLLo", "'S", "Ġ", "123", "4", ".Ċ"]),
         ("qwen2", ["HeLLo", "'S", "Ġ", "1", "2", "3", "4", ".Ċ"]),
+        ("qwen35", ["HeLLo", "'S", "Ġ", "1", "2", "3", "4", ".Ċ"]),
+        ("gpt-4o", ["He", "LLo'S", "Ġ", "123", "4", ".Ċ"]),
         ("tekken", ["He", "LLo", "'S", "Ġ", "1", "2", "3", "4", ".Ċ"]),
     ],
 )
@@ -206,3 +218,37 @@ def test_sentencepiece_joins_by_score_and_falls_back_to_bytes():
     encoded = backend.encode("abc é")
     assert encoded.tokens == ["<s>", "▁a", "bc", "▁", "<0xC3>", "<0xA9>"]
     assert backend.decode(encoded.ids) == "abc é"
+
+
+@pytest.mark.parametrize(
+    ("others", "ends"),
+    [
+        ({"<|end|>": 3, "<|user|>": 3}, ["<|end|>"]),
+        ({"<end_of_turn>": 4, "</s>": 4}, ["<end_of_turn>"]),
+        ({"<turn|>": 3, "<|tool_response>": 4, "</s>": 1}, ["<turn|>", "<|tool_response>"]),
+        ({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}, ["<|return|>", "<|call|>"]),
+    ],
+)
+def test_a_turn_ends_at_the_marks_that_llama_cpp_knows(others, ends):
+    tokens = ["a", "<s>", "<stop>", *others]
+    header = described(tokens, [1, 3, 3, *others.values()])
+    assert [tokens[index] for index in sorted(end_tokens(header))] == ["<stop>", *ends]
+
+
+def test_gemma4_joins_by_its_merges_and_keeps_its_marks_special():
+    tokens = ["<unk>", "<bos>", "<eos>", "<|channel>", "▁", "\n", "a", "\n\n", "▁a", "▁▁"]
+    merges = ["\n \n", "▁ a", "▁ ▁"]
+    header = described(tokens, [2, 3, 3, 4] + [1] * 6, model="gemma4", merges=merges)
+    tokenizer = ChatTokenizer(ORIGINAL, None, read_tokenizer(header))
+    assert tokenizer.encode("a\n\n  a") == [1, 6, 7, 4, 8]
+    assert tokenizer.decode([8, 3, 6]) == " aa"
+
+
+@pytest.mark.parametrize(("name", "spaces"), [("Phi-3.5-mini", 0), ("Other", 2)])
+@pytest.mark.parametrize("start", ["", "<s>", "{{ bos_token }}"])
+def test_a_chat_has_one_bos_and_phi3s_marks_swallow_whitespace(name, spaces, start):
+    header = described(["<unk>", "<s>", "</s>", "<|user|>", "▁", "a"], [2, 3, 3, 3, 1, 1], model="llama")
+    template = start + "<|user|>  {{ messages[0].content }}"
+    header.metadata.update({"general.name": name, "tokenizer.chat_template": template})
+    tokenizer = ChatTokenizer(ORIGINAL, None, read_tokenizer(header))
+    assert tokenizer.encode_chat([{"role": "user", "content": "a"}]) == [1, 3, 4, *[4] * spaces, 5]

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from upwell_engine.checkpoints.packed.mxfp4 import float4_matrix
 from upwell_engine.kernels.quantization import Quantized, pack_nibbles
 
 # What IQ4_NL's sixteen codes stand for. llama.cpp puts that type in Q2_K and Q3_K files of narrow models.
@@ -79,6 +80,10 @@ def _iq4_nl(blocks: Tensor) -> Quantized:
     return _matrix(levels[_fields(blocks[..., 2:], 4, 16).int()], blocks[..., :2])
 
 
+def _mxfp4(blocks: Tensor) -> Quantized:
+    return float4_matrix(pack_nibbles(_fields(blocks[..., 1:], 4, 16).flatten(1)), blocks[..., 0])
+
+
 def _q2_k(blocks: Tensor) -> Quantized:
     factors, codes, scale, minimum = blocks.split_with_sizes([16, 64, 2, 2], dim=2)
     return _matrix(_fields(codes, 2, 32), scale, minimum, _signed(factors & 15), -_signed(factors >> 4))
@@ -128,4 +133,5 @@ BLOCK_TYPES: dict[str, tuple[Callable[[Tensor], Quantized], int]] = {
     "Q5_K": (_q5_k, 5),
     "Q6_K": (_q6_k, 6),
     "IQ4_NL": (_iq4_nl, 4),
+    "MXFP4": (_mxfp4, 4),
 }
