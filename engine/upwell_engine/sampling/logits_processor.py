@@ -1,4 +1,4 @@
-"""Penalties, biases, bans and grammars: all that edits logits before the draw.
+"""Penalties, biases, bans, grammars and typical sampling: all that edits logits before the draw.
 
 Each edit is a function of the tokens so far. What is kept between steps only saves reading them again, so
 drafts, beams and preemption need nothing from this file.
@@ -22,6 +22,14 @@ from upwell_engine.scheduler.sequence import Sequence
 if TYPE_CHECKING:
     from upwell_engine.sampling.grammar import Grammar
 
+# Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
+LOWEST_TEMPERATURE = 1e-5
+
+
+def is_typical(params: SamplingParams) -> bool:
+    samples = params.temperature is None or params.temperature >= LOWEST_TEMPERATURE
+    return params.typical_p < 1 and samples and params.num_beams == 1
+
 
 @dataclass(slots=True)
 class LogitsProcessor:
@@ -33,15 +41,17 @@ class LogitsProcessor:
     strengths: bytes = field(init=False)
     """One row of `Penalties.strengths`, or empty if there is no penalty."""
     is_biased: bool = field(init=False)
+    is_typical: bool = field(init=False)
 
     def __post_init__(self) -> None:
         params = self.params
         strengths = params.repetition_penalty or 1, params.presence_penalty, params.frequency_penalty
         self.strengths = b"" if strengths == (1, 0, 0) else array("f", strengths).tobytes()
         self.is_biased = bool(params.logit_bias or params.min_tokens or self.bad_phrases)
+        self.is_typical = is_typical(params)
 
     def __bool__(self) -> bool:
-        return bool(self.strengths or self.is_biased or self.grammar)
+        return bool(self.strengths or self.is_biased or self.grammar or self.is_typical)
 
     def biases(self, sequence: Sequence, position: int) -> dict[int, float]:
         biases, written = dict(self.params.logit_bias or {}), position - self.prompt_length
@@ -80,6 +90,9 @@ class BatchProcessor:
             first.write_masks(grammars, allowed.numpy())
             masked = to_device(integers([row[0] for row in rows if row[3].grammar]), logits.device)
             self._kernels.mask(logits, masked, allowed.to(logits.device, non_blocking=True))
+        for index, _, _, processor in rows:
+            if processor.is_typical:
+                keep_typical(logits[index], processor.params)
 
     def _penalize(self, logits: Tensor, rows: list[Row]) -> None:
         """A sequence keeps its slot from step to step, so only its newest tokens go to the device."""
@@ -117,6 +130,28 @@ class BatchProcessor:
             prompt = integers(sequence.tokens[: processor.prompt_length]).astype(np.int64)
             counts.index_fill_(0, to_device(prompt, counts.device), 1)
         return slot, processor.prompt_length
+
+
+def keep_typical(logits: Tensor, params: SamplingParams) -> None:
+    """Bans, in one row, what top-k, top-p, min-p and then typical-p drop, as transformers orders them."""
+    scores = (logits - logits.max()) / (params.temperature or 1)
+    if params.top_k and 0 < params.top_k < len(scores):
+        scores.masked_fill_(scores < scores.topk(params.top_k).values[-1], -math.inf)
+    if params.top_p and params.top_p < 1:
+        _keep_nearest(scores, -scores, params.top_p)
+    if params.min_p:
+        scores.masked_fill_(scores < math.log(params.min_p), -math.inf)
+    logprobs = scores.log_softmax(dim=0)
+    entropy = -(logprobs * logprobs.exp()).nansum()
+    _keep_nearest(scores, (logprobs + entropy).abs(), params.typical_p)
+    logits.masked_fill_(scores == -math.inf, -math.inf)
+
+
+def _keep_nearest(scores: Tensor, distances: Tensor, mass: float) -> None:
+    """Keeps the fewest tokens, by distance, whose probabilities add up to `mass`. Ties at the cut stay."""
+    ranked, order = distances.sort()
+    last = (scores.softmax(dim=0)[order].cumsum(dim=0) < mass).sum(dim=0, keepdim=True)
+    scores.masked_fill_(distances > ranked[last.clamp(max=len(ranked) - 1)], -math.inf)
 
 
 def _add_biases(logits: Tensor, rows: list[Row]) -> None:

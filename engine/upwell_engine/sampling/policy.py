@@ -8,11 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from upwell_engine.request import SamplingParams
-from upwell_engine.sampling.logits_processor import LogitsProcessor
+from upwell_engine.sampling.logits_processor import LOWEST_TEMPERATURE, LogitsProcessor, is_typical
 
 DRAW = np.dtype([("seed", "u8"), ("temperature", "f4"), ("top_k", "i4"), ("top_p", "f4"), ("min_p", "f4")])
-# Below this, dividing by the temperature could overflow, and the draw is greedy in all but name.
-LOWEST_TEMPERATURE = 1e-5
 GOLDEN_STEP = np.int64(0x9E3779B97F4A7C15 - 2**64)
 
 
@@ -39,7 +37,9 @@ def draw_record(params: SamplingParams, choice: int) -> bytes:
     stream = _mix64(np.array([seed], np.uint64)) + np.uint64(choice)
     temperature = 1 if params.temperature is None else params.temperature
     temperature = temperature if temperature >= LOWEST_TEMPERATURE else 0
-    fields = (_mix64(stream)[0], temperature, max(params.top_k or 0, 0), params.top_p or 1, params.min_p or 0)
+    filters = max(params.top_k or 0, 0), params.top_p or 1, params.min_p or 0
+    # The typical filter comes after these, so it applies them itself.
+    fields = (_mix64(stream)[0], temperature, *((0, 1, 0) if is_typical(params) else filters))
     return np.array([fields], DRAW).tobytes()
 
 
