@@ -4,6 +4,7 @@ from upwell_client.async_client import AsyncClient
 from upwell_client.client import Client
 from upwell_client.errors import (
     Cancelled,
+    ContextLengthExceeded,
     DeadlineExceeded,
     InternalError,
     InvalidArgument,
@@ -24,6 +25,7 @@ __all__ = [
     "Classification",
     "Client",
     "Completion",
+    "ContextLengthExceeded",
     "DeadlineExceeded",
     "Embeddings",
     "InternalError",

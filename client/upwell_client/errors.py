@@ -15,6 +15,10 @@ class InvalidArgument(UpwellError, ValueError):
     code = "INVALID_ARG"
 
 
+class ContextLengthExceeded(InvalidArgument):
+    """The prompt does not fit the model's context."""
+
+
 class UnknownModel(UpwellError):
     """The server has no ready model of that name and version."""
 
@@ -70,8 +74,12 @@ _BY_OPENING = {
     "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,
 }
-_BY_MARK = {" [OVERLOADED]": Overloaded, " [CONVERSATION_FULL]": ConversationFull}
-"""Triton has one status for a server that is full and one that is down, so Upwell's models add these."""
+_BY_MARK = {
+    " [OVERLOADED]": Overloaded,
+    " [CONVERSATION_FULL]": ConversationFull,
+    " [CONTEXT_LENGTH_EXCEEDED]": ContextLengthExceeded,
+}
+"""Triton has too few statuses to tell these apart, so Upwell's models add a mark."""
 _ENSEMBLE_PREFIX = re.compile(r"^(in ensemble '[^']*', )+")
 
 

@@ -22,6 +22,12 @@ class InvalidArgument(EngineError, ValueError):
         self.param = param
 
 
+class ContextLengthExceeded(InvalidArgument):
+    """The prompt is too long. Triton has no such status, and sends it as INVALID_ARG."""
+
+    code = "CONTEXT_LENGTH_EXCEEDED"
+
+
 class Unavailable(EngineError):
     """The request is fine, but cannot be served now."""
 
@@ -65,10 +71,8 @@ class NotNative(LoadError):
 
 
 def from_code(code: str, message: str) -> EngineError:
-    kinds = {
-        kind.code: kind for kind in (InvalidArgument, Unavailable, Overloaded, Cancelled, DeadlineExceeded)
-    }
-    return kinds.get(code, EngineError)(message)
+    kinds = InvalidArgument, ContextLengthExceeded, Unavailable, Overloaded, Cancelled, DeadlineExceeded
+    return next((kind for kind in kinds if kind.code == code), EngineError)(message)
 
 
 def as_engine_error(error: Exception) -> EngineError:

@@ -4,12 +4,15 @@ from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 
 from upwell_client import Completion
+from upwell_client.generation import session_inputs
 from upwell_client.watched import WatchedClient
-from upwell_engine.chat.messages import Chat
+from upwell_engine.chat.messages import Chat, Message, to_json
 from upwell_engine.request import Request, SamplingParams
+from upwell_server.triton.stream_state import StreamState
 
 TEXT_SUFFIX = "_text"
 
@@ -57,6 +60,25 @@ class ModelClient(WatchedClient):
         }
         outputs = await self.infer("postprocessing", inputs, outputs=["OUTPUT"])
         return str(outputs["OUTPUT"].item().decode())
+
+    async def spell(self, sequences: list[list[int]]) -> list[str]:
+        """The text of sequences of one length, special tokens included. A lone token keeps its space."""
+        if not sequences or not sequences[0]:
+            return [""] * len(sequences)
+        length = len(sequences[0])
+        state = StreamState(last=True, skip_special_tokens=False, prompt_tokens=length if length > 1 else 0)
+        inputs = {
+            "TOKENS_BATCH": np.array([sequences], np.int32),
+            "SEQUENCE_LENGTH": np.full((1, len(sequences)), length, np.int32),
+            "STREAM_STATE": np.array([[msgspec.json.encode(state)]], object),
+        }
+        outputs = await self.infer("postprocessing", inputs, outputs=["OUTPUT"])
+        return [each.decode() for each in outputs["OUTPUT"].flat]
+
+    async def write_session(self, session_id: str, messages: list[Message], tenant: str | None) -> None:
+        inputs = session_inputs(session_id, "write", tenant) | {"messages": to_json(messages)}
+        async for _ in self._transport.stream(self._codec.generate("chat", inputs), self._timeout):
+            pass
 
     async def text_models(self, timeout: float) -> dict[str, Task]:
         tasks = {}

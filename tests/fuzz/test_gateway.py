@@ -38,11 +38,13 @@ EXPORTED = {"/v1/embeddings": "vectors", "/predict": "mood"}
 LIMITS = {
     "/v1/chat/completions": ["max_completion_tokens"],
     "/v1/completions": ["max_tokens"],
+    "/v1/responses": ["max_output_tokens"],
+    "/v1/messages": ["max_tokens"],
     "/conversation": ["max_tokens"],
     "/tasks": ["max_tokens"],
     **{path: ["parameters", "max_new_tokens"] for path in ("/", "/generate", "/generate_stream")},
     **{path: ["options", "num_predict"] for path in ("/api/generate", "/api/chat")},
-    **{path: [] for path in EXPORTED},
+    **{path: [] for path in (*EXPORTED, "/v1/messages/count_tokens", "/tokenize", "/detokenize")},
 }
 
 
@@ -66,7 +68,7 @@ def send(server, session, unharmed):
         if response.status_code == 200:
             # A stream has no other way to fail. Only a grammar with no way forward may end one.
             for line in response.content.split(b"\n"):
-                if line.removeprefix(b"data: ").startswith(b'{"error"'):
+                if line.removeprefix(b"data: ").startswith((b'{"error"', b'{"type":"error"')):
                     assert b"structured_outputs could not be followed" in line, line
         return response
 
@@ -93,8 +95,18 @@ def fit(body, path):
         place = body[name] = body.get(name) or {}
     for name in LIMITS[path][-1:]:
         place[name] = 8
-    for name in ("best_of", "min_tokens", "dimensions", "num_ctx"):
+    for name in ("best_of", "min_tokens", "dimensions", "previous_response_id", "truncate_prompt_tokens"):
         place.pop(name, None)
+    for name in ("guided_json", "guided_regex", "guided_choice", "continue_final_message"):
+        body.pop(name, None)
+    if path.startswith(("/v1/responses", "/v1/messages")):
+        # What their tools and items need depends on each one's type.
+        for name in ("tools", "text", "output_config", "output_format", "system"):
+            body.pop(name, None)
+    if path == "/v1/responses" and not (isinstance(body.get("input"), str) and body["input"]):
+        body["input"] = "a"
+    if path == "/detokenize":
+        body["tokens"] = known(body["tokens"])
     if body.get("stop_token_ids"):
         body["stop_token_ids"] = known(body["stop_token_ids"])
     if body.get("logit_bias"):
@@ -114,8 +126,11 @@ def fit(body, path):
     if not body.get("tools"):
         body.pop("tool_choice", None)
     if body.get("messages"):
-        body["messages"] = [each | {"content": each.get("content") or "a"} for each in body["messages"][:2]]
-    if path == "/tasks":
+        body["messages"] = [
+            each | {"role": "user", "content": text if isinstance(text := each.get("content"), str) else "a"}
+            for each in body["messages"][:2]
+        ]
+    if path in ("/tasks", "/tokenize"):
         body["prompt"] = None if body.get("messages") else body.get("prompt") or "a"
         body["messages"] = body.get("messages") or None
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from upwell_engine.chat.messages import Chat, to_json
 from upwell_engine.chat.outline import Outline, Phase
 from upwell_engine.chat.reply import ReplyStream
-from upwell_engine.errors import InvalidArgument
+from upwell_engine.errors import ContextLengthExceeded, InvalidArgument
 from upwell_engine.guard.screen import Guard, Screen
 from upwell_engine.options import integer, refusal, text
 from upwell_engine.request import Delta, Prompt, Request, SamplingParams
@@ -164,7 +164,7 @@ class RequestProcessor:
             if (ids := prompt.token_ids or self.tokenizer.render(prompt, context)) is None:
                 size = len(to_json([*prompt.messages, *prompt.tools]).encode())
                 limit = f"max_model_len ({self._context})"
-                raise InvalidArgument(f"messages and tools take {size} bytes, too many for {limit}")
+                raise ContextLengthExceeded(f"messages and tools take {size} bytes, too many for {limit}")
             prompt = ids
         if not isinstance(prompt, str | list | tuple):
             raise refusal("the prompt", "a string or a list of token ids", prompt)
@@ -187,7 +187,7 @@ class RequestProcessor:
         return Outline(prompts.format, chat.functions, start)
 
     def _too_long(self, size: str) -> InvalidArgument:
-        return InvalidArgument(
+        return ContextLengthExceeded(
             f"the prompt has {size}, but the limit is {self._context} tokens ({self._limited_by}), "
             "and that includes at least one token of reply"
         )

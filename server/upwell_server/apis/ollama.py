@@ -3,27 +3,32 @@
 import datetime
 import hashlib
 import json
+import secrets
 import time
+from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from upwell_client import Completion
+from upwell_client import Completion, ToolCall
 from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields, logprobs
 from upwell_server.apis.common.dialect import JSON_LINES, Dialect, Events, Route, Stream, json_line
-from upwell_server.apis.common.errors import HttpError, invalid
+from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, sampling_params
-from upwell_server.apis.common.service import Catalog, Chunks, Info, Service, whole
+from upwell_server.apis.common.service import DEFAULT_TAG, Catalog, Chunks, Info, Service, whole
 
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
-DEFAULT_TAG = ":latest"
+API_VERSION = "0.14.0"
+"""The release of Ollama whose API this is. Clients refuse a server that reports an older one."""
 
 
 _Options: Any = fields.body_with(
     *DEFAULTS,
     "min_p",
+    "typical_p",
     "presence_penalty",
     "frequency_penalty",
     "seed",
@@ -34,19 +39,20 @@ _Options: Any = fields.body_with(
 
 class Options(_Options):
     num_predict: Annotated[int, Field(ge=-2, le=fields.LARGEST_COUNT), fields.Whole] | None = None
-    num_ctx: fields.PositiveCount | None = None
+    repeat_last_n: float | None = Field(None, description="0 turns `repeat_penalty` off.")
+    num_ctx: float | None = Field(None, description="The context is always the server's.")
 
     mirostat: Annotated[Any, Only(0)] = None
-    repeat_last_n: Annotated[Any, Only(-1)] = None
+    mirostat_eta: float | None = None
+    mirostat_tau: float | None = None
     tfs_z: Annotated[Any, Only(1)] = None
-    typical_p: Annotated[Any, Only(1)] = None
 
     def options_given(self) -> dict[str, Any]:
         limit = self.num_predict if self.num_predict and self.num_predict > 0 else None
         return (
-            DEFAULTS
-            | super().options_given()
+            super().options_given()
             | {"max_tokens": limit, "seed": None if self.seed == -1 else self.seed}
+            | ({"repetition_penalty": 1.0} if self.repeat_last_n == 0 else {})
         )
 
 
@@ -58,7 +64,12 @@ class ModelBody(Body):
     logprobs: bool | None = None
     top_logprobs: fields.LogprobCount | None = None
     keep_alive: float | str | None = Field(None, description="The model is always loaded.")
-    think: Annotated[Any, Only(False)] = None
+    think: bool | fields.Effort | None = None
+
+    def template_options(self) -> dict[str, Any]:
+        if isinstance(self.think, bool):
+            return {"chat_template_kwargs": {"enable_thinking": self.think}}
+        return self.given(reasoning_effort="think")
 
 
 class GenerateBody(ModelBody):
@@ -93,6 +104,7 @@ class ReplyWriter:
         self._first_token: int | None = None
         self._prompt_tokens = self._new_tokens = 0
         self._finish_reason: str | None = "load"
+        self._calls: list[ToolCall] = []
 
     async def watch(self, chunks: Chunks) -> Chunks:
         async for chunk in chunks:
@@ -102,20 +114,33 @@ class ReplyWriter:
             yield chunk
 
     async def part(self, chunk: Completion | None) -> JsonObject:
-        content, calls = (chunk.text, chunk.choices[0].tool_calls) if chunk else ("", [])
         part: JsonObject = {"model": self._body.model, "created_at": _date(time.time()), "done": False}
+        text, thinking = (chunk.text, chunk.reasoning) if chunk else ("", "")
+        thought = {"thinking": thinking} if thinking else {}
         if isinstance(self._body, GenerateBody):
-            part["response"] = content
+            part |= {"response": text} | thought
         else:
-            part["message"] = {"role": "assistant", "content": content}
-        if calls:
-            functions = [
-                {"index": c.index, "name": c.name, "arguments": json.loads(c.arguments)} for c in calls
-            ]
-            part["message"]["tool_calls"] = [{"function": function} for function in functions]
+            part["message"] = {"role": "assistant", "content": text} | thought
+            if chunk and (calls := self._whole_calls(chunk)):
+                part["message"]["tool_calls"] = calls
         if chunk and chunk.logprobs:
             part["logprobs"] = await logprobs.token_entries(chunk.logprobs, self._body.top_logprobs or 0)
         return part
+
+    def _whole_calls(self, chunk: Completion) -> list[JsonObject]:
+        """Arguments are an object here, so a call waits for its end. One that is cut short is left out."""
+        for piece in chunk.choices[0].tool_calls:
+            if piece.name is None:
+                self._calls[-1].arguments += piece.arguments
+            else:
+                self._calls.append(replace(piece))
+        calls = []
+        while len(self._calls) > (0 if chunk.finish_reason else 1):
+            call = self._calls.pop(0)
+            with suppress(ValueError):
+                function = {"index": call.index, "name": call.name, "arguments": json.loads(call.arguments)}
+                calls.append({"id": f"call_{secrets.token_hex(12)}", "function": function})
+        return calls
 
     async def last(self, chunk: Completion | None = None) -> JsonObject:
         now = time.perf_counter_ns()
@@ -138,18 +163,17 @@ async def generate(service: Service, body: GenerateBody) -> Any:
     if body.raw or not body.prompt:
         return await _answer(service, body, body.prompt)
     system = [{"role": "system", "content": body.system}] if body.system else []
-    return await _answer(service, body, Chat([*system, {"role": "user", "content": body.prompt}]))
+    return await _answer(
+        service, body, Chat([*system, {"role": "user", "content": body.prompt}], **body.template_options())
+    )
 
 
 async def chat(service: Service, body: ChatBody) -> Any:
-    if body.tools and (body.format or any(tool.function.strict for tool in body.tools)):
-        raise invalid("tools", "cannot be strict, or go with format")
     # Ollama's library leaves out content that is empty.
     messages = [{"content": ""} | message for message in fields.as_dicts(body.messages)]
     tools = fields.as_dicts(body.tools)
-    return await _answer(
-        service, body, Chat(messages, tools, "auto" if tools else None) if messages else None
-    )
+    prompt = Chat(messages, tools, "auto" if tools else None, **body.template_options()) if messages else None
+    return await _answer(service, body, prompt)
 
 
 async def list_loaded(service: Catalog) -> JsonObject:
@@ -171,38 +195,32 @@ async def list_loaded(service: Catalog) -> JsonObject:
 async def show(service: Catalog, body: ShowBody) -> JsonObject:
     if not (name := body.model or body.name):
         raise invalid("model", "is required")
-    info = await _describe(service, name)
+    info = await service.describe(name)
     family = info["architecture"]
     return {
         "modified_at": _date(service.started),
-        "parameters": "\n".join(f"{name} {value}" for name, value in DEFAULTS.items()),
+        "parameters": "\n".join(
+            f"{name.replace('repetition', 'repeat')} {value}" for name, value in _defaults(info).items()
+        ),
         "details": _details(info),
         "model_info": {
             "general.architecture": family,
+            "general.basename": info["model"],
             f"{family}.context_length": info["max_model_len"],
             f"{family}.vocab_size": info["vocab_size"],
         },
-        "capabilities": ["completion", "tools"],
+        "capabilities": ["completion", *info.get("capabilities", ())],
     }
 
 
 async def version(service: Catalog) -> JsonObject:
-    return {"version": service.version}
-
-
-async def _describe(service: Service, name: str) -> Info:
-    try:
-        return await service.describe(name.removesuffix(DEFAULT_TAG) or name)
-    except HttpError:
-        # The served name may itself end with the tag.
-        return await service.describe(name)
+    return {"version": API_VERSION}
 
 
 async def _answer(service: Service, body: ModelBody, prompt: str | Chat | None) -> Any:
-    info, options = await _describe(service, body.model), body.options or Options()
-    if (options.num_ctx or 0) > info["max_model_len"]:
-        raise invalid("options.num_ctx", f"may be at most {info['max_model_len']}, the server's context")
-    sampling = options.options_given() | logprobs.requested(body.logprobs, body.top_logprobs)
+    info, options = await service.describe(body.model), body.options or Options()
+    sampling = _defaults(info) | options.options_given()
+    sampling |= logprobs.requested(body.logprobs, body.top_logprobs)
     if body.format not in (None, ""):
         sampling["structured_outputs"] = (
             {"json_object": True} if body.format == "json" else {"json": body.format}
@@ -224,6 +242,11 @@ async def _events(chunks: Chunks, writer: ReplyWriter) -> Events:
     async for chunk in writer.watch(chunks):
         yield [await writer.part(chunk)]
     yield [await writer.last()]
+
+
+def _defaults(info: Info) -> JsonObject:
+    """A checkpoint's own come first, as a Modelfile's do."""
+    return DEFAULTS | info.get("sampling_defaults", {})
 
 
 def _details(info: Info) -> JsonObject:

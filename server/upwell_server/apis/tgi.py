@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from upwell_client import Completion, Logprob
 from upwell_client.pacing import paced
 from upwell_client.results import Position
+from upwell_engine.request import NEUTRAL_SAMPLING
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import Dialect, Events, Route, Stream, encode_each
 from upwell_server.apis.common.errors import HttpError, invalid
@@ -40,7 +41,7 @@ class Grammar(Body):
 
 
 _Parameters: Any = fields.body_with(
-    "temperature", "top_p", "repetition_penalty", "frequency_penalty", "seed", "stop"
+    "temperature", "top_p", "typical_p", "repetition_penalty", "frequency_penalty", "seed", "stop"
 )
 
 
@@ -57,16 +58,17 @@ class Parameters(_Parameters):
 
     adapter_id: Annotated[Any, Only()] = None
     best_of: Annotated[Any, Only(1)] = None
-    typical_p: Annotated[Any, Only(1)] = None
     watermark: Annotated[Any, Only(False)] = None
 
     @property
     def samples(self) -> bool:
-        shaped = self.temperature not in (None, 1) or self.top_p not in (None, 1) or self.top_k is not None
+        shaped = {self.temperature, self.top_p, self.typical_p} - {None, 1} or self.top_k is not None
         return bool(self.do_sample or shaped) and self.temperature != 0
 
     def options_given(self) -> dict[str, Any]:
-        sampling = super().options_given() | self.given("top_k", max_tokens="max_new_tokens")
+        # TGI does not apply a checkpoint's defaults.
+        sampling = NEUTRAL_SAMPLING | super().options_given()
+        sampling |= self.given("top_k", max_tokens="max_new_tokens")
         if self.grammar:
             sampling["structured_outputs"] = self.grammar.structured_outputs()
         # TGI leaves a stop sequence in the text.

@@ -67,12 +67,15 @@ class Backend(Service):
         try:
             return {"result": await (self._respond(request) if "url" in request else self._result(request))}
         except (UpwellError, EngineError, HttpError) as error:
-            return failure("INVALID_ARG" if isinstance(error, HttpError) else error.code, error)
+            return failure(
+                "INVALID_ARG" if isinstance(error, HttpError | InvalidArgument) else error.code, error
+            )
 
     async def _respond(self, request: StoredRequest) -> dict[str, Any]:
         _RECIPE.set(Recipe(system=request["system"], chat=request["chat"]))
         response = await openai_rows.respond(self, request)
-        return {"completion_tokens": 0, "model": self.model.name, "response": response} | response["usage"]
+        counts = {name: count for name, count in response["usage"].items() if isinstance(count, int)}
+        return {"completion_tokens": 0, "model": self.model.name, "response": response} | counts
 
     async def _result(self, request: StoredRequest) -> dict[str, Any]:
         await self.describe(None)

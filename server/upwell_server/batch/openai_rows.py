@@ -17,7 +17,8 @@ from upwell_server.batch.errors import Outcome
 from upwell_server.batch.recipe import Recipe, StoredRequest
 
 EMBEDDINGS = "/v1/embeddings"
-_HANDLERS = {route.path: route.handler for route in DIALECT.routes if route.method == "POST"}
+_URLS = ("/v1/chat/completions", "/v1/completions", EMBEDDINGS)
+_HANDLERS = {route.path: route.handler for route in DIALECT.routes if route.path in _URLS}
 
 
 def is_openai(fields: dict[str, Any]) -> bool:
@@ -65,5 +66,5 @@ def as_cells(response: dict[str, Any]) -> dict[str, Any]:
         return {"choices": response["data"]}
     choices = [{"text": each.get("message", {}).get("content")} | each for each in response["choices"]]
     first, *others = choices
-    has_more = others or first["logprobs"] or "tool_calls" in first.get("message", ())
+    has_more = others or first["logprobs"] or {"tool_calls", "reasoning"} & {*first.get("message", ())}
     return first | {"choices": choices if has_more else None}

@@ -7,9 +7,12 @@ in the same step, so a server that only stalled cannot overwrite the turn of one
 from contextlib import suppress
 
 from upwell_engine.errors import Unavailable
+from upwell_server.chat.store import RESPONSE_PREFIX
+from upwell_server.redis_bounded import store_bounded
 from upwell_server.redis_client import RedisClient
 
 CLAIM_SECONDS = 10.0
+RESPONSE_INDEX_KEY = "upwell:chat:response-index:v1"
 
 _IF_OWNER = "if redis.call('get', KEYS[1]) ~= ARGV[1] then return 0 end redis.call({}) return 1"
 _RENEW = _IF_OWNER.format("'pexpire', KEYS[1], ARGV[2]")
@@ -27,9 +30,12 @@ def claim_key(session_id: str) -> str:
 
 
 class RedisStore:
-    def __init__(self, url: str, ttl: int, claim_seconds: float = CLAIM_SECONDS) -> None:
+    def __init__(
+        self, url: str, ttl: int, claim_seconds: float = CLAIM_SECONDS, response_bytes: int = 2**28
+    ) -> None:
         """Does not connect: the server starts, and answers stateless turns, while Redis is down."""
         self._ttl, self._claim_milliseconds = ttl, round(claim_seconds * 1000)
+        self._response_bytes = response_bytes
         self._client = RedisClient(url, "the conversations'", is_logged=True)
 
     def ping(self) -> None:
@@ -53,12 +59,21 @@ class RedisStore:
         self.renew(session_id, owner)
         if record is None:
             self._as_owner(_DELETE, session_id, owner)
+        elif session_id.startswith(RESPONSE_PREFIX):
+            self._write_response(record_key(session_id), record)
         else:
             self._as_owner(_SAVE, session_id, owner, record, self._ttl)
 
     def release(self, session_id: str, owner: str) -> None:
         with suppress(Unavailable):
             self._as_owner(_RELEASE, session_id, owner)
+
+    def _write_response(self, key: str, record: bytes) -> None:
+        with self._client.reaching() as redis:
+            bounds = self._ttl, self._response_bytes, redis.info("memory")
+            stored = store_bounded(redis, RESPONSE_INDEX_KEY, {key: record}, *bounds)
+        if not stored:
+            raise Unavailable("the conversations' Redis has no room to spare for a response")
 
     def _as_owner(self, script: str, session_id: str, owner: str, *arguments: object) -> None:
         with self._client.reaching() as redis:

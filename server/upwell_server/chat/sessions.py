@@ -28,7 +28,7 @@ def open_store(settings: ChatSettings) -> Store:
     # Slow to import, and often not needed.
     from upwell_server.chat.redis_store import RedisStore
 
-    store = RedisStore(url, settings.session_ttl)
+    store = RedisStore(url, settings.session_ttl, response_bytes=settings.session_memory_mb * 2**20)
     with suppress(Unavailable):  # The store logs it.
         store.ping()
     return store

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from upwell_engine.chat.messages import Message, to_json
-from upwell_engine.errors import EngineError, InvalidArgument
+from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
 
 FORMAT_VERSION = 1
 ENTRY_OVERHEAD = 256
+RESPONSE_PREFIX = "upwell/response/"
+"""Of the ids of stored responses. Clients store these unasked, so they give way to conversations."""
 
 
 class Store(Protocol):
@@ -64,14 +66,16 @@ class MemoryStore:
 
     def __init__(self, ttl: float, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._ttl, self._capacity, self._clock = ttl, capacity, clock
-        self._entries: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+        self._conversations: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+        self._responses: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
         self._used = 0
         self._lock = threading.Lock()
 
     def read(self, session_id: str) -> bytes | None:
         with self._lock:
             self._prune()
-            return self._entries[session_id][1] if session_id in self._entries else None
+            entry = self._entries(session_id).get(session_id)
+            return entry[1] if entry else None
 
     def write(self, session_id: str, owner: str, record: bytes | None) -> None:
         if record is not None and _size(session_id, record) > self._capacity:
@@ -81,9 +85,11 @@ class MemoryStore:
         with self._lock:
             self._forget(session_id)
             if record is not None:
-                self._entries[session_id] = self._clock() + self._ttl, record
+                self._entries(session_id)[session_id] = self._clock() + self._ttl, record
                 self._used += _size(session_id, record)
             self._prune()
+            if record is not None and session_id not in self._entries(session_id):
+                raise Unavailable("conversations leave no room for a response in session_memory_mb")
 
     def claim(self, session_id: str, owner: str) -> bool:
         return True
@@ -94,15 +100,19 @@ class MemoryStore:
     def release(self, session_id: str, owner: str) -> None:
         pass
 
+    def _entries(self, session_id: str) -> OrderedDict[str, tuple[float, bytes]]:
+        return self._responses if session_id.startswith(RESPONSE_PREFIX) else self._conversations
+
     def _prune(self) -> None:
-        while self._entries:
-            oldest, (expiry, _) = next(iter(self._entries.items()))
-            if expiry > self._clock() and self._used <= self._capacity:
-                return
-            self._forget(oldest)
+        now = self._clock()
+        for entries in (self._responses, self._conversations):
+            while entries and next(iter(entries.values()))[0] <= now:
+                self._forget(next(iter(entries)))
+        while self._used > self._capacity:
+            self._forget(next(iter(self._responses or self._conversations)))
 
     def _forget(self, session_id: str) -> None:
-        if entry := self._entries.pop(session_id, None):
+        if entry := self._entries(session_id).pop(session_id, None):
             self._used -= _size(session_id, entry[1])
 
 

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import logging
-import math
 import time
 from collections.abc import Awaitable
 
@@ -16,42 +15,16 @@ from upwell_server.apis.common.request import SCHEDULING, ApiRequest
 from upwell_server.apis.common.service import Info
 from upwell_server.gateway import metrics
 from upwell_server.gateway.settings import GatewaySettings
+from upwell_server.redis_bounded import ENTRY_OVERHEAD_BYTES, store_bounded
 from upwell_server.redis_client import RedisClient
 
 KEY_PREFIX = "upwell:cache:v1:"
 """Holds the format's version, so gateways of different versions never read each other's entries."""
 INDEX_KEY = "upwell:cache-index:v1"
 MAX_ENTRY_BYTES = 2**19
-ENTRY_OVERHEAD_BYTES = 512
 REDIS_TIMEOUT_SECONDS = 0.5
 REDIS_PAUSE_SECONDS = 2.0
 GIVE_WAY_SECONDS = 1.0
-# Shares of `maxmemory`. Redis copies what it is sent and asked for, so the cache must fit in what stays free.
-MOST_CACHED, MOST_USED = 1 / 8, 3 / 4
-
-# The index is a sorted set of "SIZE KEY", scored by expiry. Its member "" scores minus the sum of the sizes.
-_STORE = """
-local index, budget, excess, ttl = KEYS[1], tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
-local now = tonumber(redis.call('time')[1])
-local held = -(redis.call('zscore', index, '') or 0)
-if excess > 0 then budget = math.min(budget, held - excess) end
-for i = 2, #KEYS do
-  local size, entry = ARGV[2 * i], ARGV[2 * i + 1]
-  redis.call('set', KEYS[i], entry, 'ex', ttl)
-  held = held + size * redis.call('zadd', index, now + ttl + 1, size .. ' ' .. KEYS[i])
-end
-while true do
-  local oldest = redis.call('zrangebyscore', index, 1, held > budget and '+inf' or now, 'limit', 0, 1)[1]
-  if not oldest then break end
-  local size, key = oldest:match('(%d+) (.+)')
-  redis.call('del', key)
-  redis.call('zrem', index, oldest)
-  held = held - size
-end
-if held <= 0 then return redis.call('del', index) end
-redis.call('zadd', index, -held, '')
-redis.call('expireat', index, redis.call('zrange', index, -1, -1, 'withscores')[2])
-"""
 
 log = logging.getLogger(__name__)
 
@@ -141,17 +114,7 @@ class RedisStore:
         with self._client.reaching() as redis:
             pipeline = redis.pipeline(transaction=False).info("memory")
             memory, *found = (pipeline.mget(reads) if reads else pipeline).execute()
-            most = memory.get("maxmemory") or math.inf
-            budget, free = min(self._max_bytes, most * MOST_CACHED), most * MOST_USED - memory["used_memory"]
-            room, keys, entries = min(budget, free), [INDEX_KEY], []
-            for key, entry in writes.items():
-                # Redis's allocator rounds a size up, by at most a quarter.
-                if (size := len(entry) * 5 // 4 + ENTRY_OVERHEAD_BYTES) <= room:
-                    room -= size
-                    keys.append(key)
-                    entries += [size, entry]
-            if entries or free < 0:
-                redis.eval(_STORE, len(keys), *keys, budget, max(0, -free), self._ttl, *entries)
+            store_bounded(redis, INDEX_KEY, writes, self._ttl, self._max_bytes, memory)
         return dict(zip(reads, found[0], strict=True)) if reads else {}
 
 

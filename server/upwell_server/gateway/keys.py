@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from upwell_engine.errors import InvalidArgument
@@ -24,8 +25,11 @@ class Keys:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
-    def caller(self, authorization: bytes) -> str:
-        """Names the holder of the header's key without revealing it. Empty if no key is required."""
+    def caller(self, authorization: bytes, bare_key: bytes | None = None) -> str:
+        """Names the holder of either header's key without revealing it. Empty if no key is required."""
+        if bare_key and self._digests:
+            with suppress(HttpError):
+                return _holder(b"Bearer " + bare_key, self._digests, "API key")
         return _holder(authorization, self._digests, "API key") if self._digests else ""
 
     def admin(self, authorization: bytes) -> str:

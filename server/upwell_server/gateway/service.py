@@ -1,6 +1,7 @@
 """Answers an `ApiRequest`, from the cache or from a server. Until the first token, from any server."""
 
 import asyncio
+import hashlib
 import importlib.metadata
 import json
 import logging
@@ -9,8 +10,10 @@ from contextlib import aclosing, nullcontext
 
 from upwell_client import Completion, Embeddings, InvalidArgument, Unreachable, UpwellError
 from upwell_client.protocol import is_grpc
-from upwell_server.apis.common.request import ApiRequest
-from upwell_server.apis.common.service import Chunks
+from upwell_engine.chat.messages import Message
+from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
+from upwell_server.apis.common.service import Chunks, whole
+from upwell_server.chat.store import RESPONSE_PREFIX
 from upwell_server.gateway import metrics
 from upwell_server.gateway.cache import MAX_ENTRY_BYTES, ResponseCache, cache_key, least_bytes
 from upwell_server.gateway.config import FleetConfig
@@ -20,6 +23,7 @@ from upwell_server.gateway.fleet.meter import Meter
 from upwell_server.gateway.quota import Quota, max_connections
 from upwell_server.gateway.ratings import Ratings
 from upwell_server.gateway.settings import GatewaySettings
+from upwell_server.model_client import ModelClient
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +64,32 @@ class Gateway:
 
     async def detokenize(self, request: ApiRequest, ids: list[int]) -> str:
         return await (await self.fleet.pick(request)).client.detokenize(ids)
+
+    async def prompt_ids(self, request: ApiRequest) -> list[int]:
+        request.tokenize_only = True
+        return (await whole((await self.fleet.pick(request)).client.send(request))).token_ids
+
+    async def spell(self, request: ApiRequest, sequences: list[list[int]]) -> list[str]:
+        return await (await self.fleet.pick(request)).client.spell(sequences)
+
+    async def store_response(self, model: str, id: str, messages: list[Message]) -> bool:
+        try:
+            client, key, tenant = await self._store_of(model, id)
+            await client.write_session(key, messages, tenant)
+        except UpwellError as error:
+            log.warning("a response was not stored: %s", error)
+            return False
+        return True
+
+    async def stored_response(self, model: str, id: str) -> list[Message]:
+        client, key, tenant = await self._store_of(model, id)
+        return await client.read_session(key, tenant=tenant)
+
+    async def _store_of(self, model: str, id: str) -> tuple[ModelClient, str, str | None]:
+        """A response is kept where a conversation of that id would be. Each API key has its own."""
+        key = RESPONSE_PREFIX + hashlib.sha256(f"{current_context().caller} {id}".encode()).hexdigest()
+        request = ApiRequest("?", sampling_params({}), model=model, session_id=key)
+        return (await self.fleet.pick(request)).client, key, request.params.tenant
 
     async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
         return await self.fleet.ask_exported(model, "embed", lambda client, name: client.embed(name, texts))

@@ -20,6 +20,7 @@ SUCCESS = "success"
 OUTCOMES = {
     "CANCELLED": "cancelled",
     "INVALID_ARG": "invalid",
+    "CONTEXT_LENGTH_EXCEEDED": "invalid",
     "UNAVAILABLE": "unavailable",
     "OVERLOADED": "unavailable",
     "CONVERSATION_FULL": "unavailable",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from upwell_engine.errors import EngineError, InvalidArgument, Overloaded
+from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
 from upwell_engine.options import json_object
 from upwell_server.triton.declared import check_declared
 
@@ -92,9 +92,10 @@ def response(outputs: Outputs, requested: Collection[str]) -> Any:
 
 def error_response(error: EngineError) -> Any:
     # A gRPC stream error carries no code, hence the prefix. Triton has none for overload or a deadline.
-    code = getattr(pb_utils.TritonError, error.code, pb_utils.TritonError.UNAVAILABLE)
-    said = (
-        f"UNAVAILABLE: {error} [{error.code}]" if isinstance(error, Overloaded) else f"{error.code}: {error}"
+    broad = next(
+        (kind.code for kind in (InvalidArgument, Unavailable) if isinstance(error, kind)), error.code
     )
+    code = getattr(pb_utils.TritonError, broad, pb_utils.TritonError.UNAVAILABLE)
+    said = f"{broad}: {error}" + ("" if error.code == broad else f" [{error.code}]")
     message = said.encode(errors="backslashreplace").decode()
     return pb_utils.InferenceResponse(error=pb_utils.TritonError(message, code))

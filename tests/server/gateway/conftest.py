@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from tests.server.gateway.support import ENDLESS_CONTEXT, SMALL
+from tests.server.gateway.support import ENDLESS_CONTEXT, SMALL, scripted_gateway
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.serving import serve
 
@@ -13,6 +13,23 @@ def small_server(tmp_path_factory):
     flags = ["--served-model-name", SMALL, "--max-num-seqs", 1, "--max-queue-size", 1]
     with serve(model, *flags, models=["llm", "llm_info", "chat"], gateway=True) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def scripted():
+    with scripted_gateway() as running:
+        yield running
+
+
+@pytest.fixture
+def script(scripted):
+    return scripted[1]()
+
+
+@pytest.fixture
+def url(scripted, script):
+    """Of a gateway that answers from `script`."""
+    return scripted[0]
 
 
 @pytest.fixture(scope="session")

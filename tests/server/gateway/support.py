@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 import os
@@ -67,6 +68,14 @@ def events(text):
     return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
 
+def named_events(text):
+    """Each event's name must be its type."""
+    frames = [frame.split("\n") for frame in text.removesuffix("\n\n").split("\n\n")]
+    found = [json.loads(data.removeprefix("data: ")) for _, data in frames]
+    assert [name for name, _ in frames] == [f"event: {each['type']}" for each in found]
+    return found
+
+
 def gateway_metric(http, url, name, **labels):
     return read_metric(http.get(f"{url}/metrics").text, name, **labels)
 
@@ -123,20 +132,38 @@ class Script:
     def __init__(self):
         self.info = {"model": SMALL, "max_model_len": 8192, "max_num_seqs": 8, "max_answer_tokens": 2**20}
         self.chunks, self.asked = [chunk("Hi", "stop")], []
+        self.stored, self.open = {}, 0
+        self.gate = True
+        """While it is false, no chunk comes."""
 
     async def describe(self, model):
         return self.info
 
     async def generate(self, request):
         self.asked.append(request)
-        for each in self.chunks if request.stream else [Completion.join(self.chunks)]:
-            yield each
+        self.open += 1
+        try:
+            while not self.gate:
+                await asyncio.sleep(0.01)
+            for each in self.chunks if request.stream else [Completion.join(self.chunks)]:
+                if isinstance(each, Exception):
+                    raise each
+                yield each
+        finally:
+            self.open -= 1
+
+    async def store_response(self, model, id, messages):
+        self.stored[id] = json.dumps(messages)
+        return True
+
+    async def stored_response(self, model, id):
+        return json.loads(self.stored.get(id, "[]"))
 
 
 def chunk(text="", finish_reason=None, token_bytes=None, **more):
-    """One token, after a prompt of 5."""
+    """One token, after a prompt of 5, of which 2 were cached."""
     scores = token_bytes and [[Logprob(7, -1.0, 1, token_bytes.decode(errors="replace"), token_bytes)]]
-    return Completion([Choice(0, text, [7], finish_reason, scores, **more)], 5)
+    return Completion([Choice(0, text, [7], finish_reason, scores, **more)], 5, num_cached_tokens=2)
 
 
 @contextlib.contextmanager
@@ -146,7 +173,8 @@ def scripted_gateway():
 
     def new_script():
         script = Script()
-        app.state.gateway.describe, app.state.gateway.generate = script.describe, script.generate
+        for name in ("describe", "generate", "store_response", "stored_response"):
+            setattr(app.state.gateway, name, getattr(script, name))
         return script
 
     server = uvicorn.Server(uvicorn.Config(app, port=port, log_config=None, ws="none", loop="asyncio"))

@@ -27,29 +27,13 @@ from upwell_server.apis.common.dialect import dialects, json_line, server_sent_e
 from upwell_server.apis.openai.completions import merge
 
 
-@pytest.fixture(scope="module")
-def running():
-    with scripted_gateway() as running:
-        yield running
-
-
-@pytest.fixture(autouse=True)
-def script(running):
-    return running[1]()
-
-
-@pytest.fixture(scope="module")
-def url(running):
-    return running[0]
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def client(url):
     with openai_client(url) as client:
         yield client
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def olla(url):
     return ollama.Client(url, trust_env=False)
 
@@ -63,7 +47,7 @@ def chat(client, messages=QUESTION, **options):
     [
         ({"store": True}, "store"),
         ({"modalities": ["text", "audio"]}, "modalities"),
-        ({"reasoning_effort": "high"}, "reasoning_effort"),
+        ({"reasoning_effort": "vast"}, "reasoning_effort"),
         ({"extra_body": {"max_token": 3}}, "max_token"),
         ({"temperature": -1}, "temperature"),
         ({"logit_bias": {"a": 1}}, "logit_bias.a"),
@@ -73,8 +57,8 @@ def chat(client, messages=QUESTION, **options):
         ({"messages": [{"content": "hi"}]}, "messages[0].role"),
         ({"top_logprobs": 3}, "top_logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
-        ({"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]}, "tools"),
-        ({"tools": [WEATHER_TOOL], "response_format": {"type": "json_object"}}, "tools"),
+        ({"extra_body": {"tenant": "other"}}, "tenant"),
+        ({"extra_body": {"guided_grammar": "root"}}, "guided_grammar"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
     ],
 )
@@ -159,10 +143,8 @@ def test_an_empty_ollama_request_only_loads(olla):
     ("options", "field"),
     [
         ({"prompt": "a", "options": {"mirostat": 2}}, "options.mirostat"),
-        ({"prompt": "a", "options": {"num_gpu": 2}}, "options.num_gpu"),
-        ({"prompt": "a", "options": {"num_ctx": 8193}}, "options.num_ctx"),
+        ({"prompt": "a", "options": {"temprature": 1}}, "options.temprature"),
         ({"prompt": "a", "images": [b"picture"]}, "images"),
-        ({"prompt": "a", "think": True}, "think"),
         ({"keep_alive": 0}, "keep_alive"),
     ],
 )
@@ -173,9 +155,7 @@ def test_ollama_refuses_what_cannot_be_honoured(olla, options, field):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    "options", [{"watermark": True}, {"typical_p": 0.5}, {"best_of": 2}, {"adapter_id": "a"}]
-)
+@pytest.mark.parametrize("options", [{"watermark": True}, {"best_of": 2}, {"adapter_id": "a"}])
 def test_tgi_refuses_what_cannot_be_honoured(url, options, stream):
     with pytest.raises(ValidationError, match=next(iter(options))) as raised:
         huggingface_hub.InferenceClient(url).text_generation(WEEK, stream=stream, **options)

@@ -43,7 +43,7 @@ def schema(url, http):
         b"[" * 10**5,
         b"",
         b"null",
-        b'"a", "%s{x}\\u0000": 1',
+        b'"a", "stream\\u0000": 1',
     ],
     ids=lambda value: repr(value[:12]),
 )

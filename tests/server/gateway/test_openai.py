@@ -96,6 +96,9 @@ def test_streamed_choices_and_usage_equal_the_whole_answer(client):
     assert (whole.usage.completion_tokens, whole.usage.total_tokens) == (24, whole.usage.prompt_tokens + 24)
     assert len({choice.message.content for choice in whole.choices}) == 3
     *chunks, last = chat(client, stream=True, stream_options={"include_usage": True}, **options)
+    # Only the second can count on the prefix cache.
+    assert last.usage.prompt_tokens_details.cached_tokens > 0
+    whole.usage.prompt_tokens_details = last.usage.prompt_tokens_details
     assert (last.choices, last.usage) == ([], whole.usage)
     for expected in whole.choices:
         own = [choice for chunk in chunks for choice in chunk.choices if choice.index == expected.index]
@@ -200,7 +203,7 @@ def test_the_librarys_own_parsing_works_on_schemas_with_references(client):
 
 
 def test_a_required_call_fits_its_schema_and_its_result_can_be_sent_back(client):
-    (choice,) = chat(client, tools=[WEATHER_TOOL], tool_choice="required").choices
+    (choice,) = chat(client, tools=[WEATHER_TOOL], tool_choice="required", parallel_tool_calls=False).choices
     (call,) = choice.message.tool_calls
     assert (call.function.name, choice.message.content, choice.finish_reason) == (
         "weather",

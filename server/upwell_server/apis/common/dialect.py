@@ -40,6 +40,12 @@ def server_sent_event(value: Any) -> bytes:
     return b"data: %b\n\n" % on_one_line(encode(value))
 
 
+def named_event(value: Any) -> bytes:
+    """A server-sent event, which has the name of its `type` if it has one."""
+    name = value.get("type") if isinstance(value, dict) else None
+    return (b"event: %b\n" % name.encode() if name else b"") + server_sent_event(value)
+
+
 def json_line(value: Any) -> bytes:
     return on_one_line(encode(value)) + b"\n"
 
@@ -57,6 +63,8 @@ class Stream(NamedTuple):
 
     source: AsyncGenerator[Any, None]
     events: Events
+    failed: Callable[[HttpError], list[Any]] | None = None
+    """The last events after a failure, where they are not just the dialect's error."""
 
 
 class Route(NamedTuple):
@@ -82,7 +90,7 @@ class Dialect:
     stream_type: str = EVENT_STREAM
     frame: Callable[[Any], bytes] = server_sent_event
     key_header: str | None = None
-    """One that holds the bare API key, in lower case. `Authorization: Bearer` is always taken."""
+    """One that holds the bare API key, in lower case. `Authorization: Bearer` is always taken too."""
 
 
 PLAIN = Dialect("Upwell")

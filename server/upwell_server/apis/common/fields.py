@@ -1,6 +1,5 @@
 """What the dialects' request bodies are made of."""
 
-import difflib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -22,6 +21,7 @@ from pydantic_core import PydanticCustomError
 from upwell_engine.options import Options
 from upwell_engine.request import SamplingParams
 from upwell_server.apis.common.errors import HttpError, invalid
+from upwell_server.apis.common.unknown import check_names
 
 JsonObject = dict[str, Any]
 
@@ -76,11 +76,9 @@ PositiveCount = Annotated[int, Field(ge=1, le=LARGEST_COUNT), Whole]
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
 Texts = Annotated[list[Text], Field(min_length=1, max_length=2048)]
-TokenIds = Annotated[
-    list[Annotated[int, Field(ge=0, le=LARGEST_COUNT)]],
-    Field(min_length=1, fail_fast=True),
-    BeforeValidator(_all_whole),
-]
+_Ids = list[Annotated[int, Field(ge=0, le=LARGEST_COUNT)]]
+AnyTokenIds = Annotated[_Ids, FirstErrorOnly, BeforeValidator(_all_whole)]
+TokenIds = Annotated[_Ids, Field(min_length=1, fail_fast=True), BeforeValidator(_all_whole)]
 
 
 class Only:
@@ -101,20 +99,16 @@ class Only:
 
 
 class Body(BaseModel):
-    """An object in a request. Unknown fields are refused, and null stands for a field's default."""
+    """An object in a request. Null stands for a field's default."""
 
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="ignore", strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _stop_at_first_unknown(cls, given: Any) -> Any:
-        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
-            known = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in given:
-                if key not in known:
-                    near = difflib.get_close_matches(key[:64], known, n=1, cutoff=0.8)
-                    hint = f"; did you mean {near[0]}?" if near else ""
-                    raise PydanticCustomError("unsupported", f"is not supported{hint}", {"key": key[:64]})
+    def _check_names(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (extra := cls.model_config["extra"]) != "allow":
+            known = {field.alias or name for name, field in cls.model_fields.items()}
+            check_names(given, known, extra == "forbid")
         return given
 
     def given(self, *names: str, **renamed: str) -> dict[str, Any]:
@@ -146,7 +140,6 @@ def _described(**required: JsonObject) -> WithJsonSchema:
 
 
 _STRING = {"type": "string"}
-TextPart = Annotated[JsonObject, _described(type=_STRING | {"const": "text"}, text=_STRING)]
 NamedFunction = Annotated[
     JsonObject, _described(function={"type": "object", "properties": {"name": _STRING}, "required": ["name"]})
 ]
@@ -157,30 +150,52 @@ class ChatMessage(Body):
 
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[TextPart], FirstErrorOnly] | None = None
+    role: Name = Field(description="system, developer, user, assistant, tool, or one of the template's own.")
+    content: str | list[Any] | JsonObject | None = Field(
+        None, description="Text or its parts; a tool's JSON."
+    )
     tool_calls: Annotated[list[NamedFunction], FirstErrorOnly] | None = None
     images: Annotated[Any, Only([])] = None
     audio: Annotated[Any, Only()] = None
     function_call: Annotated[Any, Only()] = None
 
 
-ChatMessages = Annotated[list[ChatMessage], Field(max_length=16384, fail_fast=True)]
+ManyItems = Field(max_length=16384, fail_fast=True)
+ManyTools = Field(max_length=1024, fail_fast=True)
+ChatMessages = Annotated[list[ChatMessage], ManyItems]
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class Function(Body):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: FunctionName
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 
 
 class Tool(Body):
-    type: Literal["function"] = "function"
+    type: Literal["function"] | None = None
     function: Function
 
 
-Tools = Annotated[list[Tool], Field(max_length=128)]
+Tools = Annotated[list[Tool], ManyTools]
+
+
+class TemplateOptions(Body):
+    """vLLM's fields for the chat template."""
+
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: Effort | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
+    chat_template: Annotated[Any, Only()] = None
+    documents: Annotated[Any, Only([])] = None
+
+    def template_options(self) -> dict[str, Any]:
+        return self.given(
+            "chat_template_kwargs", "reasoning_effort", "continue_final_message", "add_generation_prompt"
+        )
 
 
 def as_dicts(objects: Sequence[Body] | None) -> list[JsonObject]:

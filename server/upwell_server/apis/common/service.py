@@ -1,14 +1,19 @@
 """What a dialect may ask of whatever runs it: the gateway, or a batch job."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Protocol
 
 from upwell_client import Completion, Embeddings
+from upwell_engine.chat.messages import Message
 from upwell_server.apis.common.request import ApiRequest
 
 CHARACTERS_PER_TOKEN = 4
 """For estimates, where no tokenizer is at hand."""
+KEEP_ALIVE_SECONDS = 10.0
+DEFAULT_TAG = ":latest"
+"""Ollama's, which its users then send to every API."""
 
 Chunks = AsyncGenerator[Completion, None]
 Info = dict[str, Any]
@@ -40,7 +45,35 @@ class Catalog(Service, Protocol):
 
     async def exported_names(self) -> list[str]: ...
 
+    async def prompt_ids(self, request: ApiRequest) -> list[int]:
+        """What the model would read, even past its context."""
+
+    async def spell(self, request: ApiRequest, sequences: list[list[int]]) -> list[str]:
+        """The text of each, with its special tokens."""
+
+    async def store_response(self, model: str, id: str, messages: list[Message]) -> bool:
+        """Keeps them for the caller's key alone. False if the store is out of order."""
+
+    async def stored_response(self, model: str, id: str) -> list[Message]:
+        """Empty if there is none."""
+
 
 async def whole(chunks: Chunks) -> Completion:
     async with aclosing(chunks):
         return Completion.join([chunk async for chunk in chunks])
+
+
+async def with_pauses(chunks: Chunks) -> AsyncGenerator[Completion | None, None]:
+    """Also yields None through a long silence, such as a prefill, in which a client would give up."""
+    while True:
+        read = asyncio.ensure_future(anext(chunks, None))
+        try:
+            while not (await asyncio.wait([read], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield None
+        except BaseException:
+            read.cancel()
+            await asyncio.gather(read, return_exceptions=True)
+            raise
+        if (chunk := read.result()) is None:
+            return
+        yield chunk

@@ -2,9 +2,9 @@
 
 from pydantic import BaseModel
 
-from upwell_server.apis.common.dialect import Dialect, Route
+from upwell_server.apis.common.dialect import Dialect, Route, named_event
 from upwell_server.apis.common.errors import HttpError
-from upwell_server.apis.openai import chat, completions, embeddings, models
+from upwell_server.apis.openai import chat, completions, embeddings, models, responses
 
 
 class OpenAIErrorDetail(BaseModel):
@@ -33,10 +33,14 @@ DIALECT = Dialect(
     [
         Route("POST", "/v1/chat/completions", chat.chat_completion, may_stream=True),
         Route("POST", "/v1/completions", completions.completion, may_stream=True),
+        Route("POST", "/v1/responses", responses.create_response, may_stream=True),
         Route("POST", "/v1/embeddings", embeddings.embeddings),
         Route("GET", "/v1/models", models.list_models),
         Route("GET", "/v1/models/{model:path}", models.describe_model),
     ],
     other_paths=["/v1/*"],
     error=OpenAIError,
+    frame=named_event,
+    # Anthropic's clients list models here too.
+    key_header="x-api-key",
 )

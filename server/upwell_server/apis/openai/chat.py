@@ -15,7 +15,7 @@ from upwell_server.apis.common.service import Chunks, Service, whole
 from upwell_server.apis.openai.shared import Envelope, GenerationBody
 
 
-class ChatCompletionBody(GenerationBody):
+class ChatCompletionBody(GenerationBody, fields.TemplateOptions):
     messages: Annotated[fields.ChatMessages, Field(min_length=1)]
     max_completion_tokens: fields.PositiveCount | None = None
     max_tokens: fields.PositiveCount | None = None
@@ -25,20 +25,24 @@ class ChatCompletionBody(GenerationBody):
     tool_choice: Literal["none", "auto", "required"] | fields.NamedFunction | None = None
     parallel_tool_calls: bool | None = None
 
-    # Labels, which ask nothing of the answer.
+    # Labels and hints, which ask nothing of the answer.
     metadata: JsonObject | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: JsonObject | None = None
+    prompt_cache_retention: str | None = None
     safety_identifier: str | None = None
+    verbosity: str | None = None
 
     audio: Annotated[Any, Only()] = None
+    best_of: Annotated[Any, Only(1)] = None
+    echo: Annotated[Any, Only(False)] = None
     function_call: Annotated[Any, Only("none")] = None
     functions: Annotated[Any, Only([])] = None
     modalities: Annotated[Any, Only(["text"])] = None
+    moderation: Annotated[Any, Only()] = None
     prediction: Annotated[Any, Only()] = None
-    reasoning_effort: Annotated[Any, Only()] = None
     service_tier: Annotated[Any, Only("auto", "default")] = None
     store: Annotated[Any, Only(False)] = None
-    verbosity: Annotated[Any, Only("medium")] = None
     web_search_options: Annotated[Any, Only()] = None
 
 
@@ -50,6 +54,7 @@ async def chat_completion(service: Service, body: ChatCompletionBody) -> Any:
         fields.as_dicts(body.tools),
         body.tool_choice or ("auto" if body.tools else None),
         body.parallel_tool_calls is not False,
+        **body.template_options(),
     )
     user = body.user or body.safety_identifier
     request = ApiRequest(
@@ -63,13 +68,13 @@ async def chat_completion(service: Service, body: ChatCompletionBody) -> Any:
     if body.stream:
         return Stream(chunks, _events(chunks, top, envelope))
     answer = await whole(chunks)
-    envelope.prompt_tokens, envelope.completion_tokens = answer.num_input_tokens, answer.num_output_tokens
+    envelope.count(answer, is_first=True)
     # Each is let go once it is worded: freeing a million logprobs at once would hold up others.
     return envelope.whole([await _whole(answer.choices.pop(0), top) for _ in range(request.params.n)])
 
 
 async def _whole(choice: Choice, top: int) -> JsonObject:
-    message: JsonObject = {"role": "assistant", "content": choice.text, "refusal": None}
+    message: JsonObject = {"role": "assistant", "content": choice.text, "refusal": None} | _reasoning(choice)
     if calls := choice.tool_calls:
         message |= {"content": choice.text or None, "tool_calls": [_call(piece) for piece in calls]}
     return await _choice(choice, top, message=message)
@@ -82,6 +87,11 @@ async def _choice(choice: Choice, top: int, **said: JsonObject) -> JsonObject:
     return {"index": choice.index, **said, "logprobs": scores, "finish_reason": choice.finish_reason}
 
 
+def _reasoning(choice: Choice) -> JsonObject:
+    """Clients read one name or the other: vLLM's, or DeepSeek's."""
+    return dict.fromkeys(["reasoning", "reasoning_content"], choice.reasoning) if choice.reasoning else {}
+
+
 def _call(piece: ToolCall) -> JsonObject:
     if piece.name is None:
         return {"function": {"arguments": piece.arguments}}
@@ -92,11 +102,10 @@ def _call(piece: ToolCall) -> JsonObject:
 async def _events(chunks: Chunks, top: int, envelope: Envelope) -> Events:
     opening: JsonObject = {"role": "assistant", "content": ""}
     async for chunk in chunks:
-        envelope.prompt_tokens = chunk.num_input_tokens
-        envelope.completion_tokens += chunk.num_output_tokens
+        envelope.count(chunk, is_first=bool(opening))
         events = []
         for choice in chunk.choices:
-            delta = opening | ({"content": choice.text} if choice.text else {})
+            delta = opening | _reasoning(choice) | ({"content": choice.text} if choice.text else {})
             if choice.tool_calls:
                 delta["tool_calls"] = [{"index": piece.index} | _call(piece) for piece in choice.tool_calls]
             if delta or choice.logprobs or choice.finish_reason:

@@ -142,11 +142,10 @@ class PromptWriter:
 
     async def write(self, chunk: Completion) -> list[JsonObject]:
         echo = None
+        self._envelope.count(chunk, is_first=not self._offsets)
         if not self._offsets:
             echo = self._echo
-            self._envelope.prompt_tokens += chunk.num_input_tokens
             self._offsets = [Offsets(len(echo.text) if echo else 0) for _ in chunk.choices]
-        self._envelope.completion_tokens += chunk.num_output_tokens
         return [
             {
                 "index": self._first_index + choice.index,

@@ -2,7 +2,7 @@
 
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import JsonObject
-from upwell_server.apis.common.service import Catalog
+from upwell_server.apis.common.service import DEFAULT_TAG, Catalog
 
 
 async def list_models(service: Catalog) -> JsonObject:
@@ -14,6 +14,6 @@ async def list_models(service: Catalog) -> JsonObject:
 
 async def describe_model(service: Catalog, model: str) -> JsonObject:
     for each in (await list_models(service))["data"]:
-        if each["id"] == model:
+        if each["id"] in (model, model.removesuffix(DEFAULT_TAG)):
             return each
     raise HttpError(404, f"there is no model called {model[:200]!r}", "model", "model_not_found")

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from pydantic import Field
 
+from upwell_client import Completion
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
@@ -18,7 +19,7 @@ DONE = msgspec.Raw(b"[DONE]")
 class StreamOptions(Body):
     include_usage: bool | None = None
     include_obfuscation: Annotated[Any, Only(False)] = None
-    continuous_usage_stats: Annotated[Any, Only(False)] = None
+    continuous_usage_stats: bool | None = None
 
 
 class NamedSchema(Body):
@@ -60,14 +61,37 @@ class GenerationBody(Sampling):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     user: str | None = None
+    # vLLM's earlier names for the kinds of `structured_outputs`.
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], fields.FirstErrorOnly] | None = None
+
+    # vLLM's, which change the answer, and Upwell's that are not a caller's to set.
+    allowed_token_ids: Annotated[Any, Only()] = None
+    cache_salt: Annotated[Any, Only()] = None
+    guided_grammar: Annotated[Any, Only()] = None
+    logits_processors: Annotated[Any, Only([])] = None
+    prompt_embeds: Annotated[Any, Only()] = None
+    prompt_logprobs: Annotated[Any, Only()] = None
+    return_token_ids: Annotated[Any, Only(False)] = None
+    structural_tag: Annotated[Any, Only()] = None
+    use_beam_search: Annotated[Any, Only(False)] = None
+    global_priority: Annotated[Any, Only()] = None
+    tenant: Annotated[Any, Only()] = None
+    timeout: Annotated[Any, Only()] = None
 
     def options_given(self) -> dict[str, Any]:
         sampling = super().options_given()
+        grammars = self.given("structured_outputs")
+        for kind, spec in self.given(
+            json="guided_json", regex="guided_regex", choice="guided_choice"
+        ).items():
+            grammars[f"guided_{kind}"] = {kind: spec}
         if self.response_format and (grammar := self.response_format.grammar()):
-            if self.structured_outputs is not None:
-                raise invalid("structured_outputs", "cannot go with response_format")
-            sampling["structured_outputs"] = grammar
-        return sampling
+            grammars["response_format"] = grammar
+        if len(names := list(grammars)) > 1:
+            raise invalid(names[0], f"cannot go with {names[1]}")
+        return sampling | {"structured_outputs": grammars[names[0]]} if names else sampling
 
 
 class Envelope:
@@ -76,20 +100,32 @@ class Envelope:
     def __init__(self, body: GenerationBody, model: str, id_prefix: str, kind: str) -> None:
         self._head = {"id": id_prefix + secrets.token_hex(12), "object": kind, "created": int(time.time())}
         self._head["model"] = model
-        self._streams_usage = bool(body.stream_options and body.stream_options.include_usage)
+        options = body.stream_options or StreamOptions()
+        self._streams_usage = bool(options.include_usage)
+        self._always_has_usage = self._streams_usage and options.continuous_usage_stats
         self._event_head = self._head | {"usage": None} if self._streams_usage else self._head
-        self.prompt_tokens = self.completion_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._reasoning_tokens = 0
+
+    def count(self, chunk: Completion, is_first: bool) -> None:
+        """`is_first` of its prompt's chunks."""
+        if is_first:
+            self._prompt_tokens += chunk.num_input_tokens
+            self._cached_tokens += chunk.num_cached_tokens
+        self._completion_tokens += chunk.num_output_tokens
+        self._reasoning_tokens += chunk.num_reasoning_tokens
 
     def whole(self, choices: list[JsonObject]) -> JsonObject:
         usage = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }
         return self._head | {"choices": choices, "usage": usage}
 
     def event(self, choice: JsonObject) -> JsonObject:
-        return self._event_head | {"choices": [choice]}
+        return self.whole([choice]) if self._always_has_usage else self._event_head | {"choices": [choice]}
 
     def last_events(self) -> list[Any]:
         return [self.whole([]), DONE] if self._streams_usage else [DONE]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from upwell_client import AsyncClient, InvalidArgument, UpwellError
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.request import ApiRequest
-from upwell_server.apis.common.service import Info
+from upwell_server.apis.common.service import DEFAULT_TAG, Info
 from upwell_server.gateway import metrics
 from upwell_server.gateway.canary.rollout import Rollout
 from upwell_server.gateway.config import FleetConfig, Route
@@ -136,10 +136,8 @@ class Fleet:
         await asyncio.gather(*(backend.client.close() for backend in self.backends))
 
     def _routes_of(self, model: str | None) -> list[Route]:
-        if model in self._routes:
-            return self._routes[model]
-        if model is None or model in _PLACEHOLDERS:
-            return next(iter(self._routes.values()))
+        if name := _meant(model, list(self._routes)):
+            return self._routes[name]
         raise _not_found([], "LLM", model, list(self._routes))
 
     def _variants_for(self, request: ApiRequest) -> list[str]:
@@ -180,13 +178,19 @@ class Fleet:
             return list(dict.fromkeys(each.value["model"] for each in self._llms if each.value))
 
         def find() -> list[Backend]:
-            is_unnamed = model is None or (model in _PLACEHOLDERS and model not in names())
-            wanted = next(iter(names()), None) if is_unnamed else model
+            wanted = _meant(model, names())
             return [each for each in self.backends if each.llm.value and each.llm.value["model"] == wanted]
 
         if holders := await _look_up(self._llms, find):
             return holders
         raise _not_found(self._llms, "LLM", model, names())
+
+
+def _meant(model: str | None, names: list[str]) -> str | None:
+    """The one of `names` that a caller's `model` stands for."""
+    if model is None or (model in _PLACEHOLDERS and model not in names):
+        return next(iter(names), None)
+    return next((name for name in (model, model.removesuffix(DEFAULT_TAG)) if name in names), None)
 
 
 def _count_ready(backends: Sequence[Backend]) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from upwell_server.apis.common.dialect import PLAIN, Dialect, dialects
@@ -46,6 +47,15 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
     )
     app.state.gateway = gateway
     app.add_middleware(RequestMiddleware, keys=keys, gateway=gateway)
+    if settings.cors_origins:
+        # Outermost: a browser's preflight has no key, and a page must be able to read a refusal.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins.split(","),
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            expose_headers=["Retry-After", "X-Request-Id", "X-Upwell-Variant"],
+        )
     for dialect in [*dialects(), Dialect(PLAIN.name, OWN_ROUTES)]:
         app.include_router(router_for(dialect, gateway))
     app.add_route("/", health.greet)

@@ -20,14 +20,14 @@ from upwell_client import (
     Unreachable,
     UpwellError,
 )
-from upwell_client.errors import Overloaded
+from upwell_client.errors import ContextLengthExceeded, Overloaded
 from upwell_engine import errors
 from upwell_server.apis.common.dialect import dialect_of
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import CONTEXT, RequestContext
 from upwell_server.gateway import metrics
 from upwell_server.gateway.http.bodies import read_body
-from upwell_server.gateway.http.responses import error_response
+from upwell_server.gateway.http.responses import ON_FAILURE, error_response
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.quota import OutOfSockets
 from upwell_server.gateway.service import Gateway
@@ -71,12 +71,12 @@ class RequestMiddleware:
         headers = dict(scope["headers"])
         context, path, caller = CONTEXT.get(), scope["path"], None
         authorization = headers.get(b"authorization", b"")
-        if (name := dialect_of(path).key_header) and (key := headers.get(name.encode())):
-            authorization = b"Bearer " + key
         if path.startswith(ADMIN_PREFIX):
             caller = self._keys.admin(authorization)
         elif scope["method"] not in ("GET", "HEAD") or path not in KEYLESS_PATHS:
-            caller = self._keys.caller(authorization)
+            caller = self._keys.caller(
+                authorization, headers.get((dialect_of(path).key_header or "").encode())
+            )
         context.caller, context.user = (
             caller or "",
             headers.get(b"x-upwell-user", b"").decode(errors="replace"),
@@ -136,9 +136,9 @@ class _Exchange:
             await response(scope, self._receive, self._pass_on)
         elif not self._complete:
             self.status, dialect = failure.status, dialect_of(scope["path"])
-            await self._send(
-                {"type": "http.response.body", "body": dialect.frame(dialect.error.of(failure).model_dump())}
-            )
+            failed = scope.get(ON_FAILURE)
+            events = failed(failure) if failed else [dialect.error.of(failure).model_dump()]
+            await self._send({"type": "http.response.body", "body": b"".join(map(dialect.frame, events))})
 
     async def _replay(self) -> Message:
         return self._unread.pop() if self._unread else await asyncio.shield(self._gone)
@@ -161,6 +161,10 @@ def as_http_error(error: Exception) -> HttpError:
     match error:
         case HttpError():
             return error
+        case ContextLengthExceeded():
+            # LiteLLM and Claude Code know this failure by these words, and then shorten the history.
+            known = "prompt is too long, so this model's maximum context length is exceeded"
+            return HttpError(400, f"{known}: {error}", code="context_length_exceeded")
         case errors.InvalidArgument():
             return HttpError(400, str(error), error.param)
         case InvalidArgument():

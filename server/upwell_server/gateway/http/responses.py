@@ -12,6 +12,8 @@ from starlette.types import Receive, Scope, Send
 from upwell_server.apis.common.dialect import Dialect, Route, Stream, dialect_of, encode
 from upwell_server.apis.common.errors import HttpError
 
+ON_FAILURE = "upwell.on_failure"
+"""The key of `Stream.failed` in the ASGI scope, for the middleware, which catches failures."""
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 
@@ -77,6 +79,7 @@ class StreamResponse(Response):
         ]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[ON_FAILURE] = self._stream.failed
         async with aclosing(self._stream.source), aclosing(self._stream.events) as events:
             piece: list[Any] | None = await anext(events)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})

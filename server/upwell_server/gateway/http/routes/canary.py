@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
+from pydantic import ConfigDict
+
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import Route
 from upwell_server.apis.common.errors import HttpError, invalid
@@ -18,6 +20,9 @@ _Plan: Any = fields.body_with(*Plan.schema(), of=Plan)
 
 
 class CanaryBody(_Plan):
+    # A plan that lost a limit would roll out unguarded.
+    model_config = ConfigDict(extra="forbid")
+
     variant: VariantName
     replaces: VariantName | None = None
 
