@@ -2,6 +2,7 @@
 VENV := .venv
 PYTHON := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
+CLIENTS := $(VENV)/clients
 WORKERS ?= 2
 KERNEL_SOURCES := $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
@@ -10,7 +11,7 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 1
 BASE_PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test test-slow test-programs test-gpu test-docker lint perf constraints
+.PHONY: install serve test test-slow test-clients test-programs test-gpu test-docker lint perf constraints
 
 install: $(INSTALLED)
 
@@ -24,6 +25,14 @@ test-slow: SELECTION = -m slow
 test test-slow: export PYTHONDONTWRITEBYTECODE :=
 test test-slow: $(INSTALLED) test-programs
 	$(PYTHON) -m pytest --ignore=tests/gpu --ignore=tests/docker $(SELECTION) $(ARGS)
+
+# Agent frameworks and other clients, against a real server. They have an environment of their own.
+test-clients: $(CLIENTS)/.installed
+	UPWELL_PYTHON=$(abspath $(PYTHON)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(CLIENTS)/bin/python -m pytest tests/clients $(ARGS)
+
+$(CLIENTS)/.installed: tests/clients/install tests/clients/requirements.txt | $(INSTALLED)
+	tests/clients/install $(PYTHON) $(CLIENTS)
+	touch $@
 
 test-programs:
 	.ci/install-programs curl redis-server
