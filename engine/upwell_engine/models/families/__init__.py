@@ -1,6 +1,6 @@
 """The families that run natively, by `model_type`. Each file has a line of models: their parts and names."""
 
-from upwell_engine.models.families import gemma, gemma4, gpt2, granite, llama, mixtures, olmo
+from upwell_engine.models.families import gemma, gemma4, gpt2, granite, llama, mixtures, olmo, qwen3_next
 
 FAMILIES = {
     **gemma.FAMILIES,
@@ -10,4 +10,5 @@ FAMILIES = {
     **llama.FAMILIES,
     **mixtures.FAMILIES,
     **olmo.FAMILIES,
+    **qwen3_next.FAMILIES,
 }
