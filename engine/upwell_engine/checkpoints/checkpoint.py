@@ -1,12 +1,14 @@
 """Reads tensors from single or sharded safetensors files, one at a time."""
 
 import hashlib
+import json
 import re
 import zlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -19,6 +21,23 @@ DERIVED = (".rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias")
 # Where a multimodal model keeps its text model.
 WRAPPED = re.compile(r"^(model\.)?(language_model|text_model)\.")
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES: dict[str, torch.dtype] = {
+    **{kind: getattr(torch, name) for kind, name in FLOAT_TYPES.items()},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+}
+
+
+class Extent(NamedTuple):
+    """Where a tensor lies in its file."""
+
+    path: Path
+    start: int
+    end: int
+    shape: list[int]
 
 
 class Checkpoint:
@@ -31,15 +50,13 @@ class Checkpoint:
         """Names are given without `root`, whether or not the files have it."""
         self.path = folder
         self._files = _weight_files(folder)
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._places: dict[str, Extent] = {}
         self._types: dict[str, str] = {}
         for path in self._files:
             try:
-                with safe_open(path, "pt") as file:
-                    for stored in file.keys():  # noqa: SIM118 (the file is not iterable)
-                        name = WRAPPED.sub("", stored).removeprefix(root)
-                        self._places[name] = (path, stored)
-                        self._types[name] = file.get_slice(stored).get_dtype()
+                for stored, kind, extent in _read_header(path):
+                    name = WRAPPED.sub("", stored).removeprefix(root)
+                    self._places[name], self._types[name] = extent, kind
             except (OSError, SafetensorError) as error:
                 raise LoadError(f"{path} is missing, cut short or damaged: {error}") from None
         self._unread = {name for name in self._places if not name.endswith(DERIVED)}
@@ -77,11 +94,10 @@ class Checkpoint:
 
     def _stored(self, name: str) -> Tensor:
         """A view of the file. Each has a mapping of its own, so dropping it gives its memory back."""
-        path, stored = self._places[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(stored)
+        (path, start, end, shape), dtype = self._places[name], DTYPES[self._require(name, DTYPES)]
+        content = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8)[start:]
         self._unread.discard(name)
-        return tensor
+        return (content.clone() if start % dtype.itemsize else content).view(dtype).view(shape)
 
     def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
         tensor = self._stored(name)
@@ -129,6 +145,19 @@ class Checkpoint:
 
     def _fingerprinted(self) -> set[Path]:
         return {*self._files, *self.path.glob("*.json"), *self.path.glob("*.jinja")}
+
+
+def _read_header(path: Path) -> Iterator[tuple[str, str, Extent]]:
+    """Each tensor's name, type and place.
+
+    The library checks the file, but tells no offsets, and reads the whole header again for each new mapping.
+    With a tensor for each expert, that would take time by the square of their number.
+    """
+    with safe_open(path, "pt") as checked, open(path, "rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        for name in checked.keys():  # noqa: SIM118 (the file is not iterable)
+            start, end = (file.tell() + each for each in header[name]["data_offsets"])
+            yield name, header[name]["dtype"], Extent(path, start, end, header[name]["shape"])
 
 
 def _checksum(path: Path) -> int:
