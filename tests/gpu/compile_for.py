@@ -14,14 +14,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.support.experts import MIXTURES, random_weights
 from tests.support.quantized import random_quantized
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.gpu.self_check import CASES, _products
+from upwell_engine.kernels.gpu.self_check import CASES, _mixtures, _products
 from upwell_engine.kernels.interface import DeltaShape, HeadShape, Shapes
 from upwell_engine.kernels.quantization import quantize
-from upwell_engine.kernels.reference import ACTIVATIONS
+from upwell_engine.kernels.reference import ACTIVATIONS, ReferenceKernels
 
 CPU = torch.device("cpu")
 
@@ -39,6 +40,14 @@ RARER_HEADS = {
     HeadShape(8, 1, 512, has_rope=True, has_norms=True, has_value_norm=True),
     HeadShape(8, 2, 64, has_rope=True, has_norms=False, unturned=16, has_softcap=True, has_sinks=True),
 }
+
+
+def experts(name, form):
+    weights = random_weights(name, 256, 128, form)
+    return ReferenceKernels(CPU, torch.float16).pack_experts(MIXTURES[name], weights)
+
+
+EXPERTS = [experts("shared, not normalised", torch.float16), experts("clamped, with biases", "MXFP4")]
 
 
 def compile_instead_of_launching(capability):
@@ -80,6 +89,8 @@ def launch_everything(gpu):
     for outputs in (48, 49):
         matrix = quantize(torch.ones(outputs, 4096), "fp8", CPU)
         next(_products(GpuKernels(gpu, torch.float16), matrix, Samples(CPU, torch.float16)))
+    for each in EXPERTS:
+        list(_mixtures(GpuKernels(gpu, torch.float16), each, Samples(CPU, torch.float16)))
     for model in MODELS:
         launch(GpuKernels(gpu, torch.float16), model, "sampling")
 
@@ -105,6 +116,8 @@ def launch_other_steps(gpu):
         x = samples.normal(tokens, 4096)
         kernels.linear(kernels.add_norm(x, x, samples.norm(4096))[0], packed)
         kernels.activate(x, "silu", True)
+        for each in EXPERTS:
+            kernels.experts(samples.normal(tokens, 256), samples.normal(tokens, 32).float(), each)
 
 
 def buffers(kernel):

@@ -10,6 +10,7 @@ SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_sample", "_penalize", "_mask"}
 KERNELS |= {"_plan", "_attend", "_merge", "_matmul"}
 KERNELS |= {"_convolve", "_recur", "_gated_norm"}
+KERNELS |= {"_route", "_experts_matmul", "_clamped_swiglu", "_combine"}
 FROM_CAPABILITY = {"_sum_splits": 80, "_round_to_fp8": 89}
 
 
@@ -29,7 +30,8 @@ def test_every_kernel_compiles_within_shared_memory(compiled, capability):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_attention_and_matmul_use_tensor_cores_and_prefetch_16_bytes_at_a_time(compiled, capability):
-    products = [kernel for kernel in compiled[capability] if kernel["name"] in ("_attend", "_matmul")]
+    names = "_attend", "_matmul", "_experts_matmul"
+    products = [kernel for kernel in compiled[capability] if kernel["name"] in names]
     assert {(kernel["tensor_cores"], kernel["copies_16_bytes"]) for kernel in products} == {(True, True)}
     assert [kernel for kernel in products if kernel["buffers"] < 2] == []
 

@@ -83,8 +83,7 @@ def test_the_self_check_finds_a_wrong_kernel_and_the_reference_stands_in(gpu, mo
     assert row_error(slow.experts(x, scores, packed), expected) < 0.005
 
 
-def test_the_engine_graphs_it(gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(self_check, "CASES", {})
+def test_the_engine_graphs_it(gpu, tmp_path, unchecked):
     small = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1, "num_experts": 3}
     folder = write_mixture(tmp_path, "qwen2_moe", **small)
     assert_gives_the_reference_tokens(load_engine(EngineSettings(model=folder, **SMALL)), folder)

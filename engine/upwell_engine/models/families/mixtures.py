@@ -1,12 +1,13 @@
 """The families whose MLPs are mixtures of experts."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from upwell_engine.kernels.interface import Mixture
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.experts import Experts, Projections, Router, SharedExpert, SparseMlp
-from upwell_engine.models.families.llama import LLAMA, QWEN3
+from upwell_engine.models.families.llama import LLAMA, LLAMA_ATTENTION, QWEN3
 from upwell_engine.models.fields import common_fields
 
 # transformers reads either spelling of the count.
@@ -54,7 +55,9 @@ def _qwen2_fields(config: Any) -> dict[str, Any]:
     return common_fields(config) | {"qkv_bias": config.qkv_bias, "attention_out_bias": False}
 
 
+GPT_OSS_ATTENTION = partial(LLAMA_ATTENTION, sinks="self_attn.sinks")
 FAMILIES = {
+    "gpt_oss": replace(LLAMA, attention=GPT_OSS_ATTENTION, mlp=_gpt_oss_mlp, options=OPTIONS),
     "mixtral": replace(LLAMA, mlp=_mixtral_mlp, options=OPTIONS),
     "qwen2_moe": replace(LLAMA, fields=_qwen2_fields, mlp=qwen_mlp, options=OPTIONS),
     "qwen3_moe": replace(QWEN3, mlp=qwen_mlp, options=OPTIONS),
