@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.sampling_defaults import sampling_defaults
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.engine import Engine, Outputs
@@ -16,6 +15,7 @@ from upwell_engine.errors import LoadError
 from upwell_engine.generation.job import RequestProcessor
 from upwell_engine.guard.screen import load_guard
 from upwell_engine.kernels.gpu.hardware import Gpu
+from upwell_engine.models.architecture import Architecture
 from upwell_engine.parallel.followers import Followers
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import device_of, find_gpu, using
@@ -46,9 +46,7 @@ class LeadingEngine(Engine):
 def load_engine(settings: EngineSettings, source: Source | None = None) -> Engine:
     """`source` is `settings.model`, if the caller has opened it already."""
     gpu = find_gpu(settings)
-    source = source or Source.open(
-        str(fetch_checkpoint(settings.model, settings.revision)), settings.chat_template
-    )
+    source = source or Source.of(settings)
     model, tokenizer = source.model, source.tokenizer
     short_context = None if settings.max_model_len else model.short_context
     if short_context:
@@ -71,6 +69,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
 
     placement, main = loaded.placement, loaded.models[0]
     limited_by, warnings = "max_model_len", [*placement.warnings, *unusable_defaults]
+    warnings += filter(None, (each.model.describe() for each in loaded.models))
     for part, reason in placement.fallbacks.items():
         warnings.append(f"the GPU's {part} failed the self-check and fell back to plain PyTorch: {reason}")
     for each in filter(None, (source, draft)):
@@ -104,11 +103,13 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         guard and guard.fingerprint,
         (gpu is None, kernels.cache_dtype, placement.weight_dtype, settings.quantization, main.context),
         (settings.tensor_parallel_size, gpu and settings.deterministic, sorted(placement.fallbacks)),
+        *([] if isinstance(model, Architecture) else [main.model.path, model.remote_code()]),
     )
     info = EngineInfo(
         model=settings.served_model_name or settings.model,
         revision=hashlib.sha256(repr(answers_depend_on).encode()).hexdigest()[:16],
         architecture=model.name,
+        path=main.model.path,
         device=str(kernels.device),
         kernels=kernels.name,
         dtype=placement.weight_dtype,
@@ -165,7 +166,7 @@ def _open_draft(settings: EngineSettings, target: Source) -> Source | None:
         return None
     if settings.tensor_parallel_size > 1:
         raise LoadError("a draft model cannot go with tensor_parallel_size above 1; speculative ngram can")
-    draft = Source.open(settings.draft_model)
+    draft = Source.open(settings.draft_model, trust_remote_code=settings.trust_remote_code)
     same_size = draft.model.vocab_size == target.model.vocab_size
     if not same_size or draft.tokenizer.vocabulary() != target.tokenizer.vocabulary():
         raise LoadError(

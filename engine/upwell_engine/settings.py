@@ -16,6 +16,12 @@ class EngineSettings(Options):
     generation_config: str = option(
         "auto", text, "Sampling defaults: auto (the checkpoint's), none, or a generation_config.json."
     )
+    model_impl: str = option(
+        "auto",
+        one_of("auto", "native", "transformers", "transformers-cache"),
+        "Whose code runs the model: auto, native, transformers, or transformers-cache for its own cache too.",
+    )
+    trust_remote_code: bool = option(False, boolean, "Run the Python code that comes with a checkpoint.")
     device: str = option("auto", text, "auto, cpu, cuda or cuda:N.")
     dtype: str = option(
         "auto",

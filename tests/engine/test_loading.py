@@ -28,7 +28,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "own", "architectures": ["OwnForCausalLM"]}, "OwnForCausalLM"),
+        ({"model_type": "own", "architectures": ["OwnForCausalLM"]}, "model_type is own"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification.*`upwell export`"),
         (
             {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}},
@@ -49,7 +49,7 @@ def edit_json(path, **changes):
 def test_a_config_that_we_would_get_wrong_is_refused_by_name(copy, changes, named):
     edit_json(copy / "config.json", **changes)
     with pytest.raises(LoadError, match=named):
-        LLM(copy)
+        LLM(copy, model_impl="native")
 
 
 @pytest.mark.parametrize(

@@ -295,6 +295,13 @@ class Kernels(Protocol):
         `forward` makes the same kernel calls for every batch, and touches tensors only through them.
         """
 
+    def prebuild(self, calls: Callable[[Tensor, Any], Tensor], width: int) -> Callable[..., Tensor]:
+        """An equal of `calls(x, batch)` that is cheap to call, for a pass that runs Python between its calls.
+
+        `calls` takes [T, width], and touches tensors only through the kernels. Its equal takes [..., width],
+        and needs no batch if `calls` uses none.
+        """
+
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         """In place."""
 

@@ -208,6 +208,13 @@ class ReferenceKernels:
     def accelerate(self, forward: Forward, limits: BatchLimits) -> Forward:
         return forward
 
+    def prebuild(self, calls: Callable[[Tensor, Batch | None], Tensor], width: int) -> Callable[..., Tensor]:
+        def on_any_shape(x: Tensor, batch: Batch | None = None) -> Tensor:
+            y = calls(x.reshape(-1, width).contiguous(), batch)
+            return y.view(*x.shape[:-1], y.shape[1])
+
+        return on_any_shape
+
     def penalize(self, logits: Tensor, penalties: Penalties) -> None:
         values, counts = logits[penalties.rows], penalties.counts[penalties.slots]
         repetition, presence, frequency = penalties.strengths.split(1, dim=1)

@@ -80,7 +80,7 @@ def _special_float(found: dict[str, Any]) -> Any:
 
 def read_architecture(folder: Path) -> Architecture:
     written = read_json_object(folder / "config.json")
-    return build_architecture(written, folder / "config.json", _eos_token_ids(folder, written))
+    return build_architecture(written, folder / "config.json", read_eos_token_ids(folder, written))
 
 
 def build_architecture(written: dict[str, Any], origin: Path, eos_token_ids: frozenset[int]) -> Architecture:
@@ -89,11 +89,11 @@ def build_architecture(written: dict[str, Any], origin: Path, eos_token_ids: fro
     classes = [str(each) for each in written.get("architectures") or []]
     refusal = (
         f"unsupported architecture {', '.join(classes) or name} (model_type {name}); "
-        f"Upwell serves causal language models of the types {', '.join(sorted(FAMILIES))}. "
+        "Upwell serves causal language models. "
         "For an embedder or a classifier, use `upwell export`"
     )
     if name not in (*FAMILIES, *WRAPPERS):
-        raise NotNative(refusal)
+        raise NotNative(f"its model_type is {name}, and the native ones are {', '.join(sorted(FAMILIES))}")
     if not all(each.endswith(("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")) for each in classes):
         raise LoadError(refusal)
     try:
@@ -128,7 +128,7 @@ def _refuse_unsupported_options(options: dict[str, Any], followed: tuple[str, ..
             raise NotNative.option(option, options[option])
 
 
-def _eos_token_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
+def read_eos_token_ids(folder: Path, config: dict[str, Any]) -> frozenset[int]:
     generation = folder / "generation_config.json"
     sources = [config, config["text_config"]] if isinstance(config.get("text_config"), dict) else [config]
     sources += [read_json_object(generation)] if generation.is_file() else []

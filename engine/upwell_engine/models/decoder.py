@@ -78,6 +78,7 @@ class Embeddings(Part):
 
 
 class Decoder(Part):
+    path = "native"
     accelerates = True
 
     def __init__(self, model: Architecture, ranks: int = 1) -> None:
@@ -117,6 +118,9 @@ class Decoder(Part):
         per_row = (BYTES_PER_WEIGHT[head] + (0 if model.tied_head else 2)) * model.hidden_size
         routers = 2 * sum(each.size for each in self.find(Router))
         return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row) + routers
+
+    def describe(self) -> None:
+        return None
 
     def scale_cache(self, scales: Sequence[tuple[float, float]]) -> None:
         for layer in self.layers:

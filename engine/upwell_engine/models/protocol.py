@@ -36,6 +36,8 @@ class StateSpec(NamedTuple):
 class Model(Protocol):
     """One rank's share of a model. It knows its shape and size before it reads any weight."""
 
+    path: str
+    """Whose code it is, as `model_impl` names it."""
     context: int
     kernel_shapes: Shapes
     accelerates: bool
@@ -49,6 +51,9 @@ class Model(Protocol):
         """On a GPU: of the layers' matrices, which can be offloaded, and of the rest."""
 
     def load(self, loader: WeightLoader) -> None: ...
+
+    def describe(self) -> str | None:
+        """Once loaded, a line for the operator on what its path lacks, if anything."""
 
     def scale_cache(self, scales: Sequence[tuple[float, float]]) -> None:
         """Sets each layer's `Attention.cache_scales`."""

@@ -17,7 +17,7 @@ HEADROOM = 8
 def cache_scales(
     source: Source, model: Model, device: torch.device, dtype: torch.dtype, context: int
 ) -> list[tuple[float, float]]:
-    prefixes = map(source.model.family.layer.format, range(len(model.cache_specs)))
+    prefixes = map(source.native.family.layer.format, range(len(model.cache_specs)))
     stored = [source.checkpoint.cache_scales(prefix) for prefix in prefixes]
     if all(stored):
         return list(filter(None, stored))

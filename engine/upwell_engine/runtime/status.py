@@ -41,6 +41,8 @@ class EngineInfo:
     """What the operator should hear at start-up, such as that the slow reference path is in use."""
     fallbacks: list[str]
     """Fast parts that failed the start-up self-check and were replaced by the reference."""
+    path: str = "native"
+    """Or `transformers`, or `transformers-cache`."""
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     """The checkpoint's, which apply where a request gives none."""
     capabilities: list[str] = field(default_factory=list)

@@ -23,7 +23,7 @@ def follow(rank: int, port: int, leader: Connection) -> None:
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(leader, messages), daemon=True).start()
     settings = EngineSettings.from_dict(json.loads(messages.get()))
-    source, size = Source.open(settings.model), settings.tensor_parallel_size
+    source, size = Source.of(settings), settings.tensor_parallel_size
     gpu = find_gpu(settings, rank)
     device = device_of(gpu)
     with using(device):

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.runtime import host
 from upwell_engine.runtime.devices import find_gpu
@@ -22,11 +21,11 @@ from upwell_export.errors import ExportError
 def open_variant(settings: EngineSettings) -> Source:
     """Refuses now what `upwell serve` would otherwise refuse after the scoring."""
     find_gpu(settings)
-    source = Source.open(str(fetch_checkpoint(settings.model, settings.revision)), settings.chat_template)
+    source = Source.of(settings)
     if (settings.max_model_len or 0) > source.model.context:
         raise ExportError(f"--max-model-len is above the context of {settings.model}, {source.model.context}")
     if settings.draft_model:
-        Source.open(settings.draft_model)
+        Source.open(settings.draft_model, trust_remote_code=settings.trust_remote_code)
     return source
 
 

@@ -41,7 +41,7 @@ class Reader:
     """A variant's weights, dequantised, after any rounding that its settings add while loading."""
 
     def __init__(self, settings: EngineSettings, source: Source) -> None:
-        self.name, self.model, self._checkpoint = settings.model, source.model, source.checkpoint
+        self.name, self.model, self._checkpoint = settings.model, source.native, source.checkpoint
         self.attention, self.mlp = dense_parts(DecoderLayer(self.model, 0))
         self._round = _rounding(settings, source)
 

@@ -68,7 +68,7 @@ def _announce(info: EngineInfo, seconds: float) -> None:
     weights = info.quantization or info.dtype
     _say(
         f"loaded {info.model} in {seconds:.1f} s: {weights} on {info.device}, "
-        f"{info.kernels} kernels, context of {info.max_model_len} tokens, "
+        f"{info.kernels} kernels, {info.path} path, context of {info.max_model_len} tokens, "
         f"steps of {info.max_num_batched_tokens}"
     )
     for warning in info.warnings:

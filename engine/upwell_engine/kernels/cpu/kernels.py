@@ -1,7 +1,7 @@
 """The `Kernels` interface on the native library. Activations are float32."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from upwell_engine.kernels.cpu import calls
 from upwell_engine.kernels.cpu.buffers import Arena
 from upwell_engine.kernels.cpu.library import Library, load_library
 from upwell_engine.kernels.cpu.logits import mask, penalize
+from upwell_engine.kernels.cpu.prebuilt import NativeBatches, Prebuilt
 from upwell_engine.kernels.cpu.recording import Immediate, Recording, dense
 from upwell_engine.kernels.cpu.self_check import first_difference
 from upwell_engine.kernels.interface import (
@@ -60,6 +61,7 @@ class CpuKernels:
         self.quantization = quantization
         self._arena = Arena()
         self._immediate = Immediate(self._library)
+        self._batches = NativeBatches(self._library)
         self._mode: Immediate | Recording = self._immediate
 
     def _pack(self, weight: Matrix, quantization: str | None, gated: bool = False, **epilogue: Any) -> Panels:
@@ -292,6 +294,14 @@ class CpuKernels:
         finally:
             self._mode = self._immediate
         return recording
+
+    def prebuild(self, calls: Callable[[Tensor, Any], Tensor], width: int) -> Prebuilt:
+        self._mode = prebuilt = Prebuilt(self._library, width, self._batches)
+        try:
+            prebuilt.finish(calls(prebuilt.example, None))
+        finally:
+            self._mode = self._immediate
+        return prebuilt
 
     penalize, mask = staticmethod(penalize), staticmethod(mask)
 

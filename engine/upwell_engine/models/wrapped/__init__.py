@@ -1,0 +1,1 @@
+"""Architectures that have no family of ours, run through transformers' own modules."""
