@@ -10,6 +10,7 @@ from upwell_engine.errors import LoadError
 from upwell_engine.kernels.interface import Batch, Shapes
 from upwell_engine.kernels.quantization import Matrix, Quantized, stack
 from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.delta_net import GatedDeltaNet
 from upwell_engine.models.experts import Router
 from upwell_engine.models.layers import DecoderLayer, Norm, SelfAttention
 from upwell_engine.models.linear import ColumnParallelLinear, Linear
@@ -97,6 +98,7 @@ class Decoder(Part):
             model.family.norms_have_bias,
             {(each.width(ranks), each.activation, each.gated) for each in columns if each.activation},
             {each.head_shape(ranks) for each in self.find(SelfAttention)},
+            frozenset(each.delta_shape(ranks) for each in self.find(GatedDeltaNet)),
         )
 
     def _require_split(self) -> None:
