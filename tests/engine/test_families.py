@@ -89,6 +89,10 @@ VARIANTS = {
         "gemma4_text",
         {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     ),
+    "gemma4, experts": (
+        "gemma4_text",
+        {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32},
+    ),
     "granite": ("granite", {"attention_bias": True, "mlp_bias": True}),
     "granite4": ("granitemoehybrid", {}),
     "granite4, no rope": ("granitemoehybrid", {"position_embedding_type": "nope"}),
@@ -238,6 +242,7 @@ def test_int8_stays_near_and_no_load_changes_a_bit(tmp_path, variant):
         "gemma2",
         "gemma4, shared pages",
         "gemma4, keys as values",
+        "gemma4, experts",
         "granite",
         "granite4",
         "olmo2",

@@ -90,7 +90,7 @@ def write_tiny_checkpoint(
     # transformers starts biases at 0 and norms at 1, which would hide a forward pass that ignores them.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            is_norm = parameter.dim() == 1 and name.endswith("weight")
+            is_norm = parameter.dim() == 1 and name.endswith(("weight", "scale"))
             parameter.normal_(mean=float(is_norm), std=0.15)
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):

@@ -27,12 +27,12 @@ class SandwichLayer(DecoderLayer):
     ) -> tuple[Tensor, Tensor | None]:
         x, residual = self.attention_norm(x, residual)
         x = self.attention.output(self.needed_rows(self.attention.mix(x, batch, pages), batch))
-        x, residual = self.mlp_norm(self.after_attention.of(x), self.needed_rows(residual, batch))
-        return self.after_mlp.of(self.feed_forward(x, residual)), residual
+        x, residual = self.feed_forward(self.after_attention.of(x), self.needed_rows(residual, batch))
+        return self.after_mlp.of(x), residual
 
-    def feed_forward(self, normed: Tensor, hidden: Tensor) -> Tensor:
-        result: Tensor = self.mlp(normed)
-        return result
+    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = self.mlp_norm(x, residual)
+        return self.mlp(x), residual
 
 
 def _gemma_fields(config: Any, activation: str = "hidden_act") -> dict[str, Any]:

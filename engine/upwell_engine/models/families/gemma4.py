@@ -6,9 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from upwell_engine.errors import NotNative
-from upwell_engine.kernels.interface import Batch
+from upwell_engine.kernels.interface import Batch, Mixture
 from upwell_engine.kernels.quantization import Matrix, Quantized
 from upwell_engine.models.architecture import Architecture
+from upwell_engine.models.experts import Experts, Router
 from upwell_engine.models.families.gemma import GEMMA3, SandwichLayer
 from upwell_engine.models.fields import common_fields
 from upwell_engine.models.layers import Norm, SelfAttention
@@ -85,15 +86,45 @@ class LayerInputGate(Part):
         return self.norm.of(self.down(self.kernels.join(self.gate(hidden), own_input, multiply=True)))
 
 
+class RouterNorm(Norm):
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {f"{self.name}.scale": (self._size,)}
+
+
+class ExpertsBranch(Part):
+    """It runs beside the dense MLP, from norms of its own."""
+
+    def __init__(self, model: Architecture) -> None:
+        config, hidden = model.config, model.hidden_size
+        mixture = Mixture(config.num_experts, config.top_k_experts, model.activation)
+        self.router_norm = RouterNorm(model, "router", gain=hidden**-0.5)
+        self.router = Router({"router.proj": mixture.experts}, hidden)
+        self.experts = Experts(
+            "experts", mixture, hidden, config.moe_intermediate_size, scales="router.per_expert_scale"
+        )
+        self.before = Norm(model, "pre_feedforward_layernorm_2")
+        self.after_dense, self.after = (Norm(model, f"post_feedforward_layernorm_{each}") for each in (1, 2))
+
+    def __call__(self, hidden: Tensor, dense: Tensor) -> Tensor:
+        sparse = self.experts(self.before.of(hidden), self.router(self.router_norm.of(hidden)))
+        return self.kernels.add_scale(self.after_dense.of(dense), self.after.of(sparse))
+
+
 class Gemma4Layer(SandwichLayer):
     def __init__(self, model: Architecture, index: int) -> None:
         super().__init__(model, index)
         self.cache_index = _cache_owner(model.config, index)
+        self.experts = ExpertsBranch(model) if model.config.enable_moe_block else None
         self.gate = LayerInputGate(model, index) if model.config.hidden_size_per_layer_input else None
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
         self._scalar = float(loader.read(f"{self.prefix}layer_scalar", 1))
+
+    def feed_forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        dense, total = super().feed_forward(x, residual)
+        # The sum that a norm gives may be of a wider type than the matrices take.
+        return self.experts(self.kernels.add_scale(x, residual), dense) if self.experts else dense, total
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, batch: Batch, pages: Tensor, embedded: Tensor
@@ -129,6 +160,11 @@ FAMILIES = {
         fields=_fields,
         block=Gemma4Layer,
         attention=_attention,
-        options=("final_logit_softcapping", "partial_rotary_factor", "use_bidirectional_attention"),
+        options=(
+            "final_logit_softcapping",
+            "num_experts",
+            "partial_rotary_factor",
+            "use_bidirectional_attention",
+        ),
     )
 }
