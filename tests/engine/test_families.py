@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import (
     DISTILGPT2,
@@ -21,6 +22,7 @@ from upwell_engine import LLM, SamplingParams
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import NotNative
 from upwell_engine.kernels.gpu.samples import Samples
+from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.models.config import read_architecture
 from upwell_engine.parallel.group import Group
 from upwell_export.compression.layers import LayeredModel
@@ -150,6 +152,25 @@ def assert_matches(llm, network, lengths=(1, 40)):
         assert_logprobs_match(network, prompt, result)
 
 
+PROMPT = Samples(torch.device("cpu"), torch.float32).batch([(0, 40)])
+
+
+def last_logits(model):
+    return model.forward(PROMPT, [torch.zeros(4, *spec.page_shape(16)) for spec in model.cache_specs])
+
+
+def test_gemma_keeps_a_hidden_state_beyond_float16(tmp_path):
+    """As real weights of Gemma 3 do, the last norm of each layer adds hundreds of thousands."""
+    network, _ = load_reference(write_tiny_checkpoint(tmp_path, "gemma3_text"))
+    for layer in network.model.layers:
+        layer.post_feedforward_layernorm.weight.data.fill_(5e4)
+    network.save_pretrained(tmp_path / "large")
+    byte_tokenizer().save_pretrained(tmp_path / "large")
+    model = loaded(Source.open(str(tmp_path / "large")), kernels=ReferenceKernels(dtype=torch.float16))
+    expected = reference_logits(network, PROMPT.ids.tolist())[-1:]
+    torch.testing.assert_close(last_logits(model), expected, atol=0.1, rtol=0)
+
+
 def test_longrope_takes_its_long_factors_for_a_context_beyond_the_original(tmp_path):
     folder = write_tiny_checkpoint(tmp_path, "phi3", **LONGROPE)
     with pytest.warns(RuntimeWarning, match="--max-model-len can raise it to 2048"):
@@ -235,6 +256,29 @@ def test_int8_stays_near_and_no_load_changes_a_bit(tmp_path, variant):
     assert (torch.tensor(alone[:74]) - expected[range(74), prompts[0][1:]]).abs().mean() < 0.1
 
 
+@pytest.mark.parametrize(
+    "variant", ["gemma4, shared pages", "gemma4, keys as values", "olmo2", "phi3, window"]
+)
+def test_a_packed_checkpoint_gives_what_its_codes_stand_for(tmp_path, variant):
+    """Every matrix is packed, the embeddings too. The reference kernels round no inputs."""
+    family, config = VARIANTS[variant]
+    network, _ = load_reference(write_tiny_checkpoint(tmp_path, family, **config))
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    for name, weight in network.named_parameters():
+        if weight.dim() == 2:
+            scales = tensors[f"{name}_scale"] = weight.data.abs().amax(1, keepdim=True) / 127
+            tensors[name] = (weight.data / scales).round().to(torch.int8)
+            weight.data = tensors[name] * scales
+    save_file(tensors, tmp_path / "packed")
+    (tmp_path / "packed").replace(tmp_path / "model.safetensors")
+    groups = {"all": {"weights": {"num_bits": 8, "strategy": "channel"}}}
+    settings = {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": groups}
+    written = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(written | {"quantization_config": settings}))
+    expected = reference_logits(network, PROMPT.ids.tolist())[-1:]
+    torch.testing.assert_close(last_logits(loaded(Source.open(str(tmp_path)))), expected, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize(
     "variant",
@@ -264,14 +308,9 @@ def test_ranks_together_give_the_whole_models_logits(tmp_path, monkeypatch, vari
 
     monkeypatch.setattr(Group, "_gather", gather)
     monkeypatch.setattr(Group, "sum", lambda group, x: sum(gather(group, x)))
-    batch = Samples(torch.device("cpu"), torch.float32).batch([(0, 40)])
-
-    def run(model):
-        return model.forward(batch, [torch.zeros(4, *spec.page_shape(16)) for spec in model.cache_specs])
-
     with ThreadPoolExecutor(ranks) as pool:
-        logits, *_ = pool.map(run, [loaded(source, rank, ranks) for rank in range(ranks)])
-    expected = reference_logits(load_reference(tmp_path)[0], batch.ids.tolist())[-1:]
+        logits, *_ = pool.map(last_logits, [loaded(source, rank, ranks) for rank in range(ranks)])
+    expected = reference_logits(load_reference(tmp_path)[0], PROMPT.ids.tolist())[-1:]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 

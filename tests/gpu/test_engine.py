@@ -41,7 +41,10 @@ def checkpoint(tmp_path_factory):
             shape = (
                 {"n_head": 2} if family == "gpt2" else {"num_attention_heads": 2, "num_key_value_heads": 1}
             )
-            window = {"sliding_window": 6} if family == "mistral" else {}
+            window = {"sliding_window": 6} if family in ("mistral", "gemma2", "gemma4_text") else {}
+            if family == "gemma4_text":
+                types = ["sliding_attention", "full_attention", "full_attention"]
+                shape |= {"num_hidden_layers": 3, "layer_types": types, "num_kv_shared_layers": 1}
             written[family] = write_tiny_checkpoint(
                 tmp_path_factory.mktemp(family), family, **shape, **window
             )
@@ -131,6 +134,9 @@ def test_a_default_start_passes_its_self_check_and_gives_the_reference_tokens(st
         ("mistral", {"num_kv_blocks": 2, "speculative": "ngram"}),
         ("qwen3", {"deterministic": True, "enforce_eager": True}),
         ("qwen2", {"cpu_offload_gb": 3e-5}),
+        ("gemma2", {"enforce_eager": True}),
+        ("gemma4_text", {}),
+        ("olmo2", {"enforce_eager": True}),
     ],
 )
 def test_other_families_and_settings_give_the_reference_tokens(start, checkpoint, family, settings):
