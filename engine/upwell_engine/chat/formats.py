@@ -140,6 +140,7 @@ REASONING = [
     ("<|channel>thought", "<channel|>"),
     ("[THINK]", "[/THINK]"),
     ("<seed:think>", "</seed:think>"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
     ("<think>", "</think>"),
 ]
 

@@ -34,6 +34,10 @@ class Prompts:
     ) -> None:
         """`render` is transformers' `apply_chat_template`, for text."""
         self._render = render
+        # Some templates of vision models skip a content that is not a list of parts.
+        self._wants_parts = False
+        self._wants_parts = _QUESTION["content"] not in (self._sample([], [], whole=True) or "")
+        self._wants_parts &= _QUESTION["content"] in (self._sample([], [], whole=True) or "")
         self._shows_role = functools.lru_cache(maxsize=32)(self._renders_role)
         self._shows_tools = "sample_tool" in (self._sample([], [_TOOL], whole=True) or "")
         # DeepSeek's templates join the arguments to their own text.
@@ -43,9 +47,9 @@ class Prompts:
         self._shows_calls = SAMPLE_NAME in (one or "")
         self._short_ids = self._shows_calls and self._sample_calls(1, "call_with_a_long_id") is None
 
-        shown = [pair for pair in formats.REASONING if pair[1] in template]
+        shown = [pair for pair in formats.REASONING if any(marker in template for marker in pair)]
         known = shown or [pair for pair in formats.REASONING if pair[1] in added_tokens]
-        format = Format(reasoning=known[0], thinks=True) if known else Format()
+        format = Format(reasoning=known[0], thinks=bool(shown)) if known else Format()
         if "<|channel|>" in template and "<|message|>" in template:
             format, calls = formats.HARMONY, formats.HARMONY.calls
         else:
@@ -54,11 +58,8 @@ class Prompts:
         declared = formats.with_response_template(format, response_template or {})
         self._knows_calls = not self._shows_calls or calls is not None or declared.calls != format.calls
         self.format = formats.for_vocabulary(declared, added_tokens, end_tokens)
-        thinks = shown or declared.answer_opens or declared.reasoning != format.reasoning
         has_tools = self._shows_tools or self._shows_calls
-        self.capabilities = ["tools"] * has_tools + ["thinking"] * bool(
-            thinks or (declared.thinks and not known)
-        )
+        self.capabilities = ["tools"] * has_tools + ["thinking"] * self.format.thinks
 
     def attempts(self, chat: Chat) -> Iterator[Attempt]:
         """Many templates pass over tools, calls or a role in silence. Those get them as text."""
@@ -84,20 +85,27 @@ class Prompts:
         options = chat.template_arguments()
         # A template may know other levels of effort than OpenAI's, and refuse the rest.
         effortless = {key: value for key, value in options.items() if key != "reasoning_effort"}
-        for plainer in history.fallbacks(messages, tools, calls):
-            yield *plainer, options
+        for plainer, shown in history.fallbacks(messages, tools, calls):
+            yield self._with_parts(plainer), shown, options
             if chat.reasoning_effort:
-                yield *plainer, effortless
+                yield self._with_parts(plainer), shown, effortless
 
-    def first_phase(self, chat: Chat, prompt_end: str) -> Phase:
-        """A template may open the reasoning itself, or close it to keep the model from thinking."""
-        opening, closing = self.format.reasoning
+    def first_phase(self, chat: Chat, prompt_end: str, forced: bool) -> Phase:
+        """A template may open the reasoning itself, or close it. `forced` is for a grammar from the start."""
+        format, (opening, closing) = self.format, self.format.reasoning
         begun = chat.messages[-1]["content"] if chat.continue_final_message else ""
-        if prompt_end.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing):
+        if format.thinks and (
+            prompt_end.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing)
+        ):
             return Phase.REASONING
-        if begun or prompt_end.rstrip().endswith(closing) and not self.format.answer_opens:  # noqa: RUF021
-            return Phase.TEXT
-        return Phase.OPENING
+        may_think = format.thinks and chat.template_arguments().get("enable_thinking") is not False
+        is_over = prompt_end.rstrip().endswith(closing) or (forced and not may_think)
+        return Phase.TEXT if begun or (is_over and not format.answer_opens) else Phase.OPENING
+
+    def _with_parts(self, messages: list[Message]) -> list[Message]:
+        if not self._wants_parts:
+            return messages
+        return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
 
     def _own_calls(self, format: Format) -> Calls | None:
         answer = self._sample([_ANSWER], [_TOOL]) or ""
@@ -120,7 +128,7 @@ class Prompts:
     def _sample(self, messages: list[Message], tools: list[Tool], whole: bool = False) -> str | None:
         """What the template writes after a question. None if it refuses."""
         try:
-            text = self._render([_QUESTION, *messages], tools=tools)
+            text = self._render(self._with_parts([_QUESTION, *messages]), tools=tools)
         except Exception:  # A template can fail in any way, and some do so on purpose.
             return None
         return text if whole else text.rpartition(_QUESTION["content"])[2]

@@ -25,8 +25,10 @@ _REMARKS = (
 )
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf")
+_COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
 _LOOKAROUND = re.compile(r"\(\?<?[=!](?:\\.|\[(?:\\.|[^\]\\])*\]|\((?:\\.|[^()\\])*\)|[^()\\\[])*\)")
 _MOST_HOPS = 8
+_MOST_BRANCHES = 1024
 
 
 def resolved(schema: Any, root: Any) -> Schema:
@@ -47,31 +49,52 @@ def resolved(schema: Any, root: Any) -> Schema:
     return {}
 
 
-def branches(schema: Schema) -> list[Any]:
-    return _listed(schema, "anyOf") or _listed(schema, "oneOf")
+def alternatives(schema: Any, root: Any) -> list[Schema]:
+    """A union's members, each with the keywords that stand beside the union. It may refer to itself."""
+    found, pending, seen = [], [resolved(schema, root)], set()
+    while pending:
+        option = pending.pop()
+        if not (branches := _listed(option, "anyOf") or _listed(option, "oneOf")):
+            found.append(option)
+            continue
+        common = {key: value for key, value in option.items() if key not in ("anyOf", "oneOf")}
+        if len(seen) + len(branches) > _MOST_BRANCHES:
+            return [{}]
+        pending += [_merged(common, resolved(each, root)) for each in branches[::-1] if id(each) not in seen]
+        seen.update(map(id, branches))
+    return found or [{}]
+
+
+def _merged(common: Schema, option: Schema) -> Schema:
+    merged = common | option
+    if "properties" in common:
+        merged["properties"] = _mapping(common, "properties") | _mapping(option, "properties")
+    if "required" in common:
+        merged["required"] = _listed(common, "required") + _listed(option, "required")
+    return merged
 
 
 def constants(schema: Schema) -> list[Any]:
     return [schema["const"]] if "const" in schema else _listed(schema, "enum")
 
 
-def kinds(schema: Any, root: Any, hops: int = 3) -> frozenset[str]:
+def kinds(schema: Any, root: Any) -> frozenset[str]:
     """The JSON types that a value may have."""
-    schema = resolved(schema, root)
+    return frozenset().union(*map(_own_kinds, alternatives(schema, root)))
+
+
+def _own_kinds(schema: Schema) -> frozenset[str]:
     if values := constants(schema):
         return frozenset(_KIND_OF.get(type(value), "null") for value in values)
     if named := ([schema["type"]] if isinstance(schema.get("type"), str) else _listed(schema, "type")):
         return KINDS.intersection([*map(str, named), *["integer"] * ("number" in named)]) or KINDS
-    if hops and (options := branches(schema)):
-        return frozenset().union(*(kinds(each, root, hops - 1) for each in options))
     return KINDS
 
 
 def property_schema(root: Any, key: str) -> Any:
-    schema = resolved(root, root)
-    holders = [schema, *(resolved(each, root) for each in branches(schema))]
+    holders = alternatives(root, root)
     found = [each[key] for holder in holders if key in (each := _mapping(holder, "properties"))]
-    return {"anyOf": found} if found else schema.get("additionalProperties")
+    return {"anyOf": found} if found else holders[0].get("additionalProperties")
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Any]) -> Any:
@@ -91,12 +114,11 @@ def enforceable(root: Any, *, lenient: bool = False) -> Any:
     """A schema whose instances are all valid under `root`. `lenient` lets go of a pattern's lookarounds."""
 
     def change(given: Schema) -> Schema:
-        schema = {key: value for key, value in given.items() if key not in _REMARKS}
-        if isinstance(name := schema.pop("format", None), str) and _SYNONYMS.get(name, name) in FORMATS:
-            schema["format"] = _SYNONYMS.get(name, name)
+        schema = _without_remarks(given)
         # zod spells out an email address with lookarounds that the format implies.
         if _looks_around(schema) and (lenient or schema.get("format") == "email"):
             schema["pattern"] = _LOOKAROUND.sub("", schema["pattern"])
+        # pydantic's Decimal is a number, or a string with a lookahead.
         if simple := [each for each in _listed(given, "anyOf") if not _looks_around(each)]:
             schema["anyOf"] = simple
         if options := _listed(schema, "oneOf"):
@@ -114,19 +136,19 @@ def for_arguments(parameters: Any) -> Schema:
     """A tool's parameters. An object takes no key that it does not list, unless it says so or lists none."""
     root = {"type": "object"} | (parameters if isinstance(parameters, dict) else {})
 
+    # The parts of an intersection each list only some of the keys.
+    has_intersection = "'allOf':" in str(root)
+
     def closed(schema: Schema) -> Schema:
         properties = _mapping(schema, "properties")
-        is_part = "$ref" in schema or branches(schema) or '"allOf"' in spelled
-        if properties and not is_part and all(str(key) in properties for key in _listed(schema, "required")):
+        lists_all = all(str(key) in properties for key in _listed(schema, "required"))
+        if properties and lists_all and not (has_intersection or schema.keys() & _COMBINING):
             return {"additionalProperties": False} | schema
         return schema
 
-    spelled = str(root).replace("'", '"')
-    root = enforceable(rewritten(root, closed), lenient=True)
-    says_more = root.keys() & {"$ref", "anyOf", "oneOf", "allOf", "required"} - {"required"} or root.get(
-        "required"
-    )
-    return root if says_more else {"additionalProperties": False} | root
+    if not (root.keys() & _COMBINING or root.get("required")):
+        root = {"additionalProperties": False} | root
+    return enforceable(rewritten(root, closed), lenient=True)
 
 
 def shallow(schema: Schema) -> Schema:
@@ -165,6 +187,13 @@ def standalone(part: Any, root: Schema) -> Schema:
     return alone | {"$defs": definitions} if definitions else alone
 
 
+def _without_remarks(given: Schema) -> Schema:
+    schema = {key: value for key, value in given.items() if key not in _REMARKS}
+    if isinstance(name := schema.pop("format", None), str) and _SYNONYMS.get(name, name) in FORMATS:
+        schema["format"] = _SYNONYMS.get(name, name)
+    return schema
+
+
 def _with_tags(branch: Any, tag: Any, root: Any) -> Any:
     """A tag with a default may be left out, but only a tag that is there tells the branches apart."""
     properties = _mapping(resolved(branch, root), "properties")
@@ -180,9 +209,9 @@ def _with_tags(branch: Any, tag: Any, root: Any) -> Any:
 
 def _without_property_names(schema: Schema, root: Any) -> Schema:
     """For a map. Anything else is left as it is."""
-    names = enforceable(resolved(schema["propertyNames"], root) | {"$defs": {}})
+    names = _without_remarks(resolved(schema["propertyNames"], root))
     rest = {key: value for key, value in schema.items() if key != "propertyNames"}
-    rules = names.keys() - {"type", "$defs"}
+    rules = names.keys() - {"type"}
     if not rules:
         return rest
     if rest.get("properties"):

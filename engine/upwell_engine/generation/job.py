@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from upwell_engine.chat.messages import Chat, to_json
-from upwell_engine.chat.outline import Outline, Phase
+from upwell_engine.chat.outline import Outline
 from upwell_engine.chat.reply import ReplyStream
 from upwell_engine.errors import ContextLengthExceeded, InvalidArgument
 from upwell_engine.guard.screen import Guard, Screen
@@ -181,9 +181,8 @@ class RequestProcessor:
 
     def _outline(self, chat: Chat, prompt: list[int], params: SamplingParams) -> Outline:
         prompts = self.tokenizer.prompts
-        start = prompts.first_phase(chat, self.tokenizer.decode(prompt[-PROMPT_END_TOKENS:], False))
-        if (chat.must_call or params.structured_outputs) and not prompts.format.thinks:
-            start = Phase.TEXT
+        ending = self.tokenizer.decode(prompt[-PROMPT_END_TOKENS:], skip_special_tokens=False)
+        start = prompts.first_phase(chat, ending, chat.must_call or bool(params.structured_outputs))
         return Outline(prompts.format, chat.functions, start)
 
     def _too_long(self, size: str) -> InvalidArgument:

@@ -16,9 +16,15 @@ ARGUMENT_OPTIONS = {
     "whitespace_flexible": False,
     "item_separator": ", ?",
     "key_separator": ": ?",
+    "json_allow_general_unicode_escapes": True,
     "lenient": True,
 }
 _BITS = 64
+_MOST_CHARACTERS = 2**22
+# Each argument is compiled with the definitions that it uses, so large ones are compiled once, in order.
+_MOST_COPIED_CHARACTERS = 2**16
+_DEFINITIONS = ("$defs", "definitions")
+_PLAIN_KEYWORDS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _ANY = "(?s:.*)"
 # Cut as JSON is, so that an answer in JSON can start as a call does, and the lexer need not choose.
 _LEXEME = re.compile(rf'(?s)^\{{(?=")|"\w+"|[:,] |{ID}|(?:(?![:,] |"\w+")[^{ID}])+')
@@ -47,7 +53,7 @@ class _Lark:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self._names: dict[tuple[str, str], str] = {}
-        self._count = 0
+        self._count = self._size = 0
 
     def name(self) -> str:
         self._count += 1
@@ -56,6 +62,9 @@ class _Lark:
     def rule(self, *options: str, attributes: str = "") -> str:
         """Equal rules share a name."""
         key = attributes, " | ".join(options)
+        self._size += len(key[1])
+        if self._size > _MOST_CHARACTERS:
+            raise ValueError(f"their grammar would have over {_MOST_CHARACTERS} characters")
         if key not in self._names:
             self._names[key] = self.name()
             self.lines.append(f"{self._names[key]}{attributes}: {key[1]}")
@@ -110,9 +119,8 @@ def _calls(lark: _Lark, calls: Calls, tools: dict[str, Schema], several: bool) -
     between = (
         lark.one_of(each.removesuffix(quote) for each in calls.between) if several and calls.between else ""
     )
-    return (
-        f"{lark.rule(*opens)} {call} {f'({between} {call})*' if between else ''} {lark.one_of(calls.closes)}"
-    )
+    more = f"({between} {call})*" if between else ""
+    return rf'{lark.rule(*opens)} {call} {more} {lark.one_of(calls.closes)} "\n"?'
 
 
 class _Arguments:
@@ -127,30 +135,14 @@ class _Arguments:
         if self._quote:
             return self._quoted(schema)
         if self._tags:
-            return self._lark.rule(*(self._members(each) for each in self._options(schema)))
-        is_plain = schema.keys() <= {
-            "type",
-            "properties",
-            "required",
-            "additionalProperties",
-            "$defs",
-            "definitions",
-        }
-        if (
-            is_plain
-            and schema.get("additionalProperties") is False
-            and len(schema.get("properties", ())) <= _BITS
-        ):
+            options = [self._members(each) for each in schemas.alternatives(schema, self._root)]
+            return rf'{self._lark.rule(*options)} "\n"?'
+        count = len(schema.get("properties", ()))
+        copied = count * len(str([self._root.get(key) for key in _DEFINITIONS]))
+        is_plain = schema.keys() <= _PLAIN_KEYWORDS and schema.get("additionalProperties") is False
+        if is_plain and count <= _BITS and copied <= _MOST_COPIED_CHARACTERS:
             return f'"{{" {self._members(schema)} "}}"'
         return self._lark.json(self._root | {"type": "object"}, self._root)
-
-    def _options(self, schema: Any, hops: int = 3) -> list[Schema]:
-        """A union's members, each with the keywords that stand beside the union."""
-        schema = schemas.resolved(schema, self._root)
-        if not (hops and (branches := schemas.branches(schema))):
-            return [schema]
-        common = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
-        return [_merged(common, option) for each in branches for option in self._options(each, hops - 1)]
 
     def _members(self, schema: Schema) -> str:
         others = schema.get("additionalProperties", True)
@@ -183,7 +175,7 @@ class _Arguments:
         if not tags:
             return lark.rule(f"{key} /: ?/ {lark.json(schema, self._root)}")
         close = tags.close.rstrip()
-        strings, values, options = [], [], self._options(schema)
+        strings, values, options = [], [], schemas.alternatives(schema, self._root)
         for option in options:
             kinds = schemas.kinds(option, self._root)
             if "string" in kinds:
@@ -241,7 +233,11 @@ class _Arguments:
         key = json.dumps(schema)
         if key not in self._rules:
             name = self._rules[key] = self._lark.name()
-            options = [each for option in self._options(schema) for each in self._quoted_options(option)]
+            options = [
+                each
+                for option in schemas.alternatives(schema, self._root)
+                for each in self._quoted_options(option)
+            ]
             self._lark.lines.append(f"{name}: {' | '.join(options)}")
         return self._rules[key]
 
@@ -268,15 +264,6 @@ class _Arguments:
         item = self._quoted(items)
         more = "" if most == 1 else f'("," {item}){{{max(0, least - 1)},{"" if most is None else most - 1}}}'
         return f"({item} {more}){'' if least else '?'}"
-
-
-def _merged(common: Schema, option: Schema) -> Schema:
-    merged = common | option
-    if "properties" in common and "properties" in option:
-        merged["properties"] = common["properties"] | option["properties"]
-    if "required" in common and "required" in option:
-        merged["required"] = common["required"] + option["required"]
-    return merged
 
 
 def _search(pattern: str) -> str:

@@ -204,13 +204,19 @@ class ReplyCompiler(GrammarCompiler):
         if demands.answer is not None:
             self.matcher("structured_outputs", demands.answer, copies)
         # An agent offers dozens of tools that it has not written. One odd schema must not cost it the rest.
-        for name, schema in tools.items():
-            try:
-                alone = Demands("", False, True, None).source(self._format, {name: schema})
-                self.matcher(field, alone, 1, (grammar.CHEAP_SECONDS,))
-            except InvalidArgument:
-                tools[name] = schemas.shallow(schema)
-        return self.matcher(field, demands.source(self._format, tools), copies)
+        odd = {name: schemas.shallow(tools[name]) for name in self._uncompilable(tools)}
+        return self.matcher(field, demands.source(self._format, tools | odd), copies)
+
+    def _uncompilable(self, tools: dict[str, schemas.Schema]) -> list[str]:
+        """By halves, since each trial starts a process."""
+        try:
+            source = Demands("", False, True, None).source(self._format, tools)
+            self.matcher("tools", source, 1, (grammar.CHEAP_SECONDS,))
+        except InvalidArgument:
+            names, half = list(tools), len(tools) // 2
+            halves = ({name: tools[name] for name in each} for each in (names[:half], names[half:]))
+            return [name for each in halves for name in self._uncompilable(each)] if half else names
+        return []
 
 
 class _Vocabulary(SimpleNamespace):

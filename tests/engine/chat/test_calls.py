@@ -276,6 +276,39 @@ def test_an_agents_tools_are_compiled_once_and_an_odd_one_costs_no_other(name, m
     ).grammar
 
 
+@pytest.mark.parametrize("name", SYNTAXES)
+def test_a_malformed_schema_fails_no_request_under_auto(name):
+    loop = {"anyOf": [{"$ref": "#/properties/a"}] * 900}
+    odd = [
+        loop,
+        {"type": 5},
+        {"enum": []},
+        {"properties": [], "required": "a"},
+        {"pattern": 1},
+        {"minLength": "x"},
+    ]
+    tools = [tool(f"t{index}", ["a"], a=each) for index, each in enumerate(odd)] + [
+        {"name": "f", "parameters": 1}
+    ]
+    model = family(name)
+    tokens = model.written(calling(("t4", {"a": "b"}), reasoning="a"), tools)
+    assert allows(job := model.job(tools), tokens) and calls_of(read(job, tokens)) == [("t4", {"a": "b"})]
+
+
+def test_an_argument_may_escape_any_character():
+    model = family("hermes")
+    assert allows(
+        model.job(TOOLS), model.encode(r'<tool_call>{"name": "get", "arguments": {"city": "K\u00f6"')
+    )
+
+
+def test_a_grammar_offers_no_reasoning_once_it_is_turned_off():
+    model = family("gemma4")
+    tokens = model.written(calling(("wait", {}), reasoning="a"), TOOLS)
+    assert allows(model.job(TOOLS, "required"), tokens)
+    assert not allows(model.job(TOOLS, "required", reasoning_effort="none"), tokens)
+
+
 @pytest.mark.parametrize(
     ("tools", "choice", "params", "field"),
     [

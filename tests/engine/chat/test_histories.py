@@ -66,6 +66,11 @@ def test_a_role_is_taken_only_if_the_template_shows_it():
         model.prompt([{"role": "usr", "content": "Hi"}])
 
 
+def test_a_template_that_reads_only_parts_gets_parts():
+    model = Model("{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}")
+    assert model.prompt(HELLO) == "Hello"
+
+
 def test_a_syntax_that_has_no_grammar_gives_way_to_hermes():
     model = Model(
         template("[{{ c.name }}({% for k, x in c.arguments | items %}{{ k }}={{ x }} {% endfor %})]")
