@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from upwell_engine.chat import schemas
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_engine.sampling import grammar_trial
-from upwell_engine.sampling.grammar_calls import literal
+from upwell_engine.sampling.grammar_lark import literal
 from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.text.tokenizer import Tokenizer
 

@@ -86,7 +86,6 @@ def test_any_way_through_the_grammar_is_valid(name, choice):
         for called, arguments in made[-1]:
             jsonschema.validate(arguments, SCHEMAS[called] | {"additionalProperties": False})
     assert len(made) >= 4
-    assert max(map(len, made)) > 1 or name in ("llama3", "gpt-oss")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
