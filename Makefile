@@ -11,7 +11,7 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 1
 BASE_PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test test-slow test-clients test-programs test-gpu test-docker lint perf constraints
+.PHONY: install serve test test-slow test-clients test-programs arm-programs test-gpu test-docker lint perf constraints
 
 install: $(INSTALLED)
 
@@ -21,6 +21,7 @@ serve: $(INSTALLED)
 # A whole file goes to one worker, so that its fixtures are made once. Fault drills depend on time, and run alone.
 test: SELECTION = -m 'not slow' --numprocesses $(WORKERS) --dist loadfile
 test-slow: SELECTION = -m slow
+test-slow: arm-programs
 # The tests start hundreds of interpreters, and each would compile Upwell again.
 test test-slow: export PYTHONDONTWRITEBYTECODE :=
 test test-slow: $(INSTALLED) test-programs
@@ -36,6 +37,9 @@ $(CLIENTS)/.installed: tests/clients/install tests/clients/requirements.txt | $(
 
 test-programs:
 	.ci/install-programs curl redis-server
+
+arm-programs:
+	.ci/install-programs qemu-aarch64=qemu-user aarch64-linux-gnu-g++=g++-aarch64-linux-gnu
 
 test-gpu: $(INSTALLED)
 	$(PYTHON) benchmarks/gpu_check.py --tiny --budget 7200 --out build/gpu-check -- $(ARGS)

@@ -19,15 +19,16 @@ ROOT = HERE.parents[2]
 ARM_COMPILER, ARM_ROOT = "aarch64-linux-gnu-g++", "/usr/aarch64-linux-gnu"
 # Each is the oldest core that runs its build. The last two are Graviton 2's and, in effect, Graviton 3's.
 ARM_CORES = {"portable": "cortex-a72", "neon": "neoverse-n1", "i8mm": "max"}
+MODELS = {"vnni": [], "amx": ["-DUPWELL_AMX", "-include", HERE / "amx_model.h"]}
 SHARED_BYTES = 1 << 30
 
 
 @functools.cache
 def compiled(folder, name):
     setup = runpy.run_path(str(ROOT / "setup.py"))
-    if name == "amx":
+    if name in MODELS:
         # Vectors of 16 lanes, which the compiler splits to fit this processor.
-        command = ["c++", "-DUPWELL_AMX", "-include", HERE / "amx_model.h", "-Wno-psabi"]
+        command = ["c++", "-DUPWELL_AVX512_MODEL", *MODELS[name], "-march=native", "-Wno-psabi"]
     else:
         command = [ARM_COMPILER, *setup["BUILDS"]["aarch64"].get(name, [])]
     source, library = ROOT / setup["SOURCES"] / "library.cpp", folder / f"{name}.so"
@@ -40,7 +41,7 @@ def compiled(folder, name):
 @functools.cache
 def foreign_library(folder, name):
     path = compiled(folder, name)
-    return Library(name, ctypes.CDLL(path)) if name == "amx" else Emulated(name, path, ARM_CORES[name])
+    return Library(name, ctypes.CDLL(path)) if name in MODELS else Emulated(name, path, ARM_CORES[name])
 
 
 class Emulated(Library):

@@ -135,5 +135,14 @@ def test_under_address_sanitizer(tmp_path):
         subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
-    arguments = ["-m", "pytest", "-qs", "tests/engine/kernels", "-k", "test_cpu and not test_cpu_library"]
+    arguments = [
+        "-m",
+        "pytest",
+        "-qs",
+        "tests/engine/kernels",
+        "-m",
+        "not slow",
+        "-k",
+        "not test_cpu_library",
+    ]
     python(tmp_path, *arguments, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")

@@ -26,7 +26,7 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
 def test_every_remainder_of_outputs_and_inputs(cpu, dtype, quantization):
-    kernels = cpu(quantization=quantization)
+    kernels = cpu(torch.float32, quantization)
     for outputs, inputs in [(n, 70) for n in range(1, 67)] + [(33, k) for k in range(1, 131)]:
         weight, bias, x = torch.randn(outputs, inputs).to(dtype), torch.randn(outputs), torch.randn(3, inputs)
         error = kernels.linear(x, kernels.pack_linear(weight, bias)) - (x @ weight.float().T + bias)
@@ -79,6 +79,16 @@ def test_the_largest_codes_do_not_saturate(cpu):
     weight[0, ::64], weight[1, ::64] = 1, -1
     kernels = cpu(quantization="int8")
     assert_close(kernels.linear(weight, kernels.pack_linear(weight)), weight @ weight.T)
+
+
+@pytest.mark.parametrize(("quantization", "limit"), [("int8", 0.02), ("int4", 0.1)])
+def test_inputs_that_follow_the_weights_do_not_overflow(cpu, quantization, limit):
+    # A row times itself has the largest sums that its length allows, and few spikes rotate to even sizes.
+    rows = torch.randn(64, 256) * (torch.rand(64, 256) < torch.logspace(-1.7, 0, 64)[:, None])
+    rows[:, 0], kernels = 1, cpu(quantization=quantization)
+    for sign in (1, -1):
+        actual = kernels.linear(sign * rows, kernels.pack_linear(rows)).diagonal()
+        assert_close(actual, sign * rows.square().sum(1), rtol=limit, atol=0)
 
 
 def test_int4_takes_at_most_four_and_a_half_bits(cpu):

@@ -5,147 +5,17 @@
 // its tile, or on which threads take its spans.
 #pragma once
 
-#include "cache.h"
-
-constexpr int kSpan = 128, kSpanGroups = kSpan / kGroupSlots;
-constexpr int kQueryRows = 6, kQueryVectors = kLanes == 16 ? 4 : 2;  // a tile of sums in registers
-constexpr int kTaskRows = 8 * kQueryRows;
-
-// Positions from `begin` up to `end`.
-struct Range {
-  i64 begin, end;
-  bool empty() const { return begin >= end; }
-  Range in_span(i64 span) const {
-    return {std::max<i64>(begin - span * kSpan, 0), std::min<i64>(end - span * kSpan, kSpan)};
-  }
-};
-
-// Scores some keys, whose vectors start at `keys`, against each row, and prefetches their values.
-template <class T, int kRows>
-void score_keys(const float* queries, i64 width, const T* const* keys, i64 keys_to_values, float* scores) {
-  Floats sums[kRows][kQueryVectors] = {};
-  for (i64 pair = 0; pair < width; pair += 2) {
-    UNROLL for (int v = 0; v < kQueryVectors; v += kGroupSlots / kLanes)
-      prefetch(keys[v] + keys_to_values + pair * kGroupSlots);
-    UNROLL for (int odd = 0; odd < 2; odd++) {
-      Floats key[kQueryVectors];
-      UNROLL for (int v = 0; v < kQueryVectors; v++) key[v] = load(keys[v] + (pair + odd) * kGroupSlots);
-      UNROLL for (int row = 0; row < kRows; row++) {
-        Floats query = splat(queries[(pair + odd) * kQueryRows + row]);
-        UNROLL for (int v = 0; v < kQueryVectors; v++) sums[row][v] = multiply_add(query, key[v], sums[row][v]);
-      }
-    }
-  }
-  UNROLL for (int row = 0; row < kRows; row++)
-    UNROLL for (int v = 0; v < kQueryVectors; v++) store(scores + row * kSpan + v * kLanes, sums[row][v]);
-}
-
-// A row's result over some keys, as vectors: its weighted values, its weights' sum by lane, and its top score.
-struct Partials {
-  Floats* data;
-  i64 width;
-  i64 vectors = divide_up(width, kLanes) + 2;
-
-  Partials from(i64 row) const { return {data + row * vectors, width}; }
-  Floats& weight() const { return data[vectors - 2]; }
-  Floats& top() const { return data[vectors - 1]; }
-
-  // A sink is a key with that score, and a value of zero.
-  void clear(const float* sink) const {
-    std::fill_n(data, vectors - 1, Floats{});
-    top() = splat(sink ? *sink * kLog2E : -INFINITY);
-    if (sink) weight()[0] = 1;
-  }
-  INLINE void merge(Partials next) const {
-    Floats fade = power_of_two(-magnitude(top() - next.top()));
-    Floats mine = top() < next.top() ? fade : splat(1), theirs = top() < next.top() ? splat(1) : fade;
-    for (i64 i = 0; i < vectors - 1; i++) data[i] = multiply_add(data[i], mine, next.data[i] * theirs);
-    top() = max(top(), next.top());
-  }
-  void finish(float* y) const {
-    float inverse = 1 / lane_sum(weight());
-    for (i64 i = 0; i < width; i += kLanes) store(y + i, data[i / kLanes] * inverse, width - i);
-  }
-};
-
-// Turns a row's scores into weights, which are zero outside `seen`. Stale keys may have scored NaN there.
-INLINE void weigh(float* scores, Range all, Range seen, float cap, Partials partial) {
-  i64 begin = all.begin / kLanes * kLanes, end = round_up(all.end, kLanes);
-  if (cap)
-    for (i64 i = begin; i < end; i += kLanes) store(scores + i, soft_cap(load(scores + i), cap));
-  if (seen.begin > begin || seen.end < end)
-    for (int i = begin; i < end; i += kLanes) {
-      Ints visible = (kLaneIndex >= int(seen.begin - i)) & (kLaneIndex < int(seen.end - i));
-      store(scores + i, visible ? load(scores + i) : splat(-INFINITY));
-    }
-  Floats top = splat(-INFINITY), sum{};
-  for (i64 i = begin; i < end; i += kLanes) top = max(load(scores + i), top);
-  top = splat(lane_max(top));
-  for (i64 i = begin; i < end; i += kLanes) {
-    Floats weights = power_of_two(load(scores + i) - top);
-    store(scores + i, weights);
-    sum += weights;
-  }
-  partial.weight() = sum, partial.top() = top;
-}
-
-template <class T> struct Span {
-  const T* keys[kSpanGroups];
-  const T* next_keys[kSpanGroups];  // to prefetch
-  i64 keys_to_values;
-};
-
-// Sums kVectors vectors of the values, from `column` on. Zero vectors means a last one that is not full.
-template <class T, int kRows, int kVectors>
-void mix_values(const float* weights, const Span<T>& span, Range slots, i64 column, Partials partials) {
-  constexpr int kCount = std::max(kVectors, 1);
-  Floats sums[kRows][kCount] = {};
-  for (i64 slot = slots.begin, width = partials.width; slot < slots.end;) {
-    i64 group = slot / kGroupSlots, offset = slot % kGroupSlots * width + column;
-    const T *values = span.keys[group] + span.keys_to_values + offset, *ahead = span.next_keys[group] + offset;
-    for (i64 end = std::min(slots.end, (group + 1) * kGroupSlots); slot < end; slot++) {
-      Floats value[kCount];
-      UNROLL for (int v = 0; v < kCount; v++) {
-        value[v] = kVectors ? load(values + v * kLanes) : load(values, width - column);
-        if (v * kLanes * sizeof(T) % kCacheLine == 0) prefetch(ahead + v * kLanes);
-      }
-      UNROLL for (int row = 0; row < kRows; row++) {
-        Floats weight = splat(weights[row * kSpan + slot]);
-        UNROLL for (int v = 0; v < kCount; v++) sums[row][v] = multiply_add(weight, value[v], sums[row][v]);
-      }
-      values += width, ahead += width;
-    }
-  }
-  UNROLL for (int row = 0; row < kRows; row++)
-    UNROLL for (int v = 0; v < kCount; v++) partials.from(row).data[column / kLanes + v] = sums[row][v];
-}
-
-// Each row's partial result over one span. `seen` holds the slots that each row sees there, in rising order.
-template <class T, int kRows>
-void attend_tile(const float* queries, const Span<T>& span, const Range* seen, float cap, Partials partials) {
-  constexpr int kAtOnce = kQueryVectors * kLanes;
-  alignas(kCacheLine) float scores[kRows * kSpan];
-  Range all{seen[0].begin, seen[kRows - 1].end};
-  i64 width = partials.width, column = 0;
-  for (i64 slot = all.begin / kAtOnce * kAtOnce; slot < all.end; slot += kAtOnce) {
-    const T* keys[kQueryVectors];
-    for (i64 v = 0, at = slot; v < kQueryVectors; v++, at += kLanes)
-      keys[v] = span.keys[at / kGroupSlots] + at % kGroupSlots;
-    score_keys<T, kRows>(queries, width, keys, span.keys_to_values, scores + slot);
-  }
-  for (int row = 0; row < kRows; row++) weigh(scores + row * kSpan, all, seen[row], cap, partials.from(row));
-  for (; column + kAtOnce <= width; column += kAtOnce)
-    mix_values<T, kRows, kQueryVectors>(scores, span, all, column, partials);
-  for (; column + kLanes <= width; column += kLanes) mix_values<T, kRows, 1>(scores, span, all, column, partials);
-  if (column < width) mix_values<T, kRows, 0>(scores, span, all, column, partials);
-}
+#include "amx_attention.h"
 
 template <class T> class Attend {
+  using Tiles = std::conditional_t<kHasAmx && std::is_same_v<T, BFloat>, AmxTiles, VectorTiles<T>>;
+  static constexpr int kRows = Tiles::kRows, kTaskRows = Tiles::kTaskRows;
+
  public:
   static void plan(const AttentionCall& call, Schedule& schedule) {
     auto attend = std::make_shared<Attend>(call, schedule.threads);
     i64 row_bytes = attend->partials(nullptr).vectors * kVectorBytes;
-    schedule.reserve_own((2 * kTaskRows + kQueryRows) * row_bytes);
+    schedule.reserve_own((kTaskRows + kRows) * row_bytes + Tiles::scratch_bytes(attend->width_));
     schedule.reserve_shared(attend->shared_rows_ * row_bytes);
     const std::vector<Task>& tasks = attend->pieces_.empty() ? attend->tasks_ : attend->pieces_;
     schedule.add(tasks.size(), [attend, first = tasks.data()](i64 chunk, const Worker& worker) {
@@ -225,14 +95,12 @@ template <class T> class Attend {
 
   void run(const Task* task, const Worker& worker) const {
     Partials totals = partials(worker.own), tile = totals.from(kTaskRows);
-    float* queries = (float*)tile.from(kQueryRows).data;  // [tile][dimension][row]
+    const Tiles tiles{(char*)tile.from(kRows).data, width_};
     Range seen[kTaskRows];
     for (i64 row = 0; row < task->rows; row++) {
       seen[row] = seen_by(*task, row);
       totals.from(row).clear(sink_of(*task, row));
-      const float *from = call_.x + offset_of(*task, row), scale = attention_.scale * kLog2E;
-      float* to = queries + row / kQueryRows * kQueryRows * width_ + row % kQueryRows;
-      for (i64 i = 0; i < width_; i++) to[i * kQueryRows] = from[i] * scale;
+      tiles.put_query(row, call_.x + offset_of(*task, row), attention_.scale * kLog2E);
     }
     Span<T> span{{}, {}, pages_.keys_to_values};
     find_keys(*task, task->spans.begin, span.next_keys);
@@ -240,15 +108,14 @@ template <class T> class Attend {
       std::copy_n(span.next_keys, kSpanGroups, span.keys);
       if (index + 1 < task->spans.end) find_keys(*task, index + 1, span.next_keys);
       else if (worker.has_next_chunk) find_keys(task[1], task[1].spans.begin, span.next_keys);
-      for (i64 first = 0; first < task->rows; first += kQueryRows) {
-        i64 rows = std::min<i64>(kQueryRows, task->rows - first);
-        Range slots[kQueryRows];
+      tiles.enter(span, task->keys.in_span(index));
+      for (i64 first = 0; first < task->rows; first += kRows) {
+        i64 rows = std::min<i64>(kRows, task->rows - first);
+        Range slots[kRows];
         for (i64 row = 0; row < rows; row++) slots[row] = seen[first + row].in_span(index);
         if (slots[0].begin >= slots[rows - 1].end) continue;
         if (task->shared_row >= 0) tile.data = partials(worker.shared).from(task->shared_row + first).data;
-        with_constant<kQueryRows>(rows, [&](auto count) {
-          attend_tile<T, count>(queries + first * width_, span, slots, attention_.softcap * kLog2E, tile);
-        });
+        tiles.attend(first, rows, span, slots, attention_.softcap * kLog2E, tile);
         for (i64 row = 0; row < rows && task->shared_row < 0; row++)
           if (!slots[row].empty()) totals.from(first + row).merge(tile.from(row));
       }

@@ -5,7 +5,7 @@
 #include "simd.h"
 
 // Without an instruction for dot(), the quick way is to add up in 16 bits: see short_dot.
-#if defined(UPWELL_VNNI) || defined(UPWELL_AMX) || defined(UPWELL_NEON)
+#if defined(UPWELL_VNNI) || defined(UPWELL_AVX512_MODEL) || defined(UPWELL_NEON)
 constexpr bool kHasDot = true;
 #else
 constexpr bool kHasDot = false;
@@ -41,8 +41,8 @@ INLINE Words dot(Words sum, Words codes, Words inputs) {
   asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
   return sum;
 }
-#elif defined(UPWELL_AMX)
-// VNNI's result, for a build that runs on a model of AMX.
+#elif defined(UPWELL_AVX512_MODEL)
+// VNNI's result on any processor, for the tests of AMX.
 constexpr int kDotBias = 128;
 INLINE Words dot(Words sum, Words codes, Words inputs) {
   UNROLL for (int bit = 0; bit < 32; bit += 8) sum += (codes >> bit & 255) * Words(Ints(inputs << (24 - bit)) >> 24);

@@ -19,16 +19,22 @@ INLINE Floats activate(Floats x, Activation activation) {
   return x * (x < 0 ? tail : 1 - tail);
 }
 
-// A chunk is one panel times one block of tiles. A block is small enough to stay in the L2 cache.
+// A block of tiles stays in the L2 cache, unless so few rows fit there that reading the weights would cost more.
+inline i64 count_blocks(i64 tiles, i64 tile_rows, i64 tile_bytes) {
+  constexpr i64 kBlockBytes = (kHasAmx ? 1024 : kLanes == 16 ? 512 : 320) << 10, kFewestRows = 48, kMostRows = 192;
+  return divide_up(tiles, std::clamp(kBlockBytes / tile_bytes, divide_up(kFewestRows, tile_rows), kMostRows / tile_rows));
+}
+
+// A chunk is one panel times one block of tiles.
 template <class Format> struct Product {
-  static constexpr int kRows = kTileRows<Format>, kBlockBytes = 320 << 10, kMostRowsInBlock = 192;
+  static constexpr int kRows = kTileRows<Format>;
 
   const Linear& call;
   char* shared;
   Panels<Format> panels{call.weights};
   Staging<Format> staging{shared, panels.pieces};
   i64 tiles = divide_up(call.rows->count, kRows);
-  i64 blocks = divide_up(tiles, std::clamp<i64>(kBlockBytes / staging.tile_bytes, 1, kMostRowsInBlock / kRows));
+  i64 blocks = count_blocks(tiles, kRows, staging.tile_bytes);
   i64 chunks = blocks * panels.count;
 
   void run(i64 chunk, const Worker& worker) const {

@@ -27,6 +27,14 @@ void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Wo
         prefetch(ahead.address, passing);
         if (Format::kPieceBytes > kPieceSteps * kCacheLine) prefetch(ahead.address + ahead.stride / 2, passing);
         ahead.address += ahead.stride;
+        if constexpr (kLanes == 16 && kRows > 4) {
+          // At this width the processor's own prefetching leaves a tile waiting for the L2 cache.
+          constexpr int kStepBytes = Format::kPieceBytes / kPieceSteps;
+          int line = kPieceSteps / 2 * half + step;
+          __builtin_prefetch(x + Staged::kPieceBytes + line * kCacheLine);
+          UNROLL for (int at = 0; at + kCacheLine <= kStepBytes; at += kCacheLine)
+            __builtin_prefetch(piece + Format::kPieceBytes + line * kStepBytes + at);
+        }
         auto first = left[step], second = right[step];
         UNROLL for (int row = 0; row < kRows; row++) {
           const char* input = x + row * kCacheLine + 32 * half + 4 * step;

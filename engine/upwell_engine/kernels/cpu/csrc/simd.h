@@ -17,14 +17,14 @@
 
 using i64 = int64_t;
 
-#if defined(UPWELL_AVX512) || defined(UPWELL_AMX)
+#if defined(UPWELL_AVX512) || defined(UPWELL_AVX512_MODEL)
 constexpr int kLanes = 16;
 #elif defined(UPWELL_AVX2)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
-#if defined(UPWELL_AVX512) || defined(UPWELL_AMX) || defined(UPWELL_NEON)
+#if defined(UPWELL_AVX512) || defined(UPWELL_AVX512_MODEL) || defined(UPWELL_NEON)
 constexpr int kRegisters = 32;
 #else
 constexpr int kRegisters = 16;
