@@ -100,6 +100,7 @@ def check_on_real_kernels(model, vocabulary, count, seeds, **settings):
         ("llama", torch.bfloat16, None),
         ("llama", torch.float32, "int4"),
         ("mistral", torch.float16, None),
+        ("gemma3_text", torch.bfloat16, None),
         ("qwen2", torch.bfloat16, "int8"),
         ("qwen3", torch.float32, None),
         ("gpt2", torch.float32, "int8"),

@@ -300,7 +300,7 @@ def test_states_take_at_most_half_of_the_memory_and_bound_the_batch():
 
 
 def test_the_native_kernels_give_the_same_bits_from_a_pool_of_little_more_than_the_window(tmp_path):
-    model = write_tiny_checkpoint(tmp_path, "mistral")
+    model = write_tiny_checkpoint(tmp_path, "gemma3_text")
     engine = load_engine(EngineSettings(model=model, device="cpu", max_num_batched_tokens=40))
     engine.scheduler.windows.pool, prompt = PagePool(window_span(24, 16) + 2), text(250)
     params = {"max_tokens": 40, "logprobs": 1, "seed": 1, "n": 2, "ignore_eos": True}

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
@@ -204,6 +205,19 @@ def test_padding_leaves_nothing_of_the_step_before(gpu):
     assert padded.slots.tolist() == [*batch.slots.tolist(), -1]
     assert padded.positions.tolist() == [0, 1, 7, 0]
     assert padded.logit_rows.tolist() == [1, 2, 0, 0]
+
+
+def test_padding_touches_no_state_and_no_windowed_page(gpu):
+    samples, static = Samples(gpu.device, torch.float16), graphs.StaticBatch(4, 3, gpu.device, True, True)
+    for spans, reads, writes in ([(0, 1)] * 4, [1] * 4, [2] * 4), ([(0, 2), (7, 8)], [-1, 5], [-1, 4, 5]):
+        batch = samples.batch(spans)
+        windows = {"window_slots": batch.slots + 160, "window_table": batch.page_table + 10}
+        states = {"state_reads": samples.integers(reads), "state_writes": samples.integers(writes)}
+        static.fill(replace(batch, **windows, **states), 4)
+    padded = static.view(4)
+    assert (padded.state_reads.tolist(), padded.state_writes.tolist()) == ([-1, 5, -1, -1], [-1, 4, 5, -1])
+    assert padded.for_window(8).slots.tolist() == [*windows["window_slots"].tolist(), -1]
+    assert torch.equal(padded.for_window(8).page_table[:2, :1], windows["window_table"])
 
 
 def test_every_decode_batch_has_a_graph_near_its_size():

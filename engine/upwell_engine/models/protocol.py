@@ -44,8 +44,8 @@ class Model(Protocol):
     """It computes only through the kernels, so it can be recorded, and is as batch invariant as they are."""
 
     @property
-    def cache_specs(self) -> Sequence[CacheSpec | StateSpec | None]:
-        """None is a layer with no cache of its own, which gets an empty tensor."""
+    def cache_specs(self) -> Sequence[CacheSpec | StateSpec]:
+        """One for each layer that has a cache of its own."""
 
     def weight_bytes(self, quantization: str | None) -> tuple[int, int]:
         """On a GPU: of the layers' matrices, which can be offloaded, and of the rest."""

@@ -31,7 +31,7 @@ def _measure(model: Model, device: torch.device, dtype: torch.dtype, tokens: int
     cache = [
         torch.zeros(2, *spec.page_shape(TOKENS), dtype=dtype, device=device)
         if isinstance(spec, CacheSpec)
-        else torch.zeros(1, spec.size if spec else 0, device=device)
+        else torch.zeros(1, spec.size, device=device)
         for spec in model.cache_specs
     ]
     reads, writes = samples.integers([-1]), samples.integers([-1] * (tokens - 1) + [0])

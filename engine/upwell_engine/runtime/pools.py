@@ -68,7 +68,7 @@ class Layout:
         layers = [
             next(unused[self._kind(spec)])
             if isinstance(spec, CacheSpec)
-            else zeros_on_demand((sizes.slots, spec.size if spec else 0), torch.float32, self._kernels.device)
+            else zeros_on_demand((sizes.slots, spec.size), torch.float32, self._kernels.device)
             for spec in self._specs
         ]
         full, windowed = ([pool for kind, pool in pools.items() if kind[0] == each] for each in (False, True))

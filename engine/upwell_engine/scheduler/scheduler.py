@@ -38,6 +38,7 @@ class Scheduler:
         """
         self._halving_context, self.paced_budget = halving_context, paced_budget or token_budget
         self.windows, self.states = windows, states
+        self._other_caches: list[Windows | States] = [each for each in (windows, states) if each]
         self.logit_budget = logit_budget or token_budget
         self.pool = PagePool(pages)
         self.page_size, self.max_sequences, self.token_budget = page_size, max_sequences, token_budget
@@ -81,8 +82,8 @@ class Scheduler:
         child.published = min(parent.published, child.computed // self.page_size)
         child.forked = parent.forked = True
         self.pool.hold(child.pages)
-        for others in filter(None, (self.windows, self.states)):
-            others.fork(parent, child)
+        for cache in self._other_caches:
+            cache.fork(parent, child)
         self.running.add(child)
 
     def promote(self, sequence: Sequence) -> None:
@@ -116,7 +117,7 @@ class Scheduler:
             sequence.target = end if known < sequence.limit else 0
             if sequence.forked or end > len(sequence.pages) * page_size:
                 self._make_writable(sequence, copies)
-        if self.windows or self.states:
+        if self._other_caches:
             self._move_on()
         for _ in range(self.places):
             if not (self.waiting and self._admit(next_in(self.waiting, self.running))):
@@ -331,8 +332,8 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._publish(sequence)
-        for others in filter(None, (self.windows, self.states)):
-            others.release(sequence)
+        for cache in self._other_caches:
+            cache.release(sequence)
         # The tail goes first: a page is of no use without those before it.
         self.pool.release(reversed(sequence.pages))
         sequence.pages, sequence.drafts = array("i"), []

@@ -61,12 +61,14 @@ class Samples:
         has_sinks: bool = False,
         page_size: int = 16,
     ) -> Attention:
-        """A layer whose pages hold `batch`'s contexts, and NaN in every other slot."""
+        """A layer whose pages hold `batch`'s contexts, and NaN in every other slot and behind the window."""
         table, lengths = batch.page_table.cpu().long(), batch.context_lengths.tolist()
         shape = (int(table.max()) + 1, 2, kv_heads, page_size, head_dim)
         cache = torch.randn(shape, generator=self._generator)
         cache[0] = torch.nan
-        for pages, length in zip(table, lengths, strict=True):
+        for pages, length, count in zip(table, lengths, batch.query_offsets.diff().tolist(), strict=True):
+            if window:
+                cache[pages[: max(0, length - count - window + 1) // page_size]] = torch.nan
             if length % page_size:
                 cache[pages[length // page_size], :, :, length % page_size :] = torch.nan
         angles = 3 * self.normal(max(lengths), (head_dim - unturned) // 2, dtype=torch.float32)
