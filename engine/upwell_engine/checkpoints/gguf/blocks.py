@@ -75,9 +75,18 @@ def _q8_0(blocks: Tensor) -> Quantized:
     return _matrix(_signed(blocks[..., 2:]), blocks[..., :2])
 
 
+def _iq4_levels(codes: Tensor) -> Tensor:
+    return torch.tensor(IQ4_LEVELS, dtype=torch.int8)[_fields(codes, 4, 16).int()]
+
+
 def _iq4_nl(blocks: Tensor) -> Quantized:
-    levels = torch.tensor(IQ4_LEVELS, dtype=torch.int8)
-    return _matrix(levels[_fields(blocks[..., 2:], 4, 16).int()], blocks[..., :2])
+    return _matrix(_iq4_levels(blocks[..., 2:]), blocks[..., :2])
+
+
+def _iq4_xs(blocks: Tensor) -> Quantized:
+    scale, high, low, codes = blocks.split_with_sizes([2, 2, 4, 128], dim=2)
+    multipliers = _fields(low, 4, 1) | _fields(high, 2, 1) << 4
+    return _matrix(_iq4_levels(codes), scale, multipliers=_signed(multipliers, 32))
 
 
 def _mxfp4(blocks: Tensor) -> Quantized:
@@ -133,5 +142,6 @@ BLOCK_TYPES: dict[str, tuple[Callable[[Tensor], Quantized], int]] = {
     "Q5_K": (_q5_k, 5),
     "Q6_K": (_q6_k, 6),
     "IQ4_NL": (_iq4_nl, 4),
+    "IQ4_XS": (_iq4_xs, 4),
     "MXFP4": (_mxfp4, 4),
 }

@@ -114,7 +114,7 @@ class GgufCheckpoint(Checkpoint):
                 how = f"{kind} to {matrix.bits}-bit codes, exactly"
                 self.converted(str(place), how, rows.numel(), matrix.nbytes)
         runs = self._layout.input_order(place.kind)
-        return matrix if runs is None else _with_inputs_in_order(matrix, runs.tolist())
+        return matrix if runs is None else with_inputs_in_order(matrix, runs.tolist())
 
     def _rows(self, place: Place, shape: tuple[int, ...]) -> Tensor:
         """Their bytes."""
@@ -151,7 +151,8 @@ class GgufCheckpoint(Checkpoint):
         return set(self._files)
 
 
-def _with_inputs_in_order(matrix: Matrix, runs: list[int]) -> Matrix:
+def with_inputs_in_order(matrix: Matrix, runs: list[int]) -> Matrix:
+    """Moves equal runs of inputs. A block that spans two becomes two blocks with the same factors."""
     size = matrix.shape[1] // len(runs)
     if not (isinstance(matrix, Quantized) and matrix.can_split_inputs(size)):
         return dense(matrix).unflatten(1, (-1, size))[:, runs].flatten(1)
