@@ -3,6 +3,7 @@
 import gc
 import platform
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -32,7 +33,10 @@ def open_variant(settings: EngineSettings) -> Source:
 def measure_offline(
     variants: Mapping[str, tuple[EngineSettings, Source]], text: Path | None, count: int, length: int
 ) -> Comparison:
-    settings = [each for each, _ in variants.values()]
+    # By their paths, since a name alone would mean the newest revision.
+    settings = [
+        replace(each, model=str(source.checkpoint.path), revision=None) for each, source in variants.values()
+    ]
     chunks = evaluation_text(settings, text, count, length)
     qualities = evaluate(settings, chunks)
     weights = examine_weights(list(variants.values()))
