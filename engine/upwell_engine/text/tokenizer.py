@@ -64,7 +64,8 @@ class Tokenizer:
             part if index % 2 else self.special_spelling.sub(rf"<{secret}\g<0>", part)
             for index, part in enumerate(parts)
         )
-        (encoded,), ids = backend.encode_batch([text], add_special_tokens=False), []
+        (encoded,) = backend.encode_batch([text], add_special_tokens=False)
+        ids: list[int] = []
         for token, (start, end) in zip(encoded.ids, encoded.offsets, strict=True):
             if (spelling := self.special_tokens.get(token)) and text[start:end] == spelling:
                 # The vocabulary itself can make it from plain text.
@@ -76,7 +77,7 @@ class Tokenizer:
         return ids
 
     @functools.cached_property
-    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, str, dict[int, int]]:
+    def _with_aliases(self) -> tuple[tokenizers.Tokenizer, str, dict[int | None, int]]:
         """One that knows special tokens only after a secret, and our ids for its added tokens."""
         own, secret, ids = self._backend, secrets.token_hex(8), {}
         # It shares the model, which takes seconds to copy.
