@@ -25,7 +25,7 @@ TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
 DATE = TEXT | {"format": "date"}
 
 
-def tool(name: str, optional: tuple[str, ...] = (), **properties: Any) -> Tool:
+def tool(name: str, optional: tuple[str, ...] = (), /, **properties: Any) -> Tool:
     required = [key for key in properties if key not in optional]
     parameters = {"type": "object", "properties": properties, "required": required}
     return {"type": "function", "function": {"name": name, "parameters": parameters}}

@@ -71,7 +71,9 @@ def assert_rows_equal_routes(server, folder, answerer):
     parameters = {"properties": {"ok": {"const": 1}}, "required": ["ok"], "additionalProperties": False}
     tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}
     given = [
-        openai_row("/v1/chat/completions", tools=[tool], tool_choice="required", **said),
+        openai_row(
+            "/v1/chat/completions", tools=[tool], tool_choice="required", parallel_tool_calls=False, **said
+        ),
         openai_row("/v1/chat/completions", logprobs=True, top_logprobs=2, **said | SHORT),
         openai_row("/v1/completions", prompt=["ab", "cd"], echo=True, logprobs=1, temperature=0, **SHORT),
     ]
