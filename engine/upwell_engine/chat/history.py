@@ -75,7 +75,7 @@ def _id(given: Any, short: bool) -> Any:
 
 def with_single_calls(messages: list[Message]) -> list[Message]:
     """For a template with room for one call in a message. Each is followed by its result."""
-    split, waiting = [], dict[str, Message]()
+    split, waiting = list[Message](), dict[str, Message]()
     for message in messages:
         if message["role"] == "tool":
             split += filter(None, [waiting.pop(str(message["tool_call_id"]), None), message])

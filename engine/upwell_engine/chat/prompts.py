@@ -50,6 +50,7 @@ class Prompts:
         shown = [pair for pair in formats.REASONING if any(marker in template for marker in pair)]
         known = shown or [pair for pair in formats.REASONING if pair[1] in added_tokens]
         format = Format(reasoning=known[0], thinks=bool(shown)) if known else Format()
+        calls: Calls | None
         if "<|channel|>" in template and "<|message|>" in template:
             format, calls = formats.HARMONY, formats.HARMONY.calls
         else:

@@ -51,7 +51,7 @@ def resolved(schema: Any, root: Any) -> Schema:
 
 def alternatives(schema: Any, root: Any) -> list[Schema]:
     """A union's members, each with the keywords that stand beside the union. It may refer to itself."""
-    found, pending, seen = [], [resolved(schema, root)], set()
+    found, pending, seen = [], [resolved(schema, root)], set[int]()
     while pending:
         option = pending.pop()
         if not (branches := _listed(option, "anyOf") or _listed(option, "oneOf")):
