@@ -88,13 +88,13 @@ class Experts(Linear):
         gates, ups, downs = self._matrices(loader)
         if not (_alike(gates + ups) and all(map(_same_order, gates, ups))):
             self._note_widening(loader, "gate_up_proj", gates + ups, "their forms differ")
-            gates, ups = ([dense(each).to(loader.dtype) for each in side] for side in (gates, ups))
+            gates, ups = _widened(gates, loader), _widened(ups, loader)
         quantized = [each for each in downs if isinstance(each, Quantized)]
         splits = all(each.can_split_inputs(width.per_rank(group.size)) for each in quantized)
         if not (splits and _alike(downs)):
             why = "their forms differ" if splits else "ranks cannot share their groups"
             self._note_widening(loader, "down_proj", downs, why)
-            downs = [dense(each).to(loader.dtype) for each in downs]
+            downs = _widened(downs, loader)
         up_bias = down_bias = None
         if self.bias:
             *halves, down_bias = self._biases(loader)
@@ -183,6 +183,10 @@ def _alike(matrices: list[Matrix]) -> bool:
     """Whether one kernel runs them all."""
     forms = {replace(each, order=None).form if isinstance(each, Quantized) else None for each in matrices}
     return len(forms) == 1
+
+
+def _widened(matrices: list[Matrix], loader: WeightLoader) -> list[Matrix]:
+    return [dense(each).to(loader.dtype) for each in matrices]
 
 
 def _same_order(gate: Any, up: Any) -> bool:
