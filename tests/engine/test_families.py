@@ -197,6 +197,10 @@ WRAPPED = {
         "gemma4_text",
         TOWER | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 8},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16},
+    ),
     "idefics3": ("llama", TOWER),
     "llava": ("llama", TOWER),
     "llava_next": ("mistral", TOWER),
@@ -312,6 +316,12 @@ def test_ranks_together_give_the_whole_models_logits(tmp_path, monkeypatch, vari
         logits, *_ = pool.map(last_logits, [loaded(source, rank, ranks) for rank in range(ranks)])
     expected = reference_logits(load_reference(tmp_path)[0], PROMPT.ids.tolist())[-1:]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "granite", "olmo2", "phi3", "smollm3"])
+def test_compression_refuses_a_family_whose_layers_it_does_not_know(tmp_path, family):
+    with pytest.raises(ExportError, match=rf"^Upwell compresses models of the types .*, not {family}\.$"):
+        LayeredModel(write_tiny_checkpoint(tmp_path, family))
 
 
 TEXTS = [

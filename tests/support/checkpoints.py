@@ -54,6 +54,7 @@ SHAPES = {
     "gemma2": LLAMA_LIKE | WINDOWED | GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": LLAMA_LIKE | WINDOWED | GEMMA,
     "gemma4_text": LLAMA_LIKE | WINDOWED | GEMMA4,
+    "gemma4_unified_text": LLAMA_LIKE | WINDOWED | {"head_dim": 16, "global_head_dim": 32},
     "granite": LLAMA_LIKE | GRANITE,
     "granitemoehybrid": LLAMA_LIKE | GRANITE | GRANITE4,
     "ministral": LLAMA_LIKE | WINDOWED | {"head_dim": 16},

@@ -15,6 +15,7 @@ from upwell_engine.models.rope import read_context, rope_settings
 WRAPPERS = (
     "gemma3",
     "gemma4",
+    "gemma4_unified",
     "idefics3",
     "internvl",
     "llava",
@@ -34,6 +35,7 @@ TOWERS = (
     "embed_vision.",
     "image_newline",
     "multi_modal_projector.",
+    "vision_embedder.",
     "vision_model.",
     "vision_tower.",
     "visual.",
@@ -103,7 +105,7 @@ def build_architecture(written: dict[str, Any], origin: Path, eos_token_ids: fro
             raise NotNative.option("text_config.model_type", config.model_type, sorted(FAMILIES))
         for options in (config.to_dict(), *rope_settings(config).values()):
             _refuse_unsupported_options(options, family.options)
-        fields = {"context": read_context(config), "unused": ()} | family.fields(config)
+        fields: dict[str, Any] = {"context": read_context(config), "unused": ()} | family.fields(config)
     except LoadError:
         raise
     except Exception as error:  # transformers' validators raise many kinds.

@@ -66,6 +66,8 @@ def histogram(number: int, weights: Weights, reference: Weights) -> str:
 def error_per_layer(comparison: Comparison) -> str:
     figure, (left, right) = _figure(2)
     for number, result in enumerate(comparison.results[1:], 2):
+        if result.weights is None:
+            continue
         for axes, errors in ((left, result.weights.attention_error), (right, result.weights.mlp_error)):
             if errors:
                 axes.plot(errors, color=colour(number), marker=".", clip_on=False, label=str(number))

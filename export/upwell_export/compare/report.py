@@ -8,7 +8,7 @@ import jinja2
 
 from upwell_export.compare import charts, table
 from upwell_export.compare.recommendation import Recommendation, describe
-from upwell_export.compare.results import Comparison, Limits
+from upwell_export.compare.results import Comparison, Limits, Weights
 from upwell_export.compression.account import NOT_COMPARABLE
 from upwell_export.errors import ExportError
 
@@ -55,9 +55,7 @@ def _render(comparison: Comparison, limits: Limits, recommendation: Recommendati
             "colour": charts.colour(number),
             "recommended": result is recommendation.result,
             "cells": table.cells(comparison, result),
-            "weights": result.weights,
-            "histogram": charts.histogram(number, result.weights, comparison.results[0].weights),
-            "errors": [_summary(result.weights.attention_error), _summary(result.weights.mlp_error)],
+            **_weight_figures(number, result.weights, comparison.results[0].weights),
         }
         for number, result in enumerate(comparison.results, 1)
     ]
@@ -71,6 +69,16 @@ def _render(comparison: Comparison, limits: Limits, recommendation: Recommendati
         quality_chart=charts.quality_against_cost(comparison, limits),
         error_chart=charts.error_per_layer(comparison),
     )
+
+
+def _weight_figures(number: int, weights: Weights | None, reference: Weights | None) -> dict[str, object]:
+    if weights is None or reference is None:
+        return {"weights": None}
+    return {
+        "weights": weights,
+        "histogram": charts.histogram(number, weights, reference),
+        "errors": [_summary(weights.attention_error), _summary(weights.mlp_error)],
+    }
 
 
 def _summary(errors: list[float] | None) -> str:

@@ -36,7 +36,8 @@ class Result:
     name: str
     size_bytes: int
     quality: Quality
-    weights: Weights
+    weights: Weights | None
+    """None if any variant is of a family whose layers are not examined."""
     served: Served | None = None
     serving_failure: str | None = None
 

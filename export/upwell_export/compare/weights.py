@@ -14,7 +14,7 @@ from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.devices import find_gpu, place_on_cpu
 from upwell_engine.settings import EngineSettings
 from upwell_export.compare.results import Weights
-from upwell_export.compression.layers import dense_parts, linear_shapes
+from upwell_export.compression.layers import COMPRESSIBLE, dense_parts, linear_shapes
 from upwell_export.compression.progress import progress
 
 Layer = dict[str, Tensor]
@@ -28,8 +28,11 @@ DEVIATIONS_SHOWN = 4
 RESCALED_NORM = 0.01
 
 
-def examine_weights(variants: Sequence[tuple[EngineSettings, Source]]) -> list[Weights]:
+def examine_weights(variants: Sequence[tuple[EngineSettings, Source]]) -> list[Weights | None]:
     """The first variant is the reference."""
+    models = [source.model for _, source in variants]
+    if not all(isinstance(model, Architecture) and model.name in COMPRESSIBLE for model in models):
+        return [None] * len(variants)
     readers = [Reader(*variant) for variant in variants]
     model = readers[0].model
     middle = readers[0].layer(model.layers // 2)[readers[0].mlp.down.name]

@@ -1,6 +1,7 @@
 import json
 import math
 import re
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -136,3 +137,10 @@ def test_a_report_replaces_only_a_report(tmp_path, monkeypatch):
         write(other, FIELD[0])
     assert "int8" in Page(report).texts and other.read_text() == "<p>mine</p>"
     assert set(tmp_path.iterdir()) == {report, other}
+
+
+def test_a_report_without_weights_keeps_the_rest(tmp_path):
+    compared, limits = comparison(*(replace(each, weights=None) for each in FIELD[:2])), Limits(kl=0.05)
+    write_report(tmp_path / "report.html", compared, limits, recommend(compared, limits))
+    page = (tmp_path / "report.html").read_text()
+    assert "int8" in page and page.count("<img") == 1

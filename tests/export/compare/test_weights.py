@@ -26,6 +26,10 @@ def edited(model, folder, edit):
     return str(folder)
 
 
+def test_the_layers_of_other_families_are_left_unexamined(tiny_llama, tmp_path):
+    assert examine(tiny_llama, write_tiny_checkpoint(tmp_path, "gemma4_text")) is None
+
+
 def test_an_error_shows_in_its_own_layer(tiny_llama, tmp_path):
     pruned = edited(tiny_llama, tmp_path / "pruned", lambda t: t["1.mlp.up_proj.weight"].zero_())
     layers = load_reference(pruned)[0].model.layers

@@ -23,6 +23,10 @@ def _cache_owner(config: Any, index: int) -> int:
     return index if index in owners else max(each for each in owners if types[each] == types[index])
 
 
+def _has_layer_inputs(config: Any) -> bool:
+    return bool(getattr(config, "hidden_size_per_layer_input", 0))
+
+
 def _attention(model: Architecture, index: int) -> SelfAttention:
     query, key, value, output = (f"self_attn.{each}_proj" for each in "qkvo")
     norms = ("self_attn.q_norm", "self_attn.k_norm")
@@ -114,8 +118,8 @@ class Gemma4Layer(SandwichLayer):
     def __init__(self, model: Architecture, index: int) -> None:
         super().__init__(model, index)
         self.cache_index = _cache_owner(model.config, index)
-        self.experts = ExpertsBranch(model) if model.config.enable_moe_block else None
-        self.gate = LayerInputGate(model, index) if model.config.hidden_size_per_layer_input else None
+        self.experts = ExpertsBranch(model) if getattr(model.config, "enable_moe_block", False) else None
+        self.gate = LayerInputGate(model, index) if _has_layer_inputs(model.config) else None
 
     def load(self, loader: WeightLoader) -> None:
         super().load(loader)
@@ -139,7 +143,7 @@ class Gemma4Layer(SandwichLayer):
 def _fields(config: Any) -> dict[str, Any]:
     if config.use_bidirectional_attention == "all":
         raise NotNative.option("use_bidirectional_attention", "all")
-    if config.hidden_size_per_layer_input and config.vocab_size_per_layer_input < config.vocab_size:
+    if _has_layer_inputs(config) and config.vocab_size_per_layer_input < config.vocab_size:
         raise NotNative.option("vocab_size_per_layer_input", config.vocab_size_per_layer_input)
     fields, layers = common_fields(config, "hidden_activation"), config.num_hidden_layers
     sharing = [index for index in range(layers) if _cache_owner(config, index) != index]
@@ -154,17 +158,16 @@ def _fields(config: Any) -> dict[str, Any]:
     }
 
 
-FAMILIES = {
-    "gemma4_text": replace(
-        GEMMA3,
-        fields=_fields,
-        block=Gemma4Layer,
-        attention=_attention,
-        options=(
-            "final_logit_softcapping",
-            "num_experts",
-            "partial_rotary_factor",
-            "use_bidirectional_attention",
-        ),
-    )
-}
+GEMMA4 = replace(
+    GEMMA3,
+    fields=_fields,
+    block=Gemma4Layer,
+    attention=_attention,
+    options=(
+        "final_logit_softcapping",
+        "num_experts",
+        "partial_rotary_factor",
+        "use_bidirectional_attention",
+    ),
+)
+FAMILIES = {"gemma4_text": GEMMA4, "gemma4_unified_text": GEMMA4}
