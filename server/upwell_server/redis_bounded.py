@@ -30,7 +30,7 @@ while true do
 end
 if held <= 0 then return redis.call('del', index) end
 redis.call('zadd', index, -held, '')
-redis.call('expireat', index, math.ceil(redis.call('zrange', index, -1, -1, 'withscores')[2]))
+redis.call('expireat', index, math.floor(redis.call('zrange', index, -1, -1, 'withscores')[2]))
 """
 
 

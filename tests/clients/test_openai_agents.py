@@ -45,7 +45,6 @@ def test_a_tool_loop_runs_to_its_end(run, stream):
     result = run(script.ASK, stream, tools=TOOLS)
     kinds = ["reasoning_item", "tool_call_item", "tool_call_output_item", "message_output_item"]
     assert ([item.type for item in result.new_items], result.final_output) == (kinds, script.ANSWER)
-    assert result.context_wrapper.usage.input_tokens_details.cached_tokens > 0
 
 
 def test_a_handoff(run, server):
@@ -66,3 +65,4 @@ def test_the_server_keeps_the_history_and_hosted_tools_do_no_harm(run):
     result = run(script.ASK, options={"auto_previous_response_id": True}, tools=tools)
     first, second = (each.usage.input_tokens for each in result.raw_responses)
     assert result.final_output == script.ANSWER and second > first
+    assert result.raw_responses[1].usage.input_tokens_details.cached_tokens > first - 32

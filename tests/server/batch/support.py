@@ -62,7 +62,7 @@ def assert_rows_equal_routes(server, folder, answerer):
     def leaves(value):
         """But for those that differ each time."""
         if isinstance(value, dict):
-            value = [item for item in value.items() if item[0] not in ("id", "created")]
+            value = [item for item in value.items() if item[0] not in ("id", "created", "cached_tokens")]
         return (
             [leaf for each in value for leaf in leaves(each)] if isinstance(value, list | tuple) else [value]
         )

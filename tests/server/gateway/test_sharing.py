@@ -24,6 +24,8 @@ def bodies(model):
     return {
         "/v1/completions": {"prompt": "a", "max_tokens": 1, "priority": -5},
         "/v1/chat/completions": {"messages": HI, "max_tokens": 1, "stream": True},
+        "/v1/responses": {"input": "a", "max_output_tokens": 1},
+        "/v1/messages": {"messages": HI, "max_tokens": 1},
         "/generate": {"inputs": "a", "parameters": {"max_new_tokens": 1}},
         "/api/generate": ollama | {"prompt": "a", "raw": True},
         "/api/chat": ollama | {"messages": HI},
@@ -33,7 +35,7 @@ def bodies(model):
 
 @pytest.mark.parametrize(("key", "is_global"), [(ALICE, False), (BOB, True), ("", False)])
 def test_every_generation_names_its_tenant_and_no_caller_can(tiny_server, monkeypatch, key, is_global):
-    sent, spell = [], generation.sampling_inputs
+    sent, answered, spell = [], [], generation.sampling_inputs
     monkeypatch.setattr(generation, "sampling_inputs", lambda *given: sent.append(given[0]) or spell(*given))
     monkeypatch.setenv("UPWELL_API_KEY", key)
 
@@ -47,17 +49,20 @@ def test_every_generation_names_its_tenant_and_no_caller_can(tiny_server, monkey
                 for own in ({"tenant": "b"}, {"global_priority": True}):
                     inner = {name: body[name] | own for name in ("parameters", "options") if name in body}
                     for forged in (body | own, body | (inner or own)):
-                        assert "is not supported" in (await http.post(path, json=forged)).text
+                        # Where the field is unknown it is ignored, and `sent` shows that.
+                        response = await http.post(path, json=forged)
+                        assert response.is_success or "is not supported" in response.text
+                        answered.append(response.is_success)
                 assert (await http.post(path, json=body)).is_success
-        (task,) = redis.client.keys(record_key("*"))
-        sent.append(json.loads(redis.client.hget(task, "request"))["sampling"])
+        for task in redis.client.keys(record_key("*")):
+            sent.append(json.loads(redis.client.hget(task, "request"))["sampling"])
 
     with redis_server() as redis:
         asyncio.run(run(redis))
     tenant = hashlib.sha256(key.encode()).hexdigest() if key else "anonymous"
     assert [(each["tenant"], each.get("global_priority", False)) for each in sent] == [
         (tenant, is_global)
-    ] * 7
+    ] * (9 + sum(answered))
 
 
 @pytest.mark.parametrize(

@@ -145,8 +145,8 @@ def _add(history: History, place: str, role: str, content: str | list[JsonObject
         match role, block:
             case "system", {"type": "text", "text": str(text)}:
                 history.system(_BILLING_HEADER.sub("", text))
-            case _, _ if (text := _text(block)) is not None:
-                history.say(role, text)
+            case _, _ if (said := _text(block)) is not None:
+                history.say(role, said)
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 history.think(text)
             case "assistant", {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(input)}:

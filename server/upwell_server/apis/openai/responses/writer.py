@@ -122,7 +122,8 @@ class ResponseWriter:
         ]
 
     def _open_text(self, kind: str) -> None:
-        self._open(kind, {"content": []} | ({"role": "assistant"} if kind == "message" else {"summary": []}))
+        own: JsonObject = {"role": "assistant"} if kind == "message" else {"summary": []}
+        self._open(kind, own | {"content": []})
         self._emit("content_part.added", content_index=0, part=self._part(""))
 
     def _open_call(self, name: str) -> None:
