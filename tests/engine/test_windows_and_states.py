@@ -17,10 +17,12 @@ from upwell_engine.kernels.reference import ReferenceKernels
 from upwell_engine.loading import load_engine
 from upwell_engine.models.protocol import CacheSpec, StateSpec
 from upwell_engine.runtime.devices import Placement
+from upwell_engine.runtime.pacing import MOST_TOKENS
 from upwell_engine.runtime.pools import Layout, PoolPlanner
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.scheduler.pages import PagePool
 from upwell_engine.scheduler.scheduler import Scheduler
+from upwell_engine.scheduler.sequence import Sequence
 from upwell_engine.scheduler.states import States
 from upwell_engine.scheduler.windows import Windows, window_span
 from upwell_engine.settings import EngineSettings
@@ -283,6 +285,14 @@ def test_memory_that_windows_do_not_need_holds_more_context():
     assert tokens(None) < 2**15
     assert tokens(1024) > 3 * tokens(None)
     assert tokens(1024, max_model_len=2**17) >= 2**17
+
+
+def test_the_window_pool_holds_the_longest_step_that_pacing_may_choose():
+    specs = [CacheSpec(1, 256, 512), CacheSpec(1, 256, None)]
+    sizes, layout = plan_pools(specs, GIB, 2**15, max_num_seqs=1)
+    scheduler = Scheduler(sizes.pages, 16, 1, MOST_TOKENS, windows=layout.windows(sizes))
+    scheduler.add(Sequence(text(3 * MOST_TOKENS), 4 * MOST_TOKENS, 0, None))
+    assert [len(scheduler.plan().ids) for _ in range(3)] == [MOST_TOKENS] * 3
 
 
 def test_a_model_with_only_windows_has_its_whole_context_in_any_pool_that_holds_the_window():

@@ -11,6 +11,7 @@ from upwell_engine.kernels.interface import Kernels
 from upwell_engine.kernels.memory import zeros_on_demand
 from upwell_engine.models.protocol import CacheSpec, Model, StateSpec
 from upwell_engine.runtime.devices import Placement
+from upwell_engine.runtime.pacing import MOST_TOKENS
 from upwell_engine.scheduler.states import States
 from upwell_engine.scheduler.windows import Windows, window_span
 from upwell_engine.settings import EngineSettings
@@ -103,8 +104,10 @@ class PoolPlanner:
         sequences, self._context_pages = placement.max_num_seqs, self._pages_for(context)
         self._usable = sequences * self._context_pages
         self._span = window_span(max(each.window for each in layouts), self._page_size)
+        # A CPU's budget is measured only once the pools are open.
+        step = settings.max_num_batched_tokens or max(placement.max_num_batched_tokens, MOST_TOKENS)
         # Twice what a full batch holds, so that the prefix cache has as much again.
-        self._window_pages = 2 * sequences * self._span + self._pages_for(placement.max_num_batched_tokens)
+        self._window_pages = 2 * sequences * self._span + self._pages_for(step)
         if all(each.snapshots for each in layouts):
             self._slots = SLOTS_PER_SEQUENCE * sequences + FEWEST_SLOTS
             self._fewest_slots = max(FEWEST_SLOTS, (settings.max_num_seqs or 0) * 4 // 3 + 2)
