@@ -23,8 +23,11 @@ WRAPPERS = (
     "llava_next_video",
     "llava_onevision",
     "mistral3",
+    "qwen2_5_vl",
+    "qwen2_vl",
     "qwen3_5",
     "qwen3_5_moe",
+    "qwen3_vl",
     "smolvlm",
     "vipllava",
 )

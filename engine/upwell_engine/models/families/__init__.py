@@ -1,6 +1,16 @@
 """The families that run natively, by `model_type`. Each file has a line of models: their parts and names."""
 
-from upwell_engine.models.families import gemma, gemma4, gpt2, granite, llama, mixtures, olmo, qwen3_next
+from upwell_engine.models.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    granite,
+    llama,
+    mixtures,
+    olmo,
+    qwen3_next,
+    qwen_vl,
+)
 
 FAMILIES = {
     **gemma.FAMILIES,
@@ -11,4 +21,5 @@ FAMILIES = {
     **mixtures.FAMILIES,
     **olmo.FAMILIES,
     **qwen3_next.FAMILIES,
+    **qwen_vl.FAMILIES,
 }
