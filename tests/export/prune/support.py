@@ -1,8 +1,9 @@
 import random
 
-from tests.support.checkpoints import SHAPES, write_tiny_checkpoint
+from tests.support.checkpoints import write_tiny_checkpoint
+from upwell_export.compression.layers import COMPRESSIBLE
 
-FAMILIES = list(SHAPES)
+FAMILIES = list(COMPRESSIBLE)
 SENTENCE = "we cut the old pear tree back and it grew"
 
 
