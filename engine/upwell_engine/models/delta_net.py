@@ -56,11 +56,12 @@ class GatedDeltaNet(Part):
         rates, biases = (
             self._own(loader.read(f"linear_attn.{each}", heads)) for each in ("A_log", "dt_bias")
         )
-        placed = (
+        convolution, rates, biases = (
             each.to(self.kernels.device, torch.float32, copy=True).contiguous()
             for each in (convolution, rates.float().exp(), biases)
         )
-        self._over = partial(DeltaRule, self.delta_shape(self.group.size), *placed, self.norm.packed)
+        shape = self.delta_shape(self.group.size)
+        self._over = partial(DeltaRule, shape, convolution, rates, biases, self.norm.packed)
 
     def _own(self, rows: Tensor, width: Width | None = None) -> Tensor:
         return dense((width or self._heads).shard(rows, 0, self.group))
