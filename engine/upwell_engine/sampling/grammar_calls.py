@@ -53,7 +53,9 @@ def _calls(lark: Lark, calls: Calls, tools: dict[str, Schema], several: bool) ->
         lark.one_of(each.removesuffix(quote) for each in calls.between) if several and calls.between else ""
     )
     more = f"({between} {call})*" if between else ""
-    return rf'{lark.rule(*opens)} {call} {more} {lark.one_of(calls.closes)} "\n"?'
+    # A last line break is part of the lexeme, or the lexer would take it for the start of another call.
+    closes = lark.one_of(each + end for each in calls.closes for end in ("", "\n"))
+    return f"{lark.rule(*opens)} {call} {more} {closes}"
 
 
 class _Arguments:

@@ -82,6 +82,7 @@ def test_a_reply_comes_back_as_the_template_wrote_it(name, content, count):
     ("name", "text", "content"),
     [
         ("llama3", '<|python_tag|>{"type": "function", "name": "edit", "parameters": {"code": "Köln"}}', ""),
+        ("hermes", f"{CALL}\n", ""),
         ("mistral-old", '[TOOL_CALLS] [{"name": "edit", "arguments": {"code": "Köln"}}]', ""),
         ("mistral-args", '[TOOL_CALLS]edit[ARGS]{"code":"Köln"}', ""),
         (
