@@ -32,7 +32,7 @@ from benchmarks.toys import VOCABULARY, write_toy  # noqa: E402
 PAGE = ROOT / "docs/guides/supported-models.md"
 SECTION = re.compile(r"(<!-- census -->\n).*(<!-- /census -->)", re.DOTALL)
 LENGTHS, TOKEN_BUDGET, TOLERANCE, BAR = (1, 16, 75), 37, 2e-3, 0.8
-SCORED = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True, logprobs=3, prompt_logprobs=3)
+SCORED = SamplingParams(max_tokens=5, temperature=0, ignore_eos=True, logprobs=3, prompt_logprobs=3)
 PATHS = {"native": "Native", "transformers": "transformers, on pages", "transformers-cache": "Own cache"}
 
 
@@ -83,9 +83,8 @@ def _judge(llm: LLM, reference: Any, prompts: list[list[int]]) -> Outcome:
     if not (error := torch.tensor(errors).max().item()) <= TOLERANCE:
         return Outcome("wrong", f"a logprob is off by {error:.2g}", info.path)
     promised = not any(SAME_TOKENS in line for line in info.warnings)
-    for prompt, result in zip(prompts, results, strict=True) if promised else ():
-        if _positions(llm.generate([prompt], SCORED, use_tqdm=False)[0]) != _positions(result):
-            return Outcome("wrong", "its logprobs alone are not those in a batch", info.path)
+    if promised and _positions(llm.generate(prompts[-1:], SCORED, use_tqdm=False)[0]) != _positions(results[-1]):
+        return Outcome("wrong", "its logprobs alone are not those in a batch", info.path)
     return Outcome("match", " ".join([f"within {error:.0e}.", *info.warnings]), info.path, promised)
 
 

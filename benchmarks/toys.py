@@ -46,6 +46,7 @@ HYBRID = ["linear_attention", "hybrid"] * 2
 SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": VOCABULARY},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
@@ -53,6 +54,11 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v2": EXPERTS,
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": EXPERTS,
+    "dots3_note_text": {
+        "per_layer_config": {},
+        "n_group": 1,
+        "layer_types": ["indexed_attention", "sliding_attention"] * 2,
+    },
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": SHARING,
     "gemma4_text": SHARING,
@@ -75,6 +81,7 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
         "indexer_budget": 24,
         "indexer_compress_ratio": 4,
     },
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
     "reformer": {"attn_layers": ["local"] * 2, "axial_pos_shape": [16, 16], "axial_pos_embds_dim": [32, 32]},
@@ -127,7 +134,8 @@ def write_toy(model_type: str, folder: Path) -> None:
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     # transformers starts biases at 0 and norms at 1, which would hide a forward pass that ignores them.
-    for name, tensor in model.state_dict().items():
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_bias", "_biases"))]
+    for name, tensor in (*model.requires_grad_(False).named_parameters(), *biases):
         if not tensor.is_floating_point():
             continue
         if tensor.ndim > 1 and "A_log" not in name:

@@ -1,6 +1,7 @@
 """The faster path: a whole step is one run of tokens to transformers, and attention is ours, on our pages."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -20,6 +21,15 @@ UNDERSTOOD = {"position_ids", "logits_to_keep", "s_aux"}
 
 # Some models drop the keyword arguments that could carry the step to their attention layers.
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
+
+
+@contextmanager
+def _attending(attend: Callable[..., Tensor]) -> Iterator[None]:
+    token = _attend.set(attend)
+    try:
+        yield
+    finally:
+        _attend.reset(token)
 
 
 @dataclass(frozen=True)
@@ -82,9 +92,9 @@ class Paged:
         for config, _ in self._configs.values():
             config._attn_implementation_internal = IMPLEMENTATION
         cache = _WatchedCache(self._network.module.config, self._layers)
-        _attend.set(self._discover)
         two = torch.arange(2)
-        self._network(two, two, two, cache, use_cache=True)
+        with _attending(self._discover):
+            self._network(two, two, two, cache, use_cache=True)
         if not self._layers:
             raise Unsuited("its attention cannot be replaced")
 
@@ -133,11 +143,8 @@ class Paged:
             qkv = torch.cat([query, key, value], dim=1).transpose(1, 2).reshape(tokens, -1)
             return next(layers)(qkv, batch).view(1, tokens, heads, size)
 
-        token = _attend.set(attend)
-        try:
+        with _attending(attend):
             return self._network(batch.ids, batch.positions, batch.logit_rows)[0]
-        finally:
-            _attend.reset(token)
 
 
 class _WatchedCache(DynamicCache):
