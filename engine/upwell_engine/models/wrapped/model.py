@@ -36,6 +36,7 @@ class WrappedModel:
             self._runs, self._why_not_paged = choose_path(model, self._network, self._weights)
         self._mode: AbstractContextManager[Any] = nullcontext()
         self._is_invariant = False
+        self.default_limits: dict[str, int] = {}
         self.cache_specs: Sequence[CacheSpec | StateSpec]
         self.path = "transformers" if isinstance(self._runs, Paged) else "transformers-cache"
         if isinstance(self._runs, Paged):
@@ -45,6 +46,7 @@ class WrappedModel:
             state = StateSpec(0, snapshots=False, token_bytes=token_bytes, release=self._runs.release)
             self.cache_specs, heads = [state], set()
             self._runs.states.clear()
+            self.default_limits = self._runs.default_limits
         hidden_size = module.get_input_embeddings().weight.shape[1]
         self.kernel_shapes = Shapes(hidden_size, model.vocab_size, False, set(), heads)
 

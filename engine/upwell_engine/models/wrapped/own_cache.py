@@ -32,6 +32,12 @@ class OwnCache:
         self._network, self.feeding, self._gives_positions = network, feeding, gives_positions
         self.states: dict[int, State] = {}
 
+    @property
+    def default_limits(self) -> dict[str, int]:
+        """Each call reads all the weights, so a larger step would gain nothing, and might look stuck."""
+        tokens = {"max_num_batched_tokens": 32} if self.feeding is Feeding.TOKENS else {}
+        return {"max_num_seqs": 16} | tokens
+
     def forward(self, batch: Batch, cache: Sequence[Tensor], kernels: Kernels) -> Tensor:
         assert batch.state_reads is not None and batch.state_writes is not None
         offsets, writes, logits = batch.query_offsets.tolist(), batch.state_writes.tolist(), []
