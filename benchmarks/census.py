@@ -83,7 +83,9 @@ def _judge(llm: LLM, reference: Any, prompts: list[list[int]]) -> Outcome:
     if not (error := torch.tensor(errors).max().item()) <= TOLERANCE:
         return Outcome("wrong", f"a logprob is off by {error:.2g}", info.path)
     promised = not any(SAME_TOKENS in line for line in info.warnings)
-    if promised and _positions(llm.generate(prompts[-1:], SCORED, use_tqdm=False)[0]) != _positions(results[-1]):
+    if promised and _positions(llm.generate(prompts[-1:], SCORED, use_tqdm=False)[0]) != _positions(
+        results[-1]
+    ):
         return Outcome("wrong", "its logprobs alone are not those in a batch", info.path)
     return Outcome("match", " ".join([f"within {error:.0e}.", *info.warnings]), info.path, promised)
 

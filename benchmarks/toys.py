@@ -47,18 +47,25 @@ SHARING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 EXCEPTIONS: dict[str, dict[str, Any]] = {
     "bamba": {"attn_layer_indices": [1, 3]},
     "blt": {"encoder_hash_byte_group_vocab": VOCABULARY},
+    "blt_local_decoder": {"hidden_size_global": 64},
+    "blt_local_encoder": {"hidden_size_global": 64},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "deepseek_v2": EXPERTS,
+    # Past this window repeated tokens tie, and transformers' own logits then depend on the text's length.
+    "doge": {"keep_window_size": None},
     "dory": {"n_input_layers": 1, "n_output_layers": 1},
     "dots1": EXPERTS,
     "dots3_note_text": {
         "per_layer_config": {},
+        "head_dim": 24,
         "n_group": 1,
         "layer_types": ["indexed_attention", "sliding_attention"] * 2,
     },
+    "emu3": {"vocabulary_map": {}},
+    "emu3_vqgan": {"base_channels": 32, "channel_multiplier": [1], "codebook_size": 32},
     "falcon_h1": {"mamba_d_ssm": 128},
     "gemma3n_text": SHARING,
     "gemma4_text": SHARING,
@@ -73,6 +80,8 @@ EXCEPTIONS: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8, "num_layers": 2, "num_hidden_layers": None},
     "mamba2": {"num_heads": 8},
     "ministral": HEAD,
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "mllama_vision_model": {"num_global_layers": 1, "vision_output_dim": 64, "image_size": 28},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": {
         "indexer_n_heads": 4,
@@ -127,12 +136,15 @@ def write_toy(model_type: str, folder: Path) -> None:
     """Raises whatever transformers does if the architecture does not shrink."""
     options = shrink(transformers.AutoConfig.for_model(model_type))
     config = transformers.AutoConfig.for_model(model_type, **options)
+    # A multimodal checkpoint is published whole, although its causal class may be the text model alone.
+    is_whole = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and "text_config" in options
+    auto_class = transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+        size = auto_class.from_config(config).num_parameters()
     if size > MOST_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto_class.from_config(config, dtype=torch.float32)
     # transformers starts biases at 0 and norms at 1, which would hide a forward pass that ignores them.
     biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("_bias", "_biases"))]
     for name, tensor in (*model.requires_grad_(False).named_parameters(), *biases):
