@@ -99,8 +99,8 @@ def read_wrapped(
         raise LoadError(f"{folder / 'config.json'} is not valid: {one_line(error)}") from None
     if config.is_encoder_decoder:
         raise LoadError(f"unsupported architecture {name}: Upwell serves no encoder-decoder models")
-    limits = (getattr(text, option, None) for option in CONTEXT_OPTIONS)
-    context, lacks = next((each for each in limits if (each or 0) > 0), UNLIMITED_CONTEXT), []
+    limits: Iterator[int] = (getattr(text, option, 0) or 0 for option in CONTEXT_OPTIONS)
+    context, lacks = next((each for each in limits if each > 0), UNLIMITED_CONTEXT), []
     if (short := _short_context(text)) and short < context:
         context, lacks = short, [f"LongRoPE's context beyond {short} tokens"]
     return WrappedArchitecture(

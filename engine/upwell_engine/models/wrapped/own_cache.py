@@ -71,5 +71,5 @@ class OwnCache:
         """How many numbers a cache grows by with each token, at most, going by those that it holds now."""
         state = next(iter(self.states.values()))
         layers = getattr(getattr(state.cache, "self_attention_cache", state.cache), "layers", ())
-        held = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        held: list[Any] = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
         return sum(each.numel() // max(1, each.shape[-2]) for each in held if getattr(each, "ndim", 0) > 2)

@@ -139,7 +139,7 @@ class Paged:
         layers: Iterator[Callable[..., Tensor]] = iter(self._bound[1])
 
         def attend(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-            _, heads, tokens, size = query.shape
+            heads, tokens, size = query.shape[1:]
             qkv = torch.cat([query, key, value], dim=1).transpose(1, 2).reshape(tokens, -1)
             return next(layers)(qkv, batch).view(1, tokens, heads, size)
 

@@ -49,7 +49,7 @@ class StandIn(Tensor):
         name, kwargs = func.__name__, kwargs or {}
         first, second, third = (*args, None, None, None)[:3]
         if func is F.linear and isinstance(second, cls) and second.project:
-            return _with_bias(second.project, kwargs.get("bias", third), first)
+            return _with_bias(second.project, kwargs.get("bias", third), args[0])
         if func is F.embedding and isinstance(second, cls) and second.rows and not kwargs.get("max_norm"):
             return second.rows(first)
         if name == "__getitem__" and isinstance(first, cls) and first.rows and _is_index(second):
@@ -76,7 +76,7 @@ class Matrix:
     """The `weight` of one or more modules."""
 
     stored: Tensor
-    modules: list[nn.Module] = field(default_factory=list)
+    modules: list[Any] = field(default_factory=list)
     is_router: bool = False
     is_multiplied: bool = False
     is_read_whole: bool = False
