@@ -142,8 +142,10 @@ def test_a_cache_that_goes_wrong_is_given_only_what_it_can_take(llama, monkeypat
         return forward(self, input_ids.roll(1) // 2 if is_wrong else input_ids, cache=cache, **options)
 
     monkeypatch.setattr(modeling_llama.LlamaModel, "forward", faulty)
-    llm = load(llama, model_impl="transformers-cache")
+    llm = load(llama, model_impl="transformers-cache", max_num_batched_tokens=None)
     assert lack in line_of(llm)
+    info = llm._engine.info
+    assert (info.max_num_seqs, info.max_num_batched_tokens) == (16, 32 if most_on_top else 192)
     assert_right(llm, llama)
 
 

@@ -36,7 +36,6 @@ class WrappedModel:
             self._runs, self._why_not_paged = choose_path(model, self._network, self._weights)
         self._mode: AbstractContextManager[Any] = nullcontext()
         self._is_invariant = False
-        self.default_limits: dict[str, int] = {}
         self.cache_specs: Sequence[CacheSpec | StateSpec]
         self.path = "transformers" if isinstance(self._runs, Paged) else "transformers-cache"
         if isinstance(self._runs, Paged):
@@ -46,7 +45,6 @@ class WrappedModel:
             state = StateSpec(0, snapshots=False, token_bytes=token_bytes, release=self._runs.release)
             self.cache_specs, heads = [state], set()
             self._runs.states.clear()
-            self.default_limits = self._runs.default_limits
         hidden_size = module.get_input_embeddings().weight.shape[1]
         self.kernel_shapes = Shapes(hidden_size, model.vocab_size, False, set(), heads)
 
@@ -76,6 +74,9 @@ class WrappedModel:
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         with self._mode:
             return self._runs.forward(batch, cache, self._kernels)
+
+    def default_limits(self) -> dict[str, int]:
+        return {} if isinstance(self._runs, Paged) else self._runs.default_limits
 
     def describe(self) -> str:
         lacks = ["the native path's speed", "tensor parallel", *self._model.lacks]
