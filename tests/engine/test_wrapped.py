@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers.models.llama import modeling_llama
 
 from tests.engine.test_families import SCORED, assert_logprobs_match
@@ -147,6 +148,17 @@ def test_a_cache_that_goes_wrong_is_given_only_what_it_can_take(llama, monkeypat
     info = llm._engine.info
     assert (info.max_num_seqs, info.max_num_batched_tokens) == (16, 32 if most_on_top else 192)
     assert_right(llm, llama)
+
+
+def test_keys_that_16_bits_would_blur_get_a_float32_cache(tmp_path, llama):
+    folder = write_tiny_checkpoint(tmp_path, "gpt2")
+    weights = load_file(tmp_path / "model.safetensors")
+    # The same offset on every key changes no score's rank.
+    weights["transformer.h.0.attn.c_attn.bias"][64:128] += 1000
+    save_file(weights, tmp_path / "model.safetensors")
+    for model, dtype in ((folder, torch.float32), (llama, torch.float16)):
+        llm = load(model, model_impl="transformers", kv_cache_dtype="auto")
+        assert (llm._engine.info.path, llm._engine._runner._kernels.cache_dtype) == ("transformers", dtype)
 
 
 def test_an_option_that_no_family_follows_goes_to_transformers(tmp_path):

@@ -20,6 +20,7 @@ PAGE_SIZE = 16
 ENDS = ((6, 1), (11, 9), (12, 10))
 # Of the error in a row's logits, as a share of their spread. Rounding in float32 stays far below it.
 TOLERANCE = 2e-3
+FLOAT16_TOLERANCE = 1e-2
 
 
 def choose_path(model: WrappedArchitecture, network: Network, weights: Weights) -> tuple[Path, str]:
@@ -36,6 +37,8 @@ def choose_path(model: WrappedArchitecture, network: Network, weights: Weights) 
         paged = Paged(network)
         paged.start()
         _compare(short_run(paged, network, InPlaceKernels()), expected)
+        rounded = short_run(paged, network, InPlaceKernels(cache_dtype=torch.float16))
+        paged.bears_float16 = _agree(rounded, expected, FLOAT16_TOLERANCE)
         return paged, ""
     except Exception as error:
         why_not_paged = str(error) if isinstance(error, Unsuited) else "its attention cannot be replaced"
@@ -89,8 +92,12 @@ def short_run(path: Path, network: Network, kernels: Kernels) -> Tensor:
 
 
 def _compare(logits: Tensor, expected: Tensor) -> None:
+    if not _agree(logits, expected, TOLERANCE):
+        raise Unsuited("on pages it differs from plain transformers")
+
+
+def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
     # A model may rule some tokens out.
     possible = (expected > torch.finfo(torch.float16).min).any(0)
     ours, theirs = logits[:, possible], expected[:, possible]
-    if not ((ours - theirs).std(1) <= TOLERANCE * theirs.std(1)).all():
-        raise Unsuited("on pages it differs from plain transformers")
+    return bool(((ours - theirs).std(1) <= tolerance * theirs.std(1)).all())

@@ -75,8 +75,10 @@ class WrappedModel:
         with self._mode:
             return self._runs.forward(batch, cache, self._kernels)
 
-    def default_limits(self) -> dict[str, int]:
-        return {} if isinstance(self._runs, Paged) else self._runs.default_limits
+    def default_settings(self, on_cpu: bool) -> dict[str, Any]:
+        if not isinstance(self._runs, Paged):
+            return self._runs.default_limits
+        return {"kv_cache_dtype": "float32"} if on_cpu and not self._runs.bears_float16 else {}
 
     def describe(self) -> str:
         lacks = ["the native path's speed", "tensor parallel", *self._model.lacks]

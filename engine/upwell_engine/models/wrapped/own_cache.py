@@ -45,7 +45,8 @@ class OwnCache:
             # Dropped first, so that a slot never holds two caches.
             state = self.states.pop(writes[end - 1], None)
             if read < 0 or state is None:
-                state = State(self._network.new_cache(), batch.ids[:0])
+                fresh = None if self.feeding is Feeding.NOTHING else self._network.new_cache()
+                state = State(fresh, batch.ids[:0])
             self.states[writes[end - 1]] = state
             rows = batch.logit_rows[(batch.logit_rows >= start) & (batch.logit_rows < end)] - start
             if self.feeding is Feeding.TOKENS and len(state.ids):

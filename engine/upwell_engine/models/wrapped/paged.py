@@ -75,6 +75,9 @@ class Layer(NamedTuple):
 
 
 class Paged:
+    bears_float16 = True
+    """Pythia's keys, for one, differ by far less than their size, and 16 bits lose that."""
+
     def __init__(self, network: Network) -> None:
         self._network, self._layers = network, list[Layer]()
         cache = network.new_cache()
