@@ -121,6 +121,9 @@ class Decoder(Part):
         routers = 2 * sum(each.size for each in self.find(Router))
         return int(weights * BYTES_PER_WEIGHT[quantization]), int(self.embeddings.rows * per_row) + routers
 
+    def default_settings(self, on_cpu: bool) -> dict[str, int]:
+        return {}
+
     def describe(self) -> None:
         return None
 

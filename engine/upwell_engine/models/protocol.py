@@ -1,7 +1,7 @@
 """All that the runtime knows of a model."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -51,6 +51,9 @@ class Model(Protocol):
         """On a GPU: of the layers' matrices, which can be offloaded, and of the rest."""
 
     def load(self, loader: WeightLoader) -> None: ...
+
+    def default_settings(self, on_cpu: bool) -> dict[str, Any]:
+        """Settings that suit it better than the device's defaults."""
 
     def describe(self) -> str | None:
         """Once loaded, a line for the operator on what its path lacks, if anything."""

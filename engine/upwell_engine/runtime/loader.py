@@ -53,8 +53,11 @@ class ModelLoader:
     def __init__(
         self, settings: EngineSettings, sources: list[Source], gpu: Gpu | None, group: Group
     ) -> None:
-        self._settings, self._sources, self._group = settings, sources, group
         self._models = [source.build(group.size) for source in sources]
+        settings = EngineSettings.from_dict(
+            self._models[0].default_settings(gpu is None) | settings.to_dict()
+        )
+        self._settings, self._sources, self._group = settings, sources, group
         self._context = settings.max_model_len or self._models[0].context
         if gpu is None:
             self._load_on_cpu()

@@ -23,7 +23,7 @@ def open_variant(settings: EngineSettings) -> Source:
     """Refuses now what `upwell serve` would otherwise refuse after the scoring."""
     find_gpu(settings)
     source = Source.of(settings)
-    if (settings.max_model_len or 0) > source.model.context:
+    if (settings.max_model_len or 0) > source.native.context:
         raise ExportError(f"--max-model-len is above the context of {settings.model}, {source.model.context}")
     if settings.draft_model:
         Source.open(settings.draft_model, trust_remote_code=settings.trust_remote_code)
