@@ -16,7 +16,7 @@ from upwell_engine.checkpoints.gguf import names
 from upwell_engine.errors import LoadError
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
-VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
 COMPANIONS = (
     *VOCABULARIES,
     "added_tokens.json",
