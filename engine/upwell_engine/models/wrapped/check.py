@@ -100,4 +100,6 @@ def _agree(logits: Tensor, expected: Tensor, tolerance: float) -> bool:
     # A model may rule some tokens out.
     possible = (expected > torch.finfo(torch.float16).min).any(0)
     ours, theirs = logits[:, possible], expected[:, possible]
-    return bool(((ours - theirs).std(1) <= tolerance * theirs.std(1)).all())
+    # A standard deviation, but from medians: tokens never trained may lie a thousand below the rest.
+    spread = 1.48 * (theirs - theirs.median(1, keepdim=True).values).abs().median(1).values
+    return bool(((ours - theirs).std(1) <= tolerance * spread).all())
