@@ -145,6 +145,10 @@ REASONING = [
 ]
 
 
+def tags_in(text: str) -> set[str]:
+    return set(re.findall(_TAG, text))
+
+
 def difference(reply: str, other: str) -> str:
     """`reply`, less what it shares with `other` at either end. No tag is cut in two."""
     ours, theirs = (re.findall(rf"(?s){_TAG}|.", each) for each in (reply, other))

@@ -59,6 +59,9 @@ class Prompts:
         declared = formats.with_response_template(format, response_template or {})
         self._knows_calls = not self._shows_calls or calls is not None or declared.calls != format.calls
         self.format = formats.for_vocabulary(declared, added_tokens, end_tokens)
+        tags = formats.tags_in(self._sample([_ANSWER, _QUESTION], [], whole=True) or "")
+        self.turn_markers = tags.intersection(added_tokens) - formats.tags_in("".join(self.format.literals()))
+        """The tokens that set turns apart. DeepSeek's are not special."""
         has_tools = self._shows_tools or self._shows_calls
         self.capabilities = ["tools"] * has_tools + ["thinking"] * self.format.thinks
 

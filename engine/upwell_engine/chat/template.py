@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import json
 import os
+import re
 import secrets
 from pathlib import Path
 from typing import Any
@@ -18,8 +20,10 @@ from upwell_engine.text.pretrained import load_tokenizer
 from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
 
 # Given to the template as a variable, any of these would steer transformers instead, or replace the template.
+# Half a token as `eos_token` would join the end of a message, and make a whole one.
 _RESERVED = {"messages", "conversations", "self"}.union(
-    inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+    PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
 ) - {"documents"}
 
 
@@ -79,7 +83,7 @@ class ChatTokenizer(Tokenizer):
     ) -> list[int]:
         """The prompt for the assistant's next turn.
 
-        Only the template can write special tokens. One that is spelled out in a message stays text, so
+        Only the template can write special tokens and turn markers. In a message, one stays text, so
         a user cannot end their own turn and speak as the system. transformers' `sanitize_control_tokens`
         does not do for this: it passes over keys, such as the names of a tool's parameters, and encodes
         the text in pieces.
@@ -98,11 +102,26 @@ class ChatTokenizer(Tokenizer):
             raise InvalidArgument(f"the chat template rejects these messages: {error}") from None
         parts = text("messages", prompt).split(marker)
         parts[1::2] = (bytes.fromhex(part).decode() for part in parts[1::2])
-        return self.encode_parts(parts)
+        return (self._with_special_turns if len(parts) > 1 else self).encode_parts(parts)
+
+    @functools.cached_property
+    def _control_spelling(self) -> re.Pattern[str]:
+        markers = map(re.escape, self.prompts.turn_markers)
+        return re.compile("|".join([self.special_spelling.pattern, *markers]))
+
+    @functools.cached_property
+    def _with_special_turns(self) -> Tokenizer:
+        """A copy, if need be, so that these tokens still decode as the checkpoint says."""
+        if not (markers := self.prompts.turn_markers.difference(self.special_tokens.values())):
+            return self
+        spec = json.loads(self.to_json())
+        for token in spec["added_tokens"]:
+            token["special"] |= token["content"] in markers
+        return Tokenizer.from_json(json.dumps(spec))
 
     def _mark_special(self, value: Any, marker: str) -> Any:
         if isinstance(value, str):
-            return self.special_spelling.sub(lambda found: marker + found[0].encode().hex() + marker, value)
+            return self._control_spelling.sub(lambda found: marker + found[0].encode().hex() + marker, value)
         if isinstance(value, dict):
             return {self._mark_special(k, marker): self._mark_special(v, marker) for k, v in value.items()}
         if isinstance(value, list):

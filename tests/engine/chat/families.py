@@ -134,8 +134,9 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class Model:
     """All of an engine that reads and constrains a reply, with a token for each byte."""
 
-    def __init__(self, chat_template, special=(), ends=("<|end|>",), response_template=None):
+    def __init__(self, chat_template, special=(), ends=("<|end|>",), response_template=None, added=()):
         loaded = byte_tokenizer()
+        loaded.add_tokens([*added])
         loaded.add_special_tokens({"extra_special_tokens": [*special]})
         loaded.response_template = response_template
         self.tokenizer = ChatTokenizer(None, chat_template, loaded)
