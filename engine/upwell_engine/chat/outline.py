@@ -29,12 +29,12 @@ class Markers:
     def split(self, text: str) -> tuple[str, str, str]:
         """Like `str.partition`. Without a marker, the last part is what may yet become one."""
         for found in self._starts.finditer(text):
-            before, rest = text[: found.start()], text[found.start() :]
+            at = found.start()
             for marker in self._markers:
-                if rest.startswith(marker):
-                    return before, marker, rest[len(marker) :]
-            if any(marker.startswith(rest) for marker in self._markers):
-                return before, "", rest
+                if text.startswith(marker, at):
+                    return text[:at], marker, text[at + len(marker) :]
+            if any(len(text) - at < len(each) and each.startswith(text[at:]) for each in self._markers):
+                return text[:at], "", text[at:]
         return text, "", ""
 
 

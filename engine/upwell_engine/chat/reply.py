@@ -124,7 +124,9 @@ def _patterns(calls: Calls) -> tuple[regex.Pattern[str], ...]:
         )
         return f"(?:{'|'.join(loose) if spellings else '(?!)'})"
 
-    rest = rf"\s*(?P<name>.{{1,256}}?){any_of(calls.after_name)}\s*{'<' if calls.tags else '[{]'}"
+    # A name in JSON ends at its quote, so JSON that is no call is known at once, and never held to the end.
+    letter = r'(?:[^"\\]|\\.)' if calls.opens[0].endswith('"') else "."
+    rest = rf"\s*(?P<name>{letter}{{1,256}}?){any_of(calls.after_name)}\s*{'<' if calls.tags else '[{]'}"
     return tuple(
         map(regex.compile, (any_of(calls.opens) + rest, any_of(calls.between) + rest, any_of(calls.closes)))
     )

@@ -26,7 +26,10 @@ _REMARKS = (
 _BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _NESTED = ("items", "prefixItems", "additionalProperties", "additionalItems", "anyOf", "oneOf", "allOf")
 _COMBINING = {"$ref", "anyOf", "oneOf", "allOf"}
-_LOOKAROUND = re.compile(r"\(\?<?[=!](?:\\.|\[(?:\\.|[^\]\\])*\]|\((?:\\.|[^()\\])*\)|[^()\\\[])*\)")
+# One that is never closed matches too. Else the search would start again within it, in quadratic time.
+_LOOKAROUND = re.compile(
+    r"(?s)\(\?<?[=!](?:\\.|\[(?:\\.|[^\]\\])*+\]?|\((?:\\.|[^()\\])*+\)|[^()\\\[])*+(?P<end>\))?"
+)
 _MOST_HOPS = 8
 _MOST_BRANCHES = 1024
 
@@ -117,7 +120,9 @@ def enforceable(root: Any, *, lenient: bool = False) -> Any:
         schema = _without_remarks(given)
         # zod spells out an email address with lookarounds that the format implies.
         if _looks_around(schema) and (lenient or schema.get("format") == "email"):
-            schema["pattern"] = _LOOKAROUND.sub("", schema["pattern"])
+            schema["pattern"] = _LOOKAROUND.sub(
+                lambda found: "" if found["end"] else found[0], schema["pattern"]
+            )
         # pydantic's Decimal is a number, or a string with a lookahead.
         if simple := [each for each in _listed(given, "anyOf") if not _looks_around(each)]:
             schema["anyOf"] = simple
@@ -136,17 +141,23 @@ def for_arguments(parameters: Any) -> Schema:
     """A tool's parameters. An object takes no key that it does not list, unless it says so or lists none."""
     root = {"type": "object"} | (parameters if isinstance(parameters, dict) else {})
 
-    # The parts of an intersection each list only some of the keys.
-    has_intersection = "'allOf':" in str(root)
+    # The parts of an intersection each list only some of the keys. So do an object and a union beside it.
+    parts: list[Schema] = []
+    rewritten(root, parts.append)
+    has_intersection = any(
+        "allOf" in each or ("properties" in each and each.keys() & _COMBINING) for each in parts
+    )
 
     def closed(schema: Schema) -> Schema:
         properties = _mapping(schema, "properties")
         lists_all = all(str(key) in properties for key in _listed(schema, "required"))
-        if properties and lists_all and not (has_intersection or schema.keys() & _COMBINING):
+        if properties and lists_all and not has_intersection:
             return {"additionalProperties": False} | schema
         return schema
 
-    if not (root.keys() & _COMBINING or root.get("required")):
+    # No parameters, or an empty list of them, is a tool without arguments. A bare object is any object.
+    is_bare = root == parameters and "properties" not in root
+    if not (is_bare or root.keys() & _COMBINING or root.get("required")):
         root = {"additionalProperties": False} | root
     return enforceable(rewritten(root, closed), lenient=True)
 
@@ -254,14 +265,16 @@ def _pointed_at(reference: str, root: Any) -> Any:
     for step in path:
         key = step.replace("~1", "/").replace("~0", "~")
         if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        target = target.get(key) if isinstance(target, dict) else None
+            is_index = key.isdecimal() and len(key) < 10 and int(key) < len(target)
+            target = target[int(key)] if is_index else None
+        else:
+            target = target.get(key) if isinstance(target, dict) else None
     return target
 
 
 def _looks_around(schema: Any) -> bool:
     pattern = schema.get("pattern") if isinstance(schema, dict) else None
-    return isinstance(pattern, str) and bool(_LOOKAROUND.search(pattern))
+    return isinstance(pattern, str) and any(found["end"] for found in _LOOKAROUND.finditer(pattern))
 
 
 def _listed(schema: Schema, key: str) -> list[Any]:

@@ -1,6 +1,7 @@
 """Structured output, through llguidance."""
 
 import functools
+import hashlib
 import json
 import os
 import subprocess
@@ -177,8 +178,20 @@ def is_costly(source: str, copies: int) -> bool:
     return not _passes_trial(source, copies, CHEAP_SECONDS)
 
 
-@functools.lru_cache(maxsize=256)
 def _passes_trial(source: str, copies: int, seconds: float) -> bool:
+    verdicts = _verdicts(hashlib.sha256(source.encode()).digest(), copies)
+    if seconds not in verdicts:
+        verdicts[seconds] = _try(source, copies, seconds)
+    return verdicts[seconds]
+
+
+@functools.lru_cache(maxsize=256)
+def _verdicts(digest: bytes, copies: int) -> dict[float, bool]:
+    """By the seconds allowed. Only a digest is kept, since a source may have megabytes."""
+    return {}
+
+
+def _try(source: str, copies: int, seconds: float) -> bool:
     trial = subprocess.run(
         [sys.executable, "-P", "-S", grammar_trial.__file__, str(copies), str(seconds)],
         input=source.encode(),

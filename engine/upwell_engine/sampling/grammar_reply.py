@@ -25,6 +25,8 @@ from upwell_engine.text.tokenizer import Tokenizer
 
 MAX_TOOLS_CHARACTERS = 4 * grammar.MAX_GRAMMAR_CHARACTERS
 """Of all the tools' schemas, without their descriptions."""
+MOST_TRIALS = 256
+"""To find the schemas that cannot be compiled. It is enough for any 128 tools."""
 
 
 @dataclass(frozen=True)
@@ -209,14 +211,22 @@ class ReplyCompiler(GrammarCompiler):
 
     def _uncompilable(self, tools: dict[str, schemas.Schema]) -> list[str]:
         """By halves, since each trial starts a process."""
-        try:
-            source = Demands("", False, True, None).source(self._format, tools)
-            self.matcher("tools", source, 1, (grammar.CHEAP_SECONDS,))
-        except InvalidArgument:
-            names, half = list(tools), len(tools) // 2
-            halves = ({name: tools[name] for name in each} for each in (names[:half], names[half:]))
-            return [name for each in halves for name in self._uncompilable(each)] if half else names
-        return []
+        odd, pending = list[str](), [list(tools)]
+        for _ in range(MOST_TRIALS):
+            names = pending.pop()
+            try:
+                source = Demands("", False, True, None).source(self._format, {n: tools[n] for n in names})
+                self.matcher("tools", source, 1, (grammar.CHEAP_SECONDS,))
+            except InvalidArgument:
+                if half := len(names) // 2:
+                    pending += names[:half], names[half:]
+                else:
+                    odd += names
+            if not pending:
+                return odd
+        raise InvalidArgument(
+            f"tools has too many schemas that cannot be compiled: {', '.join(odd[:3])}", "tools"
+        )
 
 
 class _Vocabulary(SimpleNamespace):

@@ -28,9 +28,10 @@ from tests.engine.chat.families import (
 from tests.support.engines import steady_clock
 from tests.support.reciter import tool_call, write_reciter
 from upwell_engine import LLM, SamplingParams
+from upwell_engine.chat import schemas
 from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import InvalidArgument
-from upwell_engine.sampling import grammar
+from upwell_engine.sampling import grammar, grammar_reply
 from upwell_engine.speculation.ngram import NgramDrafter
 from upwell_engine.speculation.speculator import Speculator
 
@@ -292,6 +293,41 @@ def test_a_malformed_schema_fails_no_request_under_auto(name):
     model = family(name)
     tokens = model.written(calling(("t4", {"a": "b"}), reasoning="a"), tools)
     assert allows(job := model.job(tools), tokens) and calls_of(read(job, tokens)) == [("t4", {"a": "b"})]
+
+
+def test_the_search_for_odd_schemas_is_bounded(monkeypatch):
+    monkeypatch.setattr(grammar_reply, "MOST_TRIALS", 4)
+    with pytest.raises(InvalidArgument, match="too many schemas"):
+        family("hermes").job([tool(f"t{index}", ["a"], a={"pattern": "("}) for index in range(4)])
+
+
+@pytest.mark.parametrize("piece", ["(?=[", "[(?=]"])
+def test_a_pattern_of_unclosed_lookarounds_is_read_in_one_pass(piece):
+    # Searched from each start, it would hold the interpreter for hours.
+    schema = {"pattern": piece * 200_000}
+    assert schemas.enforceable(schema, lenient=True) == schema
+
+
+@pytest.mark.parametrize("name", SYNTAXES)
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object"},
+        {"properties": {"a": SHORT, "b": SMALL}, "anyOf": [{"properties": {"a": {"const": "x"}}}]},
+    ],
+    ids=["any object", "a union beside properties"],
+)
+def test_no_argument_that_a_schema_asks_for_is_shut_out(name, schema):
+    model, tools, call = family(name), [{"name": "f", "parameters": schema}], ("f", {"a": "x", "b": 1})
+    tokens = model.written(calling(call, reasoning="a"), tools)
+    assert allows(job := model.job(tools), tokens) and calls_of(read(job, tokens)) == [call]
+
+
+def test_a_typed_answer_that_names_a_tool_is_not_lost():
+    model, answer = family("llama3"), '{"best": {"name": "get", "uses": 3}}'
+    job = model.job(TOOLS, params={"structured_outputs": {"json_object": True}})
+    tokens = model.written(calling(content=answer), TOOLS)
+    assert allows(job, tokens) and read(job, tokens).text == answer
 
 
 def test_an_argument_may_escape_any_character():
