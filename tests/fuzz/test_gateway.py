@@ -64,7 +64,11 @@ def schema(server, session):
 def send(server, session, unharmed):
     def call(case):
         response = case.call(server.gateway_url, session, timeout=60, allow_redirects=False)
-        case.validate_response(response, CHECKS)
+        # schemathesis does not count 413 as a refusal, but a list with too many items can earn one.
+        is_too_large = response.status_code == 413 and len(response.request.body) > 4 * 2**20
+        case.validate_response(
+            response, CHECKS, excluded_checks=[checks.negative_data_rejection] * is_too_large
+        )
         if response.status_code == 200:
             # A stream has no other way to fail. Only a grammar with no way forward may end one.
             for line in response.content.split(b"\n"):
