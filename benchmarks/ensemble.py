@@ -105,7 +105,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
-    with serve(CHECKPOINT, "--quantization", "int8", models=MODELS) as server:
+    with serve(CHECKPOINT, "--quantization", "int8", "--speculative", "none", models=MODELS) as server:
         share = statistics.median(asyncio.run(compare(server.grpc_address, arguments.rounds)))
     print(f"On eight, ensemble reaches {share:.1%} of llm, by the median round. The bar is {BAR:.0%}.")
     sys.exit(share < BAR)

@@ -21,6 +21,8 @@ def cpu(request, monkeypatch, builds):
     """The CpuKernels class, held to each build that this processor runs, and to those that it can imitate."""
     name = request.param.split()[-1]
     if request.param in FOREIGN:
+        if request.node.callspec.params.get("source", "llama") != "llama":
+            pytest.skip("imitation is slow, so it runs one family")
         library = foreign_library(builds, name)
         monkeypatch.setattr("upwell_engine.kernels.cpu.kernels.checked_library", lambda: library)
     elif INSTRUCTION_SETS.index(name) >= load_library("portable").native.upwell_instruction_sets():

@@ -8,6 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from tests.engine.kernels.batches import Paging, int32, random_steps, same_bits
+from tests.engine.kernels.foreign_builds import foreign_library
+from upwell_engine.kernels.cpu import CpuKernels
 from upwell_engine.kernels.interface import Attention, Norm
 from upwell_engine.kernels.reference import ReferenceKernels
 
@@ -87,6 +89,17 @@ def test_it_matches_the_reference(cpu, layer):
     qkv = layer.random_qkv([270, 1, 37])
     expected = layer.run(ReferenceKernels(cache_dtype=layer.dtype), qkv)
     assert_close(layer.run(cpu(layer.dtype), qkv), expected, atol=TOLERANCE[layer.dtype], rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [*LAYERS, Layer(head_dim=112)])
+def test_amx_attends_in_bfloat16_and_invariantly(builds, layer):
+    kernels = CpuKernels(library=foreign_library(builds, "amx"))
+    qkv = layer.random_qkv([270, 37])
+    whole, expected = layer.run(kernels, qkv), layer.run(ReferenceKernels(cache_dtype=torch.bfloat16), qkv)
+    assert ((whole - expected).norm(dim=1) <= 2**-6 * expected.norm(dim=1)).all()
+    torch.set_num_threads(3)
+    assert same_bits(layer.run(kernels, qkv, random_steps([270, 37], random.Random(0)), 1), whole)
 
 
 @pytest.mark.parametrize("layer", LAYERS)

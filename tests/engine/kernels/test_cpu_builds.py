@@ -1,8 +1,12 @@
 """Which build is chosen, and what only AMX and Arm need checked."""
 
 import errno
+import importlib.util
+import itertools
 import logging
 import platform
+import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -52,6 +56,15 @@ def test_the_count_of_instruction_sets_agrees_with_the_system():
         flags = next(line for line in lines if line.startswith("flags")).split()
     expected = 1 + sum(flag in flags for flag in ("avx2", "avx512bw", "avx512_vnni", "amx_int8"))
     assert library.load_library("portable").native.upwell_instruction_sets() == expected
+
+
+def test_the_real_amx_build_has_the_operands_that_its_model_assumes():
+    path = importlib.util.find_spec("upwell_engine.kernels.cpu._amx").origin
+    listing = subprocess.check_output(["objdump", "--disassemble", "-M", "intel", path], text=True)
+    operands = ["tmm0,tmm4,tmm6", "tmm1,tmm4,tmm7", "tmm2,tmm5,tmm6", "tmm3,tmm5,tmm7"]
+    assert set(re.findall(r"\b(tdp\w+) +(\S+)", listing)) == set(
+        itertools.product(["tdpbsud", "tdpbf16ps"], operands)
+    )
 
 
 @pytest.mark.slow
