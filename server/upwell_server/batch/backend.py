@@ -81,13 +81,18 @@ class Backend(Service):
         await self.describe(None)
         prompt = Chat(request["messages"]) if "messages" in request else request["prompt"]
         completion = await self.complete(Request(new_id(), prompt, checked_sampling(request["sampling"])))
-        choices = [{"text": each.text, "finish_reason": each.finish_reason} for each in completion.choices]
+        choices = [
+            {"text": each.text, "finish_reason": each.finish_reason}
+            | ({"reasoning": each.reasoning} if each.reasoning else {})
+            for each in completion.choices
+        ]
         result = choices[0] | {
             "prompt_tokens": completion.num_input_tokens,
             "completion_tokens": completion.num_output_tokens,
             "model": self.model.name,
         }
-        return result | {"choices": choices} if len(choices) > 1 else result
+        # A table has no column for reasoning, and shows it among the choices.
+        return result | {"choices": choices} if len(choices) > 1 or "reasoning" in result else result
 
 
 async def patiently(

@@ -1,4 +1,4 @@
-from tests.server.gateway.support import events
+from tests.server.gateway.support import chunk, events
 from upwell_client import Client
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
@@ -29,3 +29,9 @@ def test_a_conversation_gets_an_id_and_remembers_until_it_is_deleted(tiny_server
     # Its caller counts on a history. An id of the caller's own starts afresh.
     for id, status in [(session_id, 404), ("my-own-id", 200)]:
         assert http.post(url, json=GREEDY | {"message": "Hi", "session_id": id}).status_code == status
+
+
+def test_reasoning_is_a_field_of_its_own(url, http, script):
+    script.chunks = [chunk("Hello", "stop", reasoning="Hm.")]
+    reply = http.post(f"{url}/conversation", json={"message": "Hi"}).json()
+    assert (reply["text"], reply["reasoning"]) == ("Hello", "Hm.")

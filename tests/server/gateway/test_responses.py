@@ -111,6 +111,14 @@ def test_a_second_turn_has_the_first_however_it_is_sent(respond, script, by):
     assert [tool["function"]["name"] for tool in chat.tools] == ["weather"]
 
 
+def test_an_item_may_be_referred_to_only_once(respond, script):
+    script.chunks = [chunk("Hello", "stop")]
+    reference = {"type": "item_reference", "id": respond(input="Hi").output[0].id}
+    with pytest.raises(openai.BadRequestError) as raised:
+        respond(input=[reference] * 2)
+    assert raised.value.param == "input[1].id"
+
+
 def test_a_request_as_codex_sends_it(respond, script):
     patch = "*** Begin Patch\n  indented\n"
     calls = [ToolCall(0, "apply_patch", json.dumps({"input": patch})), ToolCall(1, "mcp__sky__weather", "{}")]

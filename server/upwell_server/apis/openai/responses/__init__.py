@@ -5,7 +5,7 @@ from typing import Any
 
 from upwell_engine.chat.messages import Chat, Message
 from upwell_server.apis.common.dialect import Events, Stream
-from upwell_server.apis.common.errors import HttpError
+from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject
 from upwell_server.apis.common.history import History
 from upwell_server.apis.common.request import ApiRequest, sampling_params
@@ -75,11 +75,16 @@ async def _history(service: Catalog, model: str, body: ResponseBody) -> History:
         history = History(await stored(body.previous_response_id, "previous_response_id"))
         history.messages[-1].pop(OUTPUT, None)
     outputs: dict[str, list[JsonObject]] = {}
+    referred = set[str]()
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input or []
     for index, item in enumerate(items):
         if item.get("type", "message" if "role" in item else "item_reference") == "item_reference" and (
             isinstance(id := item.get("id"), str)
         ):
+            # A few bytes stand for a whole item, so repeats could add up to gigabytes.
+            if id in referred:
+                raise invalid(f"input[{index}].id", "refers to an item that the input has already")
+            referred.add(id)
             if (owner := response_of(id)) not in outputs:
                 outputs[owner] = (await stored(owner, f"input[{index}].id"))[-1].get(OUTPUT, [])
             item = next((each for each in outputs[owner] if each["id"] == id), item)

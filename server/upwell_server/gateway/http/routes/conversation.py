@@ -85,7 +85,7 @@ def _reply(chunk: Completion, session_id: str) -> JsonObject:
         "text": chunk.text,
         "finish_reason": chunk.finish_reason,
         "dropped_turns": chunk.dropped_turns,
-    }
+    } | ({"reasoning": chunk.reasoning} if chunk.reasoning else {})
 
 
 ROUTES = [
