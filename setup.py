@@ -28,6 +28,7 @@ BUILDS = {
         "avx2": ["-DUPWELL_AVX2", *AVX2],
         "avx512bw": AVX512,
         "avx512": VNNI,
+        "avx512bf16": [*VNNI, "-DUPWELL_BFLOAT_DOT"],
         "amx": [*VNNI, "-DUPWELL_AMX"],
     },
     "aarch64": {

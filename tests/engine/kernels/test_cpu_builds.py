@@ -22,11 +22,12 @@ from upwell_engine.loading import Source
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="imitates others on x86-64")
 
 
-def pretend(monkeypatch, instruction_sets, denial=0):
+def pretend(monkeypatch, instruction_sets, denial=0, is_amd=False):
     """A processor with so many instruction sets, whose builds cannot run."""
     native = SimpleNamespace(
         upwell_has_threads=lambda: True,
         upwell_instruction_sets=lambda: instruction_sets,
+        upwell_has_quick_bfloat_dot=lambda: is_amd,
         upwell_request_tiles=lambda: denial,
     )
     monkeypatch.setattr(library, "_load", lambda name: SimpleNamespace(name=name, native=native))
@@ -36,10 +37,10 @@ def pretend(monkeypatch, instruction_sets, denial=0):
     ("instruction_sets", "denial", "asked", "chosen", "warning"),
     [
         (3, 0, "", "avx512bw", None),
-        (5, 0, "", "avx512", None),
-        (5, 0, "avx2", "avx2", None),
-        (5, 0, "amx", "amx", None),
-        (5, errno.EPERM, "amx", "avx512", "the system denies it: Operation not permitted"),
+        (6, 0, "", "avx512", None),
+        (6, 0, "avx2", "avx2", None),
+        (6, 0, "amx", "amx", None),
+        (6, errno.EPERM, "amx", "avx512", "the system denies it: Operation not permitted"),
         (4, 0, "amx", "avx512", "this processor has no AMX"),
     ],
 )
@@ -51,10 +52,27 @@ def test_the_choice_of_a_build(monkeypatch, caplog, instruction_sets, denial, as
     assert warning in caplog.text if warning else not caplog.text
 
 
+@pytest.mark.parametrize(
+    ("is_amd", "asked", "chosen"),
+    [
+        (True, "", "avx512bf16"),
+        (True, "avx512", "avx512"),
+        (False, "", "avx512"),
+        (False, *["avx512bf16"] * 2),
+    ],
+)
+def test_bfloat16_dot_products_are_the_default_only_where_they_are_quick(monkeypatch, is_amd, asked, chosen):
+    pretend(monkeypatch, 5, is_amd=is_amd)
+    monkeypatch.setenv(library.LIMIT_VARIABLE, asked)
+    assert library.load_library().name == chosen
+
+
 def test_the_count_of_instruction_sets_agrees_with_the_system():
     with open("/proc/cpuinfo") as lines:
         flags = next(line for line in lines if line.startswith("flags")).split()
-    expected = 1 + sum(flag in flags for flag in ("avx2", "avx512bw", "avx512_vnni", "amx_int8"))
+    expected = 1 + sum(
+        flag in flags for flag in ("avx2", "avx512bw", "avx512_vnni", "avx512_bf16", "amx_int8")
+    )
     assert library.load_library("portable").native.upwell_instruction_sets() == expected
 
 
@@ -101,7 +119,8 @@ def test_amx_is_used_only_if_it_agrees_with_the_vector_build(builds, monkeypatch
 
 
 @pytest.mark.slow
-def test_amx_keeps_the_documented_accuracy_on_real_weights(builds):
+@pytest.mark.parametrize("cpu", ["modelled amx", "avx512bf16"], indirect=True)
+def test_rounding_builds_keep_the_documented_accuracy_on_real_weights(cpu):
     network, tokenizer = load_reference(SMOLLM)
     ids = tokenizer("The lighthouse keeper wrote down the weather each night, and the ships that passed.")
     ids, paging = ids["input_ids"], Paging([32], 16)
@@ -110,9 +129,9 @@ def test_amx_keeps_the_documented_accuracy_on_real_weights(builds):
         rounded = network.bfloat16()(torch.tensor([ids])).logits[0].float().log_softmax(-1)
 
     def error(cache_dtype):
-        amx = CpuKernels(cache_dtype, library=foreign_library(builds, "amx"))
-        model = loaded(Source.open(SMOLLM), kernels=amx, dtype=torch.bfloat16)
-        cache = [amx.new_cache((paging.pages, *spec.page_shape(16))) for spec in model.cache_specs]
+        build = cpu(cache_dtype)
+        model = loaded(Source.open(SMOLLM), kernels=build, dtype=torch.bfloat16)
+        cache = [build.new_cache((paging.pages, *spec.page_shape(16))) for spec in model.cache_specs]
         return (model.forward(paging.batch([(0, 0, len(ids))], [ids]), cache).log_softmax(-1) - exact).abs()
 
     assert error(torch.float32).max() < 1e-3

@@ -34,6 +34,14 @@ def test_every_remainder_of_outputs_and_inputs(cpu, dtype, quantization):
         assert (error.abs() <= TOLERANCE[quantization] * usual + 1e-6).all(), (outputs, inputs)
 
 
+def test_the_default_cache_lets_bfloat16_weights_round_their_inputs_and_no_more(cpu):
+    kernels = cpu()
+    for inputs in range(1, 131):
+        weight, x = torch.randn(33, inputs).bfloat16(), torch.randn(13, inputs)
+        met = x.bfloat16().float() if kernels.name in ("amx", "avx512bf16") else x
+        assert_close(kernels.linear(x, kernels.pack_linear(weight)), met @ weight.float().T)
+
+
 @pytest.mark.parametrize(("dtype", "quantization"), FORMATS)
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(cpu, dtype, quantization):
     kernels = cpu(quantization=quantization)

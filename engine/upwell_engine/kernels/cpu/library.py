@@ -12,7 +12,7 @@ import torch
 
 from upwell_engine.kernels.cpu import calls
 
-BUILDS = {"x86_64": ("avx2", "avx512bw", "avx512", "amx"), "aarch64": ("neon", "i8mm")}
+BUILDS = {"x86_64": ("avx2", "avx512bw", "avx512", "avx512bf16", "amx"), "aarch64": ("neon", "i8mm")}
 INSTRUCTION_SETS = ("portable", *BUILDS.get(platform.machine(), ()))
 LIMIT_VARIABLE = "UPWELL_CPU_INSTRUCTIONS"
 
@@ -60,9 +60,11 @@ def load_library(ceiling: str | None = None) -> Library:
     usable = INSTRUCTION_SETS[1 : portable.native.upwell_instruction_sets()]
     if limit == "amx" and limit not in usable:
         logger.warning("%s is amx, but this processor has no AMX.", LIMIT_VARIABLE)
+    # AMX has run only on a model of it, and bfloat16 dot products are slow on some cores.
+    only_if_asked = {"amx"} if portable.native.upwell_has_quick_bfloat_dot() else {"amx", "avx512bf16"}
     for name in reversed(usable):
-        # AMX has run only on a model of it, so it waits to be asked for.
-        if INSTRUCTION_SETS.index(name) > INSTRUCTION_SETS.index(limit) if limit else name == "amx":
+        above_limit = limit and INSTRUCTION_SETS.index(name) > INSTRUCTION_SETS.index(limit)
+        if above_limit or name in only_if_asked - {limit}:
             continue
         try:
             if name == "amx" and (code := portable.native.upwell_request_tiles()):

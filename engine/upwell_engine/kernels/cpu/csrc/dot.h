@@ -1,5 +1,5 @@
-// Integer dot products. A lane of `codes` holds four weights, each stored plus 128, and a lane of `inputs` four
-// int8 activations above -128.
+// Dot products. In those of integers, a lane of `codes` holds four weights, each stored plus 128, and a lane of
+// `inputs` four int8 activations above -128.
 #pragma once
 
 #include "simd.h"
@@ -100,6 +100,14 @@ INLINE Words finish_short_dot(Words sum) { return kHasDot ? sum : add_halves(sum
 template <int kDistance = kLanes / 2> INLINE Floats total_by_short(Floats x) {
   if constexpr (kDistance == 2) return x + swapped<1>(x);
   else return total_by_short<kDistance / 2>(x + swapped<kDistance>(x));
+}
+
+// Adds the products of a lane's two bfloat16. Only for kHasBFloatDot.
+INLINE Floats bfloat_dot(Floats sum, Words weights, Words inputs) {
+#ifdef UPWELL_BFLOAT_DOT
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));
+#endif
+  return sum;
 }
 
 // Replaces each byte, which must be under 16, by that entry of the table.

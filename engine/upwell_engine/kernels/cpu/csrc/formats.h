@@ -1,8 +1,9 @@
 // How weights are stored.
 //
 // A matrix is a row of panels, each two vectors of outputs wide, so that every lane sums one output. A panel is
-// its scales, if any, and then pieces of 16 steps. One step meets four bytes of an input row: one float or four
-// int8. In a gated matrix the first vector is the gate and the second is the same outputs of the other half.
+// its scales, if any, and then pieces of 16 steps. One step meets four bytes of an input row: one float, two
+// bfloat16 or four int8. In a gated matrix the first vector is the gate and the second is the same outputs of the
+// other half.
 #pragma once
 
 #include "calls.h"
@@ -42,17 +43,18 @@ struct BFloatFormat : FloatFormat<BFloat> {
   }
 };
 
-// For AMX, where a lane holds two inputs of its output. An activation is split into kParts bfloat16: one rounds
-// it as a bfloat16 model does, and three keep all of a float32.
-template <int kParts> struct AmxBFloatFormat {
+// For bfloat16 dot products, where a lane holds two inputs of its output. An activation is split into kParts
+// bfloat16: one rounds it as a bfloat16 model does, and three keep all of a float32.
+template <int kParts> struct PairedBFloatFormat {
   static constexpr bool kQuantized = false;
-  static constexpr int kAmxParts = kParts;
+  static constexpr int kAmxParts = kHasAmx * kParts;
   static constexpr int kPieceInputs = 2 * kPieceSteps, kPieceBytes = kPieceInputs * kPanelWidth * sizeof(BFloat);
 
   struct Reader {
     const char* from;
     Reader(const char* piece, int half, int vector) : from(piece + (16 * half + vector) * kVectorBytes) {}
-    Floats operator[](int input) const { return half_of(read<Words>(from + input / 2 * 2 * kVectorBytes), input % 2); }
+    Words pair(int step) const { return read<Words>(from + 2 * step * kVectorBytes); }
+    Floats operator[](int input) const { return half_of(pair(input / 2), input % 2); }
   };
 
   static void encode(const Floats* values, char* piece) {
@@ -61,6 +63,9 @@ template <int kParts> struct AmxBFloatFormat {
         write(piece + (2 * step + vector) * kVectorBytes, paired(values[4 * step + vector], values[4 * step + 2 + vector]));
   }
 };
+
+template <class Format> constexpr int kBFloatParts = 0;
+template <int kParts> constexpr int kBFloatParts<PairedBFloatFormat<kParts>> = kParts;
 
 // See rotate_to_grid. Rounding adds up to 2 to a length, or 48 in int4, and the product stays under 2^15.
 constexpr float kLongestWeights = 208;
@@ -160,8 +165,9 @@ struct Int4Format {
 template <class Visit> void with_format(Type type, Visit visit) {
   if (type == Type::kInt8) visit(Int8Format());
   else if (type == Type::kInt4) visit(Int4Format());
-  else if (type == Type::kBFloat16) visit(std::conditional_t<kHasAmx, AmxBFloatFormat<3>, BFloatFormat>());
-  else if (type == Type::kRoundingBFloat16) visit(std::conditional_t<kHasAmx, AmxBFloatFormat<1>, BFloatFormat>());
+  else if (type == Type::kBFloat16) visit(std::conditional_t<kHasAmx, PairedBFloatFormat<3>, BFloatFormat>());
+  else if (type == Type::kRoundingBFloat16)
+    visit(std::conditional_t<kHasAmx || kHasBFloatDot, PairedBFloatFormat<1>, BFloatFormat>());
   else if (type == Type::kFloat16) visit(FloatFormat<Half>());
   else visit(FloatFormat<float>());
 }

@@ -21,6 +21,7 @@ EXPORT i64 upwell_has_threads() {
 }
 
 EXPORT i64 upwell_instruction_sets() { return count_instruction_sets(); }
+EXPORT i64 upwell_has_quick_bfloat_dot() { return has_quick_bfloat_dot(); }
 EXPORT i64 upwell_request_tiles() { return request_tiles(); }
 
 EXPORT i64 upwell_packed_bytes(const Weights* weights) {

@@ -42,6 +42,10 @@ void multiply_tile(const char* piece, const char* x, i64 pieces, Ahead ahead, Wo
             Words four = Words{} + read<uint32_t>(input);
             sums[row][0] = (kHasDot ? dot : short_dot)(sums[row][0], first, four);
             sums[row][1] = (kHasDot ? dot : short_dot)(sums[row][1], second, four);
+          } else if constexpr (kBFloatParts<Format> > 0) {
+            Words two = Words{} + read<uint32_t>(input);
+            sums[row][0] = bfloat_dot(sums[row][0], left.pair(step), two);
+            sums[row][1] = bfloat_dot(sums[row][1], right.pair(step), two);
           } else {
             Floats one = splat(read<float>(input));
             sums[row][0] = multiply_add(first, one, sums[row][0]);

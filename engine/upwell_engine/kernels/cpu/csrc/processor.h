@@ -21,13 +21,23 @@ inline int count_instruction_sets() {
   if (!__builtin_cpu_supports("avx512vnni")) return 3;
   constexpr unsigned kBFloatTileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
   unsigned a, b, c, features = 0;
+  if (!__builtin_cpu_supports("avx512bf16")) return 4;
   __get_cpuid_count(7, 0, &a, &b, &c, &features);
-  return 4 + ((features & kBFloatTileAndInt8) == kBFloatTileAndInt8);
+  return 5 + ((features & kBFloatTileAndInt8) == kBFloatTileAndInt8);
 #elif defined(__aarch64__) && defined(__linux__)
   constexpr unsigned long kDotProduct = 1 << 20, kInt8Matrices = 1 << 13;
   return getauxval(AT_HWCAP) & kDotProduct ? 2 + bool(getauxval(AT_HWCAP2) & kInt8Matrices) : 1;
 #else
   return 1;
+#endif
+}
+
+// On AMD's cores a bfloat16 dot product has twice the rate of float32. On Intel's it has half.
+inline bool has_quick_bfloat_dot() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
 #endif
 }
 

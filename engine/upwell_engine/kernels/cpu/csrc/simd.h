@@ -34,6 +34,11 @@ constexpr bool kHasAmx = true;
 #else
 constexpr bool kHasAmx = false;
 #endif
+#ifdef UPWELL_BFLOAT_DOT
+constexpr bool kHasBFloatDot = true;
+#else
+constexpr bool kHasBFloatDot = false;
+#endif
 constexpr int kVectorBytes = 4 * kLanes;
 constexpr int kCacheLine = 64;
 constexpr float kLog2E = 1.44269504089f;

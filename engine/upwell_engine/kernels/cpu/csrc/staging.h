@@ -51,8 +51,8 @@ template <class Format> struct Staging {
       for (i64 start = 0; start < count; start += Format::kPieceInputs, to += kPieceBytes)
         UNROLL for (int i = 0; i < Format::kPieceInputs; i += kLanes) {
           Floats rest = load(x + start + i, count - start - i);
-          if (!Format::kAmxParts) store((float*)to + i, rest);
-          UNROLL for (int part = 0; part < Format::kAmxParts; part++) {
+          if (!kBFloatParts<Format>) store((float*)to + i, rest);
+          UNROLL for (int part = 0; part < kBFloatParts<Format>; part++) {
             store((BFloat*)(to + part * kRows * kCacheLine) + i, rest);
             rest -= Floats(nearest_bfloat(rest) << 16);
           }
