@@ -162,15 +162,19 @@ def _message(name: str, given: Any) -> Message:
     message = {key: value for key, value in given.items() if value is not None and value != []}
     if not isinstance(role := given.get("role"), str):
         raise refusal(f"{name}.role", f"one of {', '.join(ROLES)}", role)
-    for index, call in enumerate(_list(f"{name}.tool_calls", message.get("tool_calls", []))):
-        _function(f"{name}.tool_calls[{index}].function", call)
+    if calls := _list(f"{name}.tool_calls", message.get("tool_calls", [])):
+        message["tool_calls"] = [_call(f"{name}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
     content = message.get("content", "") if role in ("assistant", "tool") else given.get("content")
-    if role == "tool" and not _is_text(content):
+    # A template's own role may be for results too, as Llama's `ipython` is.
+    if (role == "tool" or (role not in ROLES and content is not None)) and not _is_text(content):
         content = to_json(content)
     if thoughts := next(filter(None, [message.pop(key, None) for key in REASONING_FIELDS]), None):
         message["reasoning_content"] = text(f"{name}.reasoning_content", thoughts)
     if isinstance(content, list):
-        content = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(content))
+        parts = [_part(f"{name}.content[{index}]", part, role) for index, part in enumerate(content)]
+        content = "\n".join(said for kind, said in parts if kind != "thinking")
+        if thoughts := "\n".join(said for kind, said in parts if kind == "thinking"):
+            message.setdefault("reasoning_content", thoughts)
     if not isinstance(content, str):
         raise refusal(f"{name}.content", "a string or a list of text parts", content)
     if message.get("images"):
@@ -185,12 +189,22 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, str)
 
 
-def _part(name: str, part: Any) -> str:
+def _call(name: str, given: Any) -> Any:
+    """Templates also take a call without OpenAI's wrapper."""
+    function = _function(f"{name}.function", given, bare=True)
+    if function is not given:
+        return given
+    inner = {key: given[key] for key in ("name", "arguments") if key in given}
+    return {key: value for key, value in given.items() if key not in inner} | {"function": inner}
+
+
+def _part(name: str, part: Any, role: str) -> tuple[str, str]:
+    """Its type and its text. An assistant's may be Mistral's `thinking`, or OpenAI's `refusal`."""
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         raise refusal(name, 'an object such as {"type": "text", "text": "Hello"}', part)
-    if part["type"] != "text":
-        raise InvalidArgument(f"{name} has the type {part['type'][:40]!r}, but this server reads only text")
-    return text(f"{name}.text", part.get("text"))
+    if (kind := part["type"]) != "text" and not (role == "assistant" and kind in ("thinking", "refusal")):
+        raise InvalidArgument(f"{name} has the type {kind[:40]!r}, but this server reads only text")
+    return kind, text(f"{name}.{kind}", part.get(kind))
 
 
 def _list(name: str, value: Any) -> list[Any]:

@@ -31,6 +31,23 @@ def test_openai_forms_become_plain_strings():
     )
 
 
+def test_shapes_that_only_templates_know_are_taken():
+    parts = [{"type": kind, kind: kind.upper()} for kind in ("thinking", "text", "refusal")]
+    given = [
+        {"role": "assistant", "content": parts, "tool_calls": [{"id": "1", **CALL["function"]}]},
+        {"role": "ipython", "content": {"sky": "rain"}},
+    ]
+    assert Chat(given).messages == [
+        {
+            "role": "assistant",
+            "content": "TEXT\nREFUSAL",
+            "reasoning_content": "THINKING",
+            "tool_calls": [{"id": "1", "function": CALL["function"]}],
+        },
+        {"role": "ipython", "content": '{"sky": "rain"}'},
+    ]
+
+
 @pytest.mark.parametrize(
     ("spelled", "reason"),
     [
@@ -46,6 +63,8 @@ def test_openai_forms_become_plain_strings():
         ('[{"role": "user", "content": "\\ud800"}]', "surrogate"),
         ('[{"role": "user", "content": "a", "x": NaN}]', "valid JSON"),
         ('[{"role": "assistant", "tool_calls": [1]}]', r"tool_calls\[0\].function must be"),
+        ('[{"role": "assistant", "tool_calls": [{"id": "1"}]}]', r"tool_calls\[0\].function must be"),
+        ('[{"role": "user", "content": [{"type": "thinking", "thinking": "a"}]}]', "has the type 'thinking'"),
         pytest.param("[" * 65 + "]" * 65, "nests more than 64", id="deep"),
         pytest.param("[" * 100_000, "nests more than 64", id="bottomless"),
     ],
