@@ -166,6 +166,17 @@ def test_a_request_as_codex_sends_it(respond, script):
     assert (first.reasoning_effort, first.parallel_tool_calls, script.stored) == ("low", False, {})
 
 
+@pytest.mark.parametrize(("cut", "reason", "text"), [(0, "tool_calls", 'a\n"ö😀'), (4, "length", 'a\n"ö')])
+def test_a_custom_tools_input_streams(client, script, cut, reason, text):
+    arguments = json.dumps({"input": 'a\n"ö😀'})
+    pieces = [ToolCall(0, "patch", ""), *(ToolCall(0, None, each) for each in arguments[: -cut or None])]
+    script.chunks = [*(chunk(tool_calls=[each]) for each in pieces), chunk("", reason)]
+    asked = {"model": SMALL, "input": "Hi", "tools": [{"type": "custom", "name": "patch"}]}
+    events = list(client.responses.create(**asked, stream=True))
+    assert [each.delta for each in events if each.type == "response.custom_tool_call_input.delta"] == [*text]
+    assert events[-1].response.output[0].input == client.responses.create(**asked).output[0].input == text
+
+
 def test_typed_output_and_a_chosen_tool(respond, script):
     text = {"format": {"type": "json_schema", "name": "ok", "schema": BOOLEAN_SCHEMA, "strict": True}}
     tools = [WEATHER, WEATHER | {"name": "other"}]

@@ -1,11 +1,11 @@
 """A reply, as a response's output items and the events that build them."""
 
+import json
+import re
 import secrets
 import time
 from itertools import count
 from typing import Any
-
-from pydantic_core import from_json
 
 from upwell_client import Completion
 from upwell_server.apis.common.errors import HttpError
@@ -27,11 +27,32 @@ _DEFAULTS = dict.fromkeys(
     "truncation": "disabled",
 }
 """The fields of a request that its response repeats."""
+_INPUT_OPENS = re.compile(r'"input"\s*:\s*"')
+# Half of a surrogate pair waits for the other.
+_WHOLE_CHARACTERS = re.compile(
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(?!d[89a-f])[0-9a-f]{4}))*+'
+)
 
 
 def response_of(item_id: str) -> str:
     """An item's id holds its response's."""
     return "resp_" + item_id.partition("_")[2].partition("_")[0]
+
+
+class InputReader:
+    """Reads a custom tool's text out of the arguments `{"input": TEXT}`, while they come."""
+
+    def __init__(self) -> None:
+        self._unread, self._has_opened = "", False
+
+    def feed(self, arguments: str) -> str:
+        self._unread += arguments
+        if not self._has_opened and (opening := _INPUT_OPENS.search(self._unread)):
+            self._unread, self._has_opened = self._unread[opening.end() :], True
+        if not (self._has_opened and (whole := _WHOLE_CHARACTERS.match(self._unread))):
+            return ""
+        self._unread = self._unread[whole.end() :]
+        return str(json.loads(f'"{whole[0]}"', strict=False))
 
 
 class ResponseWriter:
@@ -54,6 +75,7 @@ class ResponseWriter:
         }
         self._item: JsonObject = {}
         self._pieces: list[str] = []
+        self._input = InputReader()
         self._events: list[JsonObject] = []
         self._last: Completion | None = None
         self._has_begun = False
@@ -143,15 +165,19 @@ class ResponseWriter:
             "id": f"{_ID_PREFIXES[kind]}_{self._key}_{index}",
             "status": "in_progress",
         }
-        self._item, self._pieces = self._item | fields, []
+        self._item, self._pieces, self._input = self._item | fields, [], InputReader()
         self._events.append(self.event("output_item.added", output_index=index, item=self._item))
 
     def _add(self, text: str) -> None:
+        if (kind := self._item["type"]) == "custom_tool_call":
+            text = self._input.feed(text)
         self._pieces.append(text)
-        if (kind := self._item["type"]) in _PART_TYPES:
+        if kind in _PART_TYPES:
             self._emit_text("delta", delta=text)
         elif kind == "function_call" and text:
             self._emit("function_call_arguments.delta", delta=text)
+        elif text:
+            self._emit("custom_tool_call_input.delta", delta=text)
 
     def _close_item(self, status: str) -> None:
         text, done = "".join(self._pieces), self._item | {"status": status}
@@ -163,9 +189,8 @@ class ResponseWriter:
             done["arguments"] = text
             self._emit("function_call_arguments.done", name=done["name"], arguments=text)
         else:
-            done["input"] = from_json(text or "{}", allow_partial="trailing-strings").get("input", "")
-            self._emit("custom_tool_call_input.delta", delta=done["input"])
-            self._emit("custom_tool_call_input.done", input=done["input"])
+            done["input"] = text
+            self._emit("custom_tool_call_input.done", input=text)
         output = self.response["output"]
         self._events.append(self.event("output_item.done", output_index=len(output), item=done))
         self.response["output"] = [*output, done]
