@@ -1,5 +1,6 @@
 """Anthropic's Messages API on the wire. tests/clients runs Anthropic's own library."""
 
+import asyncio
 import json
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.server.gateway.support import BOOLEAN_SCHEMA, QUESTION, WEATHER_TOOL, chunk, named_events
 from tests.support.serving import wait_for
 from upwell_client import InternalError, ToolCall
+from upwell_server.apis.anthropic.writer import MessageWriter
 from upwell_server.apis.common import service
 
 WEATHER = {"name": "weather", "input_schema": WEATHER_TOOL["function"]["parameters"]}
@@ -160,6 +162,26 @@ def test_pings_fill_a_long_prefill_and_leaving_cancels_it(url, http, script, mon
         assert [next(names) for _ in range(4)] == ["message_start", "ping", "ping", "ping"]
         assert script.open == 1
     wait_for(lambda: script.open == 0)
+
+
+def test_pings_go_on_while_the_parser_holds_tokens_back(monkeypatch):
+    monkeypatch.setattr(service, "KEEP_ALIVE_SECONDS", 0.2)
+    names = []
+
+    async def chunks():
+        yield chunk(tool_calls=[ToolCall(0, "weather", '{"days": ')])
+        for _ in range(500):
+            if names.count("ping") < 2:
+                await asyncio.sleep(0.002)
+                yield chunk()
+        yield chunk("", "tool_calls", tool_calls=[ToolCall(0, None, "[1, 2]}")])
+
+    async def run():
+        async for events in MessageWriter("a").events(chunks()):
+            names.extend(each["type"] for each in events)
+
+    asyncio.run(run())
+    assert names.count("ping") >= 2 and names[-1] == "message_stop"
 
 
 def test_a_late_failure_is_an_error_event(post, script):

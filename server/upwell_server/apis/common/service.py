@@ -1,6 +1,7 @@
 """What a dialect may ask of whatever runs it: the gateway, or a batch job."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Protocol
@@ -64,12 +65,17 @@ async def whole(chunks: Chunks) -> Completion:
 
 
 async def with_pauses(chunks: Chunks) -> AsyncGenerator[Completion | None, None]:
-    """Also yields None through a long silence, such as a prefill, in which a client would give up."""
+    """Also yields None through a long silence, such as a prefill, in which a client would give up.
+
+    Tokens that say nothing yet are silence too: the parser holds some arguments back until they are whole.
+    """
+    due = time.monotonic() + KEEP_ALIVE_SECONDS
     while True:
         read = asyncio.ensure_future(anext(chunks, None))
         try:
-            while not (await asyncio.wait([read], timeout=KEEP_ALIVE_SECONDS))[0]:
+            while not (await asyncio.wait([read], timeout=max(0, due - time.monotonic())))[0]:
                 yield None
+                due = time.monotonic() + KEEP_ALIVE_SECONDS
         except BaseException:
             read.cancel()
             await asyncio.gather(read, return_exceptions=True)
@@ -77,3 +83,5 @@ async def with_pauses(chunks: Chunks) -> AsyncGenerator[Completion | None, None]
         if (chunk := read.result()) is None:
             return
         yield chunk
+        if any(choice.text or choice.reasoning or choice.tool_calls for choice in chunk.choices):
+            due = time.monotonic() + KEEP_ALIVE_SECONDS
