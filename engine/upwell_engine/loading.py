@@ -85,7 +85,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
             f"the context is {short_context} tokens. --max-model-len can raise it to {model.context}; "
             "every prompt then gets the LongRoPE factors that the model has for long ones"
         )
-    if main.context < wanted_context:
+    if main.context < min(wanted_context, main.model.context):
         limited_by = "the whole KV pool; see num_kv_blocks"
         remedy = "--gpu-memory-utilization" if gpu and not settings.num_kv_blocks else "--num-kv-blocks"
         warnings.append(

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
+from benchmarks.toys import write_toy
 from tests.engine.test_families import SCORED, assert_logprobs_match
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from upwell_engine import LLM, SamplingParams
@@ -159,6 +161,29 @@ def test_keys_that_16_bits_would_blur_get_a_float32_cache(tmp_path, llama):
     for model, dtype in ((folder, torch.float32), (llama, torch.float16)):
         llm = load(model, model_impl="transformers", kv_cache_dtype="auto")
         assert (llm._engine.info.path, llm._engine._runner._kernels.cache_dtype) == ("transformers", dtype)
+
+
+@pytest.mark.parametrize("model_type", ["ernie4_5_moe", "deepseek_v3"])
+def test_a_float32_router_among_16_bit_weights_is_not_rounded(tmp_path, model_type):
+    write_toy(model_type, tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    mixed = {name: each.clone() if ".gate." in name else each.bfloat16() for name, each in stored.items()}
+    (tmp_path / "model.safetensors").unlink()
+    save_file(mixed, tmp_path / "model.safetensors")
+    network = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    scored = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    (result,) = load(str(tmp_path)).generate(PROMPTS[2:], scored, use_tqdm=False)
+    ids = torch.tensor(PROMPTS[2])
+    expected = network(ids[None]).logits[0, :-1].log_softmax(1).gather(1, ids[1:, None])[:, 0]
+    logprobs = [position[0].logprob for position in result.prompt_logprobs[1:]]
+    assert logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_a_table_of_positions_that_ends_early_is_not_blamed_on_the_pool(tmp_path):
+    write_toy("roberta", tmp_path)
+    llm = load(str(tmp_path))
+    assert llm._engine.info.max_model_len == 254
+    assert line_of(llm).startswith("roberta runs through")
 
 
 def test_an_option_that_no_family_follows_goes_to_transformers(tmp_path):

@@ -114,7 +114,7 @@ class Weights:
                 experts.module._parameters[name] = stand_in
         # transformers keeps some weights in float32 whatever it is asked for. They stay so on a GPU.
         tensors = self._plain_tensors()
-        is_narrow = any(each.stored.dtype != torch.float32 for each in self._matrices)
+        self._is_narrow = is_narrow = any(each.stored.dtype != torch.float32 for each in self._matrices)
         self._precise = {id(each) for each in tensors if is_narrow and each.dtype == torch.float32}
         self._precise |= {id(each) for each in network.buffers() if each.dtype == torch.float32}
         for tensor in tensors:
@@ -183,7 +183,11 @@ class Weights:
         is_router = matrix.is_router or not (is_table or self._linears.intersection(matrix.modules))
         if matrix.is_read_whole or not (matrix.is_multiplied or is_table):
             return matrix.stored.to(like, copy=True)
-        weight, packed, multiply = self._turned(matrix).to(dtype), None, None
+        stored = self._turned(matrix)
+        weight, packed, multiply = stored.to(dtype), None, None
+        # Some checkpoints in 16 bits hold their routers in float32, and rounded ones pick other experts.
+        if self._is_narrow and stored.dtype == torch.float32 and kernels.device.type == "cpu":
+            weight = weight if torch.equal(weight.float(), stored) else stored
         (count, width), is_turned = weight.shape, isinstance(matrix.modules[0], Conv1D)
         if matrix.is_multiplied:
             if self._head in matrix.modules:
