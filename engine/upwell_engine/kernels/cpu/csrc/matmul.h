@@ -28,6 +28,8 @@ inline i64 count_blocks(i64 tiles, i64 tile_rows, i64 tile_bytes) {
 // A chunk is one panel times one block of tiles.
 template <class Format> struct Product {
   static constexpr int kRows = kTileRows<Format>;
+  // What is fetched in passing must be used while it is still in the L1 cache.
+  static constexpr int kPassingBytes = 8 << 10;
 
   const Linear& call;
   char* shared;
@@ -43,7 +45,8 @@ template <class Format> struct Product {
     // The next panel's reads are spread over all of this one's tiles, which keeps the memory busy throughout.
     Ahead ahead{panels.start(panel), divide_up(Format::kPieceBytes, kPieceSteps * (end - first)),
                 tiles == 1 && kCanPrefetchInPassing};
-    if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < panels.count ? panel + 1 : 0);
+    if (ahead.passing) ahead.address += kPassingBytes;
+    else if (worker.has_next_chunk) ahead.address = panels.start(panel + 1 < panels.count ? panel + 1 : 0);
     else if (worker.next_weights) ahead.address = worker.next_weights;
     Multiplier<Format> multiply{panels.piece(panel, 0), panels.pieces};
     for (i64 tile = first; tile < end; tile++) {
