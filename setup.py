@@ -18,7 +18,7 @@ SOURCES = Path("engine/upwell_engine/kernels/cpu/csrc")
 COMPILERS = ["c++", "g++", "clang++"]
 # Left to itself, a compiler may fuse a product in one tile shape only, which breaks batch invariance.
 FLAGS = ["-std=c++17", "-O2", "-g0", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"]
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = ["-DUPWELL_AVX512", *AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 # GCC 12 warns about its own AVX-512 header.
 AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]

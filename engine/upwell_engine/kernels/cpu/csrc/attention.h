@@ -101,7 +101,10 @@ template <class T> class Attend {
       seen[row] = seen_by(*task, row);
       totals.from(row).clear(sink_of(*task, row));
       tiles.put_query(row, call_.x + offset_of(*task, row), attention_.scale * kLog2E);
+      prefetch_floats<true>(call_.y + offset_of(*task, row), width_);
     }
+    for (i64 row = 0; worker.has_next_chunk && row < task[1].rows; row++)
+      prefetch_floats<false>(call_.x + offset_of(task[1], row), width_);
     Span<T> span{{}, {}, pages_.keys_to_values};
     find_keys(*task, task->spans.begin, span.next_keys);
     for (i64 index = task->spans.begin; index < task->spans.end; index++) {

@@ -52,6 +52,8 @@ template <class Format> struct Product {
     for (i64 tile = first; tile < end; tile++) {
       Words sums[2 * kRows];
       i64 rows = std::min<i64>(kRows, call.rows->count - tile * kRows);
+      for (i64 row = tile * kRows; row < tile * kRows + rows; row++)
+        prefetch_floats<true>(call.y + row * call.weights.outputs + panels.output(panel, 0), panels.outputs_each);
       multiply(rows, staging.inputs(tile), ahead, sums);
       ahead.address += ahead.stride * kPieceSteps * panels.pieces;
       finish(sums, rows, tile, panel);

@@ -70,6 +70,11 @@ INLINE void prefetch(const void* address, bool passing = false) {
   else __builtin_prefetch(address, 0, 2);
 }
 
+// For activations, whose lines another core has often touched last.
+template <bool kToWrite> INLINE void prefetch_floats(const float* from, i64 count) {
+  for (i64 at = 0; at < count; at += kCacheLine / sizeof(float)) __builtin_prefetch(from + at, kToWrite);
+}
+
 // Intel's processors keep such data in L1 alone, which a panel of weights outgrows.
 #ifdef __x86_64__
 static const bool kCanPrefetchInPassing = (__builtin_cpu_init(), __builtin_cpu_is("amd"));
