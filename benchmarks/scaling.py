@@ -1,6 +1,7 @@
 """Checks that cost grows only as the work does.
 
 python benchmarks/scaling.py [bandwidth] [context] [queue] [stall] [server]
+python benchmarks/scaling.py bandwidth --model MODEL
 """
 
 import argparse
@@ -25,6 +26,7 @@ from upwell_engine.loading import load_engine
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.config import read_architecture
 from upwell_engine.models.decoder import Decoder
+from upwell_engine.models.experts import Experts
 from upwell_engine.request import Request
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.sequence import Sequence
@@ -44,7 +46,12 @@ def prompt_of(length: int) -> list[int]:
 
 def int8_weight_bytes(model: Architecture) -> int:
     """One byte for each weight that a step reads. Scales are left out, so shares are understated."""
-    return Decoder(model).weight_bytes(None)[0] // 2 + model.hidden_size * model.vocab_size
+    decoder = Decoder(model)
+    unchosen = sum(
+        each.width(1) * each.hidden_size * (1 - each.mixture.chosen / each.mixture.experts)
+        for each in decoder.find(Experts)
+    )
+    return decoder.weight_bytes(None)[0] // 2 - round(unchosen) + model.hidden_size * model.vocab_size
 
 
 def decode_step_seconds(engine: Engine, prompt: list[int], steps: int = 40) -> float:
@@ -74,9 +81,9 @@ def read_bandwidth(buffer: torch.Tensor) -> float:
     return max(*(rate(streams) for streams in (1, 1, 4, 4)), matrix_rate(), matrix_rate())
 
 
-def bandwidth() -> None:
-    engine = load_engine(EngineSettings(model=DEFAULT, quantization="int8", speculative="none"))
-    weights = int8_weight_bytes(read_architecture(fetch_checkpoint(DEFAULT)))
+def bandwidth(model: str) -> None:
+    engine = load_engine(EngineSettings(model=model, quantization="int8", speculative="none"))
+    weights = int8_weight_bytes(read_architecture(fetch_checkpoint(model)))
     buffer = huge_zeros((2**27,), torch.float32).fill_(1)
     pairs = [
         (read_bandwidth(buffer), weights / decode_step_seconds(engine, prompt_of(128))) for _ in range(7)
@@ -179,12 +186,15 @@ def server() -> None:
 
 
 def main() -> None:
-    benchmarks = {each.__name__: each for each in (bandwidth, context, queue, stall, server)}
+    benchmarks = {"bandwidth": lambda: bandwidth(arguments.model)}
+    benchmarks |= {each.__name__: each for each in (context, queue, stall, server)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("names", nargs="*", choices=[[], *benchmarks], metavar="NAME")
-    for name in parser.parse_args().names or benchmarks:
+    parser.add_argument("--model", default=DEFAULT, help="for `bandwidth`")
+    arguments = parser.parse_args()
+    for name in arguments.names or benchmarks:
         benchmarks[name]()
 
 

@@ -109,7 +109,7 @@ HI = json.dumps([user("Hi")])
         ({"messages": HI, "session_id": "x" * 257}, "1 to 256 characters"),
         ({"messages": HI, "session_id": "a", "n": 2}, "n must be 1"),
         ({"session_action": "read"}, "needs a session_id"),
-        ({"session_action": "drop", "session_id": "a"}, "one of read, reset, delete"),
+        ({"session_action": "drop", "session_id": "a"}, "one of read, write, reset, delete"),
         ({"session_action": "reset", "session_id": "a", "messages": HI}, "not both"),
     ],
 )

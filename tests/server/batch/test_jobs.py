@@ -51,7 +51,7 @@ def test_each_row_gets_what_it_would_alone_or_its_own_error(answerer, tiny_serve
         {"prompt": "slow", "max_tokens": 60},
         {"messages": HELLO, "note": "é"},
         {"prompt": "x" * 3000},
-        {"messages": [{"role": "nobody", "content": "?"}]},
+        {"messages": [{"role": 7, "content": "?"}]},
         {"prompt": "a", "sampling_parameters": {"model": "chat"}},
         {"prompt": "\ud800"},
         {"prompt": [5, 6, 7], "sampling_parameters": {"n": 2}},

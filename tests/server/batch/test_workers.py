@@ -387,7 +387,8 @@ def test_the_gateway_takes_tasks_and_shows_each_to_its_own_key(redis, work_until
         tenant = json.loads(redis.client.hget(key, "request"))["sampling"]["tenant"]
         assert key.decode() == record_key(f"{tenant}:{taken.json()['id']}")
         assert http.post("/tasks", json={"prompt": "a", "model": OTHER.name}).status_code == 404
-        for own in ({"tenant": "bob"}, {"global_priority": True}):
+        lacking = {"use_beam_search": True}, {"response_format": {"type": "json_object"}}, {"tools": [{}]}
+        for own in ({"tenant": "bob"}, {"global_priority": True}, *lacking):
             assert http.post("/tasks", json={"prompt": "a"} | own).status_code == 400
         assert redis.client.xlen(*redis.client.keys(f"upwell:tenant:{tenant}:*")) == 1
         work_until(lambda: wait_for(lambda: http.get(path).json()["status"] == "done"))

@@ -104,4 +104,4 @@ def test_the_shipped_contenders_file_reads():
     from contenders import read_contenders
 
     kinds = [contender.kind for contender in read_contenders(BENCHMARKS / "peers.toml")]
-    assert kinds == ["upwell", "offline", "transformers"]
+    assert kinds == ["upwell", "upwell", "offline", "transformers"]

@@ -76,9 +76,9 @@ def test_a_checkpoint_that_the_engine_refuses(tmp_path, tiny_llama):
     for file in Path(tiny_llama).iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
     config = json.loads((tmp_path / "config.json").read_text())
-    config |= {"model_type": "mamba", "architectures": ["MambaForCausalLM"]}
+    config |= {"model_type": "t5", "architectures": ["T5ForConditionalGeneration"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert "mamba" in refusal(tmp_path).lower()
+    assert "t5" in refusal(tmp_path).lower()
 
 
 def test_a_name_that_two_repositories_share(early_refusal, write_model):

@@ -52,20 +52,10 @@ class ResponseFormat(Body):
 
 # Each route has rules of its own for the first three.
 _APART = ("max_tokens", "logprobs", "prompt_logprobs", *SCHEDULING)
-Sampling: Any = fields.body_with(*(name for name in fields.PARAMETERS if name not in _APART))
+_Parameters: Any = fields.body_with(*(name for name in fields.PARAMETERS if name not in _APART))
 
 
-class GenerationBody(Sampling):
-    model: fields.Name | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
-    user: str | None = None
-    # vLLM's earlier names for the kinds of `structured_outputs`.
-    guided_json: JsonObject | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Annotated[list[str], fields.FirstErrorOnly] | None = None
-
+class Sampling(_Parameters):
     # vLLM's, which change the answer, and Upwell's that are not a caller's to set.
     allowed_token_ids: Annotated[Any, Only()] = None
     cache_salt: Annotated[Any, Only()] = None
@@ -79,6 +69,18 @@ class GenerationBody(Sampling):
     global_priority: Annotated[Any, Only()] = None
     tenant: Annotated[Any, Only()] = None
     timeout: Annotated[Any, Only()] = None
+
+
+class GenerationBody(Sampling):
+    model: fields.Name | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    response_format: ResponseFormat | None = None
+    user: str | None = None
+    # vLLM's earlier names for the kinds of `structured_outputs`.
+    guided_json: JsonObject | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], fields.FirstErrorOnly] | None = None
 
     def options_given(self) -> dict[str, Any]:
         sampling = super().options_given()

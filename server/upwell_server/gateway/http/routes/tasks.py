@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -18,7 +18,7 @@ from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import Route
 from upwell_server.apis.common.errors import HttpError
-from upwell_server.apis.common.fields import JsonObject
+from upwell_server.apis.common.fields import JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
 from upwell_server.apis.openai.completions import DEFAULT_MAX_TOKENS
 from upwell_server.apis.openai.shared import Sampling
@@ -37,6 +37,11 @@ class TaskBody(Sampling):
     messages: fields.ChatMessages | None = None
     max_tokens: fields.PositiveCount | None = None
     ttl: Annotated[int, Field(ge=1, le=MAX_TTL), fields.Whole] | None = None
+    # What completions have and tasks lack. To ignore these would give another answer than was asked for.
+    stream: Annotated[Any, Only(False)] = None
+    logprobs: Annotated[Any, Only(False)] = None
+    response_format: Annotated[Any, Only({"type": "text"})] = None
+    tools: Annotated[Any, Only([])] = None
 
 
 async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
