@@ -1,11 +1,14 @@
 """A chat request's messages and tools, in OpenAI's shapes."""
 
 import copy
+import itertools
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from upwell_engine.errors import InvalidArgument
+from upwell_engine.images import Image, check_count, checked_together, read_image
 from upwell_engine.options import boolean, json_object, one_of, refusal, text
 
 Message = dict[str, Any]
@@ -46,7 +49,10 @@ class Events:
 
 @dataclass
 class Chat:
-    """A prompt made of messages. It takes any field as JSON text too, and leaves each content one string."""
+    """A prompt made of messages. It takes any field as JSON text too.
+
+    It leaves each content one string, or, if that has images, a list of `text` and `image_url` parts.
+    """
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
@@ -65,6 +71,7 @@ class Chat:
         if not messages:
             raise InvalidArgument("messages must hold at least one message", "messages")
         self.messages = [_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
+        self.images()
         self.tools = _json_list("tools", self.tools or [])
         # Templates also take a function's schema without OpenAI's wrapper.
         functions = [_function(f"tools[{index}]", tool, bare=True) for index, tool in enumerate(self.tools)]
@@ -80,6 +87,12 @@ class Chat:
         self.must_call = self.tool_choice not in (None, "none", "auto")
         self.functions = [] if self.tool_choice is None else self._choose(functions)
         """Those that the reply may call."""
+
+    def images(self) -> list[Image]:
+        """In the order of the messages, checked against the limits."""
+        urls = list(image_urls(self.messages))
+        check_count("messages", len(urls))
+        return checked_together("messages", (read_image(name, url) for name, url in urls))
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS}
@@ -117,6 +130,26 @@ class Chat:
         if self.must_call and not functions:
             raise InvalidArgument("tool_choice asks for a function that is not in tools", "tool_choice")
         return functions
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
+def image_urls(messages: list[Message]) -> Iterator[tuple[str, str]]:
+    """The place and the data of each image, in messages that have been checked."""
+    for index, message in enumerate(messages):
+        if isinstance(message["content"], list):
+            for at, part in enumerate(message["content"]):
+                if part["type"] == "image_url":
+                    yield f"messages[{index}].content[{at}].image_url", part["image_url"]["url"]
+
+
+def text_of(message: Message, image: str = "") -> str:
+    """A checked message's content, with `image` in place of each image."""
+    if isinstance(content := message["content"], str):
+        return content
+    return "".join(part["text"] if part["type"] == "text" else image for part in content)
 
 
 def to_json(value: Any) -> str:
@@ -172,14 +205,31 @@ def _message(name: str, given: Any) -> Message:
         message["reasoning_content"] = text(f"{name}.reasoning_content", thoughts)
     if isinstance(content, list):
         parts = [_part(f"{name}.content[{index}]", part, role) for index, part in enumerate(content)]
-        content = "\n".join(said for kind, said in parts if kind != "thinking")
-        if thoughts := "\n".join(said for kind, said in parts if kind == "thinking"):
-            message.setdefault("reasoning_content", thoughts)
-    if not isinstance(content, str):
-        raise refusal(f"{name}.content", "a string or a list of text parts", content)
-    if message.get("images"):
-        raise InvalidArgument(f"{name} has images, but this server reads only text")
+    elif isinstance(content, str):
+        parts = [("text", content)]
+    else:
+        raise InvalidArgument(f"{name}.content must be a string or a list of parts", f"{name}.content")
+    if thoughts := "\n".join(said for kind, said in parts if kind == "thinking"):
+        message.setdefault("reasoning_content", thoughts)
+    # Ollama's come before the text.
+    if not isinstance(images := message.pop("images", []), list) or not all(
+        isinstance(x, str) for x in images
+    ):
+        raise InvalidArgument(f"{name}.images must be a list of strings in base64", f"{name}.images")
+    content = _content([*(("image_url", url) for url in images), *parts])
     return message | {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _content(parts: list[tuple[str, str]]) -> str | list[dict[str, Any]]:
+    joined: list[dict[str, Any]] = []
+    shown = (part for part in parts if part[0] != "thinking")
+    for are_images, run in itertools.groupby(shown, key=lambda part: part[0] == "image_url"):
+        if are_images:
+            joined += (image_part(url) for _, url in run)
+        elif said := "\n".join(said for _, said in run):
+            joined.append({"type": "text", "text": said})
+    has_images = any(part["type"] == "image_url" for part in joined)
+    return joined if has_images else "".join(part["text"] for part in joined)
 
 
 def _is_text(content: Any) -> bool:
@@ -199,11 +249,16 @@ def _call(name: str, given: Any) -> Any:
 
 
 def _part(name: str, part: Any, role: str) -> tuple[str, str]:
-    """Its type and its text. An assistant's may be Mistral's `thinking`, or OpenAI's `refusal`."""
+    """Its type, and its text or URL. An assistant's may be Mistral's `thinking`, or OpenAI's `refusal`."""
     if not isinstance(part, dict) or not isinstance(part.get("type"), str):
         raise refusal(name, 'an object such as {"type": "text", "text": "Hello"}', part)
-    if (kind := part["type"]) != "text" and not (role == "assistant" and kind in ("thinking", "refusal")):
-        raise InvalidArgument(f"{name} has the type {kind[:40]!r}, but this server reads only text")
+    if (kind := part["type"]) == "image_url":
+        url = held.get("url") if isinstance(held := part.get(kind), dict) else held
+        if not isinstance(url, str):
+            raise InvalidArgument(f"{name} has the type 'image_url', so it needs image_url.url", name)
+        return kind, url
+    if kind != "text" and not (role == "assistant" and kind in ("thinking", "refusal")):
+        raise InvalidArgument(f"{name} has the type {kind[:40]!r}, but this server reads text and image_url")
     return kind, text(f"{name}.{kind}", part.get(kind))
 
 

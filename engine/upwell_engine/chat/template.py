@@ -12,7 +12,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from upwell_engine.chat.messages import Chat, Message, Tool, to_json
+from upwell_engine.chat.messages import Chat, Message, Tool, image_urls, to_json
 from upwell_engine.chat.prompts import Prompts
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.options import text
@@ -66,6 +66,8 @@ class ChatTokenizer(Tokenizer):
         """None if it is too large to be worth tokenising."""
         if taken := sorted(_RESERVED.intersection(chat.chat_template_kwargs)):
             raise InvalidArgument(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
+        if any(image_urls(chat.messages)):
+            raise InvalidArgument("the request has images, but this model reads only text")
         # Bytes also bound what a conversation stores in fields that the template skips.
         spelled = to_json([chat.messages, chat.tools, chat.chat_template_kwargs])
         if len(spelled.encode()) > context * MAX_BYTES_PER_TOKEN or self.is_far_too_long(spelled, context):

@@ -58,7 +58,7 @@ def test_shapes_that_only_templates_know_are_taken():
         ('[{"content": "a"}]', r"messages\[0\].role must be one of"),
         ('[{"role": "user"}]', r"messages\[0\].content must be a string"),
         ('[{"role": "user", "content": [{"type": "image_url"}]}]', r"content\[0\] has the type 'image_url'"),
-        ('[{"role": "user", "content": "a", "images": ["AA=="]}]', "has images"),
+        ('[{"role": "user", "content": "a", "images": ["AA=="]}]', "is not an image"),
         ('[{"role": "user", "content": [{"type": "text"}]}]', r"content\[0\].text must be a string"),
         ('[{"role": "user", "content": "\\ud800"}]', "surrogate"),
         ('[{"role": "user", "content": "a", "x": NaN}]', "valid JSON"),
