@@ -3,6 +3,7 @@ VENV := .venv
 PYTHON := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
 CLIENTS := $(VENV)/clients
+EXTRAS := $(VENV)/extras
 WORKERS ?= 2
 KERNEL_SOURCES := $(shell find engine -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc')
 
@@ -11,7 +12,7 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in [(3, 11), (3, 1
 BASE_PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && echo $$python && break; done)
 
-.PHONY: install serve test test-slow test-clients test-programs arm-programs test-gpu test-docker lint perf constraints
+.PHONY: install serve test test-slow test-clients test-extras test-programs arm-programs test-gpu test-docker lint perf constraints
 
 install: $(INSTALLED)
 
@@ -35,8 +36,16 @@ $(CLIENTS)/.installed: tests/clients/install tests/clients/requirements.txt | $(
 	tests/clients/install $(PYTHON) $(CLIENTS)
 	touch $@
 
+# Exports from TensorFlow and timm, which serving must never need.
+test-extras: $(EXTRAS)/.installed
+	UPWELL_PYTHON=$(abspath $(PYTHON)) $(EXTRAS)/bin/python -m pytest tests/extras $(ARGS)
+
+$(EXTRAS)/.installed: tests/extras/install tests/extras/requirements.txt | $(INSTALLED)
+	tests/extras/install $(PYTHON) $(EXTRAS)
+	touch $@
+
 test-programs:
-	.ci/install-programs curl redis-server
+	.ci/install-programs curl redis-server java=default-jre-headless
 
 arm-programs:
 	.ci/install-programs qemu-aarch64=qemu-user aarch64-linux-gnu-g++=g++-aarch64-linux-gnu

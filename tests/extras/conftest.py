@@ -1,0 +1,20 @@
+"""`make test-extras` runs these in an environment that also has TensorFlow and timm."""
+
+import importlib.util
+import os
+
+import pytest
+
+from tests.export.conftest import exported, repository  # noqa: F401
+from tests.support import serving
+
+if not importlib.util.find_spec("tf2onnx"):
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def serve_without_the_extras():
+    """Servers run in the main environment, which shows that serving needs neither."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(serving, "UPWELL", (os.environ["UPWELL_PYTHON"], *serving.UPWELL[1:]))
+        yield
