@@ -15,7 +15,7 @@ from upwell_engine.settings import EngineSettings
 from upwell_export.compare.results import Comparison, Result
 from upwell_export.compare.weights import examine_weights
 from upwell_export.compression.account import size_on_disk
-from upwell_export.compression.evaluation import evaluate, evaluation_text, scored_tokens
+from upwell_export.compression.evaluation import PROSE_NAME, evaluate, evaluation_text, scored_tokens
 from upwell_export.errors import ExportError
 
 
@@ -48,7 +48,7 @@ def measure_offline(
     cores = f"{host.cpu_quota()} {platform.machine()} cores"
     return Comparison(
         results=[Result(*row) for row in zip(variants, sizes, qualities, weights, strict=True)],
-        text=str(text) if text else None,
+        text=str(text or PROSE_NAME),
         scored_tokens=scored_tokens(chunks),
         machine=", ".join([*sorted(gpus), cores, f"{host.memory_limit() / 1e9:.0f} GB of memory"]),
         on_gpu=bool(gpus),

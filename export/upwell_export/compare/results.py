@@ -53,8 +53,8 @@ class Limits:
 class Comparison:
     results: list[Result]
     """The first is the reference."""
-    text: str | None
-    """None if it was sampled from the reference."""
+    text: str
+    """What was scored: a file, or the name of our own prose."""
     scored_tokens: int
     machine: str
     on_gpu: bool

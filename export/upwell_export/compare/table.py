@@ -34,10 +34,8 @@ def _figure(value: float, decimals: int) -> str:
 
 
 def notes(comparison: Comparison) -> list[str]:
-    origin = f"of {comparison.text}" if comparison.text else "sampled from it"
-    lines = [
-        f"Variant 1 is the reference. Quality is measured on {comparison.scored_tokens:,} tokens {origin}."
-    ]
+    scored = f"{comparison.scored_tokens:,} tokens of {comparison.text}"
+    lines = [f"Variant 1 is the reference. Quality is measured on {scored}."]
     if comparison.workloads:
         loads = "; ".join(f"{name} is {what}" for name, what in comparison.workloads.items())
         lines.append(f"Served on {comparison.machine}. The workload {loads}.")

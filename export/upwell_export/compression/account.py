@@ -1,18 +1,28 @@
 """What compressing a model gained and lost, in a few lines."""
 
+import filecmp
 from collections.abc import Iterable
 from pathlib import Path
 
 from upwell_engine.checkpoints.files import fetch_checkpoint
 from upwell_engine.settings import EngineSettings
-from upwell_export.compression.evaluation import evaluate, evaluation_text, scored_tokens
+from upwell_export.compression.evaluation import PROSE, PROSE_NAME, evaluate, evaluation_text, scored_tokens
+from upwell_export.errors import ExportError
 
 CHUNKS, CHUNK_LENGTH = 8, 256
 NOT_COMPARABLE = "not comparable"
 
 
+def require_scorable(source: str, text: Path | None, fitted_to: Path | None) -> None:
+    """Refuses, before the long work, a text that cannot be read or that would flatter the result."""
+    if text:
+        evaluation_text([EngineSettings(model=source)], text, CHUNKS, CHUNK_LENGTH)
+    if fitted_to and fitted_to.is_file() and filecmp.cmp(fitted_to, text or PROSE, shallow=False):
+        raise ExportError(f"The result would be fitted to {fitted_to} and scored on it. Give another --text.")
+
+
 def account(source: str, result: str | Path, text: Path | None = None, before: str | None = None) -> str:
-    """Measures them on `text`, or on a little text sampled from `source`.
+    """Measures them on `text`, or on our own prose.
 
     `before` is what `result` was made from, if that is not `source`: a student, ahead of its training.
     """
@@ -31,8 +41,7 @@ def account(source: str, result: str | Path, text: Path | None = None, before: s
         + (" nats a token" if divergences[-1] else ""),
         "top-1 agreement": _steps(f"{each.top1:.1%}" if each else None for each in divergences),
     }
-    origin = f"of {text}" if text else "sampled from it"
-    lines = [f"Against {source}, on {scored_tokens(chunks):,} tokens {origin}:"]
+    lines = [f"Against {source}, on {scored_tokens(chunks):,} tokens of {text or PROSE_NAME}:"]
     rows = {"models": _steps(models)} | rows if before else rows
     lines += [f"  {name:<17}{value}" for name, value in rows.items()]
     for model, quality in zip(models, qualities, strict=True):

@@ -20,13 +20,13 @@ from upwell_engine.runtime.scoring import Scorer
 from upwell_engine.settings import EngineSettings
 from upwell_export.compression.chunks import Chunks, read_chunks
 from upwell_export.compression.progress import progress
-from upwell_export.compression.samples import sample_from_model
 from upwell_export.errors import ExportError
 
 LOGITS_AT_ONCE = 2**20
 SHORTEST_CHUNK = 3
-# Not the seed of calibration text, which a calibrated model has been fitted to.
-SAMPLING_SEED = 1_000_003
+# Paragraphs of the manual, frozen. Saved results cite them by this name, so other text needs another name.
+PROSE_NAME = "upwell:manual-1"
+PROSE = Path(__file__).with_name("manual-1.txt")
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,18 @@ class Quality:
 def evaluation_text(
     variants: Sequence[EngineSettings], text: Path | None, count: int = 20, length: int = 512
 ) -> Chunks:
-    """Chunks of `text`, or sampled from the first variant. They are shorter if a model's context is."""
+    """Chunks of `text`, or of our own prose. They are shorter if a model's context is.
+
+    A model's own samples would not do: they stay where it is surest, and can hide nearly all of a loss.
+    """
     sources = [Source.open(variant.model) for variant in variants]
     length = min(length, *(source.model.context for source in sources))
     if count < 1 or length < SHORTEST_CHUNK:
         raise ExportError(f"scoring needs at least 1 chunk of {SHORTEST_CHUNK} tokens")
-    if text:
-        return read_chunks(text, sources[0].tokenizer, count, length)
-    return sample_from_model(variants[0].model, count, length, SAMPLING_SEED, exact=True)
+    chunks = read_chunks(text or PROSE, sources[0].tokenizer, count, length)
+    if (token := max(map(max, chunks))) >= sources[0].model.vocab_size:
+        raise ExportError(f"{variants[0].model} has no embedding for token {token} of {text or PROSE_NAME}")
+    return chunks
 
 
 def scored_tokens(chunks: Chunks) -> int:

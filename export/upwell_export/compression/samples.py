@@ -36,7 +36,7 @@ def calibration_tokens(
     length = min(length, model.architecture.context)
     if path:
         return torch.tensor(_from_file(model, path, samples, length))
-    return torch.tensor(sample_from_model(str(model.folder), samples, length, seed))
+    return torch.tensor(_from_model(str(model.folder), samples, length, seed))
 
 
 def tokens_to_walk(
@@ -96,13 +96,8 @@ def _spread(total: int, count: int) -> list[int]:
     return [index * total // count for index in range(count)]
 
 
-def sample_from_model(
-    name: str, samples: int, length: int, seed: int, exact: bool = False
-) -> list[list[int]]:
-    """Each sample grows from one random token, which spreads them over topics.
-
-    A float model runs at int8, which is faster, unless `exact`.
-    """
+def _from_model(name: str, samples: int, length: int, seed: int) -> list[list[int]]:
+    """Each sample grows from one random token, which spreads them over topics."""
     try:
         source = Source.open(name)
         tokenizer, opening = source.tokenizer, _opening(source.tokenizer)
@@ -111,7 +106,7 @@ def sample_from_model(
         settings = EngineSettings(
             generation_config="none",
             model=name,
-            quantization=None if exact or source.checkpoint.quantization else "int8",
+            quantization="int8",
             max_model_len=length,
             max_num_seqs=SAMPLES_AT_ONCE,
         )

@@ -27,6 +27,7 @@ from upwell_export.errors import ExportError
 from upwell_server.bench.servers import upwell_serve
 from upwell_server.bench.workloads import WARM_UP, WORKLOADS, BenchError, Workload, select
 from upwell_server.cli import require_extra
+from upwell_server.cli.compressing import Text
 from upwell_server.cli.engine_flags import flag_of
 
 DEFAULT_MAX_KL = 0.05
@@ -52,10 +53,7 @@ def command(
         list[str] | None,
         Option(help="Add the first model, quantised while loading: int8 or int4. May be repeated."),
     ] = None,
-    text: Annotated[
-        Path | None,
-        Option(help="A text or .jsonl file to score. Default: text sampled from the first model."),
-    ] = None,
+    text: Text = None,
     chunks: Annotated[int, Option(min=1, help="The most chunks of text to score.")] = 20,
     chunk_length: Annotated[int, Option(min=SHORTEST_CHUNK, help="Tokens in a chunk.")] = 512,
     max_kl: Annotated[

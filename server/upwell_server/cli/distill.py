@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from upwell_server.cli.compressing import print_account
+from upwell_server.cli.compressing import Text, check_text, print_account
 
 
 def command(
@@ -36,16 +36,19 @@ def command(
     ] = None,
     seed: Annotated[int, Option(help="Decides the sampled text, its order, and dropout.")] = 0,
     checkpoint_seconds: Annotated[float, Option(help="Time between saves to OUTPUT.checkpoint.")] = 300,
+    text: Text = None,
 ) -> None:
     """Train a student to follow a teacher. After an interruption, the same command resumes."""
     options = dict(locals())
+    del options["text"]
     from upwell_export import ExportError
     from upwell_export.distill.pipeline import distill
 
     try:
+        check_text(teacher, text, data)
         summary = distill(**options)
     except ExportError as error:
         sys.exit(f"upwell distill: {error}\nNo model was written.")
     print(summary, flush=True)
     if summary.is_language_model:
-        print_account("distill", teacher, output, before=student)
+        print_account("distill", teacher, output, text, before=student)

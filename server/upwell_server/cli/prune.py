@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from upwell_server.cli.compressing import Calibration, FloatModel, Samples, compress
+from upwell_server.cli.compressing import Calibration, FloatModel, Samples, Text, compress
 
 
 def command(
@@ -28,6 +28,7 @@ def command(
     remove_layers: Annotated[int | None, Option(help="Remove this many whole layers.")] = None,
     calibration: Calibration = None,
     samples: Samples = None,
+    text: Text = None,
 ) -> None:
     """Zero a model's least useful weights, or remove channels and layers, and measure what that cost."""
     compress("prune", dict(locals()))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from upwell_server.cli.compressing import Calibration, FloatModel, Samples, compress
+from upwell_server.cli.compressing import Calibration, FloatModel, Samples, Text, compress
 
 
 def command(
@@ -20,6 +20,7 @@ def command(
     ] = None,
     calibration: Calibration = None,
     samples: Samples = None,
+    text: Text = None,
 ) -> None:
     """Quantise a model's linear layers, write it in a standard format, and measure what that cost."""
     compress("quantize", dict(locals()))

@@ -19,8 +19,6 @@ from upwell_export.compression import evaluation
 from upwell_export.compression.account import account
 from upwell_export.compression.chunks import read_chunks
 from upwell_export.compression.evaluation import evaluate, evaluation_text
-from upwell_export.compression.layers import LayeredModel
-from upwell_export.compression.samples import calibration_tokens
 from upwell_export.errors import ExportError
 
 
@@ -153,7 +151,7 @@ def test_a_jsonl_file_is_scored_on_its_texts(tmp_path):
 
 def test_the_account_gives_size_and_quality(tiny_llama, tmp_path):
     lines = account(tiny_llama, write_tiny_checkpoint(tmp_path, dtype=torch.bfloat16)).splitlines()
-    assert "1,016 tokens sampled" in lines[0]
+    assert "1,016 tokens of upwell:manual-1" in lines[0]
     assert lines[1].split()[0] == "size" and "(-49." in lines[1]
     assert 0 < float(lines[3].split()[2]) < 0.01
     assert 90 < float(lines[4].split()[2].rstrip("%")) <= 100
@@ -166,9 +164,3 @@ def test_the_account_of_a_student_shows_it_before_and_after(tiny_llama, tmp_path
     teacher, before, after = map(float, rows[3].split()[1:6:2])
     assert teacher == after != before
     assert rows[4].endswith("-> 0.0000 nats a token") and rows[5].endswith("-> 100.0%")
-
-
-def test_sampled_text_is_not_the_calibration_text(tiny_llama):
-    calibration = calibration_tokens(LayeredModel(tiny_llama), None, 4, 16).tolist()
-    chunks = evaluation_text([exact(tiny_llama)], None, 4, 16)
-    assert {tuple(row[:3]) for row in chunks}.isdisjoint(tuple(row[:3]) for row in calibration)
