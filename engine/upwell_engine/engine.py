@@ -6,6 +6,7 @@ import time
 from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from upwell_engine.errors import DeadlineExceeded, InvalidArgument, Overloaded, as_engine_error
@@ -14,11 +15,13 @@ from upwell_engine.generation.continuation import Continuation
 from upwell_engine.generation.generation import Generation
 from upwell_engine.generation.job import Job, RequestProcessor
 from upwell_engine.request import Delta, Failure, Request
+from upwell_engine.runtime.adapters import Adapters
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.runtime.status import EngineInfo, Stats
 from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.scheduler.scheduler import Scheduler
 from upwell_engine.scheduler.step import Step
+from upwell_engine.settings import adapter_name, adapter_path
 
 if TYPE_CHECKING:
     from upwell_engine.speculation.speculator import Speculator
@@ -27,7 +30,7 @@ Outputs = list[Delta | Failure]
 
 
 class Engine:
-    """`submit`, `cancel` and `stats` are safe on any thread. One thread calls `wait` and `step`."""
+    """One thread calls `wait` and `step`. The rest is safe on any thread."""
 
     def __init__(
         self,
@@ -39,12 +42,13 @@ class Engine:
         max_queue_size: int,
         plan_ahead: bool = False,
         speculator: "Speculator | None" = None,
+        adapters: Adapters | None = None,
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         """With `plan_ahead`, each step is planned and queued while the device still runs the one before."""
         self.info, self.tokenizer, self.scheduler = info, processor.tokenizer, scheduler
         self.capacity = scheduler.max_sequences + max_queue_size
-        self.close = on_close
+        self.close, self.adapters = on_close, adapters or Adapters()
         self.processor, self._runner, self._speculator = processor, runner, speculator
         self._plan_ahead = plan_ahead and speculator is None
         # Logprobs spell thousands of tokens a step, and this look-up runs no Python.
@@ -68,6 +72,7 @@ class Engine:
             self._refuse_if_full(job.params.tenant)
             if job.id in self._open:
                 raise InvalidArgument(f"a request with the id {job.id!r} is already running")
+            job = replace(job, adapter=self.adapters.take(job.params.lora_name))
             self._open.add(job.id)
             self._open_by_tenant[job.params.tenant] += 1
             self._inbox.append(job)
@@ -79,6 +84,23 @@ class Engine:
             if request_id in self._open:
                 self._inbox.append(request_id)
         self._woken.set()
+
+    def load_adapter(self, name: str, path: str) -> str:
+        """Adds or replaces a LoRA adapter while steps go on, and returns the digest of its weights."""
+        if adapter_name("an adapter's name", name) == self.info.model:
+            raise InvalidArgument(f"an adapter cannot have the model's own name, {name}")
+        digest = self.adapters.load(name, adapter_path("an adapter's path", path))
+        self._list_adapters()
+        return digest
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that have it keep it until they end."""
+        self.adapters.unload(adapter_name("an adapter's name", name))
+        self._list_adapters()
+
+    def _list_adapters(self) -> None:
+        with self._lock:
+            self.info.adapters = self.adapters.digests()
 
     def wait(self, timeout: float | None = None) -> bool:
         """Whether `step` has anything to do, after waiting up to `timeout` for that."""
@@ -180,6 +202,7 @@ class Engine:
         if generation is None:
             return
         generation.abort()
+        self.adapters.release(generation.job.adapter)
         if deadline := _deadline(generation.job):
             del self._deadlines[bisect_left(self._deadlines, deadline)]
         with self._lock:

@@ -52,8 +52,18 @@ class LLM:
             raise _first_error(results, failures)
         return list(results.values())
 
+    def load_adapter(self, name: str, path: str) -> None:
+        """Adds a LoRA adapter for `SamplingParams.lora_name`, or replaces the one of that name."""
+        with self._one_call_at_a_time:
+            self._engine.load_adapter(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        with self._one_call_at_a_time:
+            self._engine.unload_adapter(name)
+
     def _checked(self, index: int, prompt: Prompt, params: SamplingParams) -> tuple[Request, Result]:
         try:
+            self._engine.adapters.require(params.lora_name)
             request = Request(new_id(), prompt, params)
             job = self._engine.processor.prepare(request)
         except errors.InvalidArgument as error:

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from upwell_engine.chat.messages import Chat, Events, ToolCall
 from upwell_engine.errors import InvalidArgument
+from upwell_engine.images import Image
 from upwell_engine.options import (
     Options,
     boolean,
@@ -119,6 +120,7 @@ class SamplingParams(Options):
     num_beams: int = option(1, integer(1, MAX_CHOICES), "The width of beam search.")
     length_penalty: float = option(1.0, number(-10, 10), "The power of a beam's length in its score.")
     early_stopping: bool | str = option(False, _early_stopping, "When beam search ends, as in transformers.")
+    lora_name: str | None = option(None, _phrase, "The LoRA adapter that answers.")
     priority: int = option(0, integer(-1000, 1000), "Lower goes first.")
     tenant: str | None = option(None, _phrase, "Whose request it is, for fair sharing.")
     global_priority: bool = option(False, boolean, "Counts priority against other tenants too.")
@@ -172,6 +174,8 @@ class Request:
     """Each choice's answer will repeat the prompt."""
     tokenize_only: bool = False
     """The answer's token ids are the prompt's, and nothing is generated."""
+    images: Sequence[Image] = ()
+    """Of a text prompt, which holds the model's placeholders for them."""
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, Chat) and self.prompt.must_call and self.params.stop_token_ids:

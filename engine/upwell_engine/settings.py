@@ -1,10 +1,56 @@
 """Engine settings. `upwell serve`'s flags, model.json's keys and `LLM`'s arguments all come from here."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Any, Self
 
-from upwell_engine.options import Options, boolean, integer, number, one_of, option, text
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.options import (
+    Options,
+    boolean,
+    integer,
+    json_object,
+    number,
+    one_of,
+    option,
+    refusal,
+    text,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+IGNORED = ("max_loras", "max_cpu_loras", "lora_dtype", "lora_extra_vocab_size", "fully_sharded_loras")
+"""vLLM's ways to hold adapters. Here all are resident, and any number of them share a batch."""
+
+
+def adapter_name(field: str, value: Any) -> str:
+    if not (0 < len(text(field, value)) <= 256 and value.isprintable() and value == value.strip()):
+        raise refusal(field, "1 to 256 printable characters, with no space at either end", value)
+    return str(value)
+
+
+def adapter_path(field: str, value: Any) -> str:
+    if not (path := text(field, fspath(value) if isinstance(value, PathLike) else value)) or "\0" in path:
+        raise refusal(field, "a folder or a Hugging Face name", value)
+    return path
+
+
+def _lora_modules(field: str, value: Any) -> dict[str, str] | None:
+    """Paths by name, or vLLM's `NAME=PATH` or `{"name": NAME, "path": PATH}`, or a list of those."""
+    paths: dict[str, str] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(item, str) and not item.lstrip().startswith("{"):
+            name, equals, path = item.partition("=")
+            if not equals:
+                raise refusal(field, "NAME=PATH", item)
+            given = {name.strip(): path.strip()}
+        elif {"name", "path"} <= (given := json_object(field, item)).keys():
+            given = {text(f"a name in {field}", given["name"]): given["path"]}
+        for name, path in given.items():
+            path = adapter_path(f"a path in {field}", path)
+            if paths.setdefault(adapter_name(f"a name in {field}", name), path) != path:
+                raise InvalidArgument(f"{field} has the name {name!r} twice", field)
+    return paths or None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +107,11 @@ class EngineSettings(Options):
     gpu_memory_utilization: float = option(
         0.9, number(0, 1, above=True), "Share of each GPU's memory to use, KV pool included."
     )
+    memory_share: float = option(
+        1.0,
+        number(0, 1, above=True),
+        "Share of the engines' memory for this one, where LLMs share a machine.",
+    )
     cpu_offload_gb: float = option(
         0.0, number(0, 4096), "GiB of weights, per GPU, to keep in host memory and stream each step."
     )
@@ -79,6 +130,20 @@ class EngineSettings(Options):
     speculative: str | None = option(
         None, text, "Speculative decoding: ngram, none, or a draft model. Default: ngram on a CPU."
     )
+    lora_modules: Mapping[str, str] | None = option(
+        None, _lora_modules, "A LoRA adapter, as NAME=PATH, where PATH is a folder or a Hugging Face name."
+    )
+    enable_lora: bool = option(False, boolean, "On a GPU, keep room for adapters that will be added later.")
+    max_lora_rank: int = option(512, integer(1, 4096), "The highest rank that an adapter may have.")
+    lora_memory_gb: float | None = option(
+        None,
+        number(0, 4096, above=True),
+        "GiB for all adapters. Default: the files of those given at start, plus 2 on a CPU or 1 on a GPU.",
+    )
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        return super().from_dict({key: value for key, value in values.items() if key not in IGNORED})
 
     @property
     def draft_model(self) -> str | None:

@@ -4,10 +4,16 @@ import re
 from pathlib import Path
 
 from upwell_engine.checkpoints.gguf import names
-from upwell_engine.checkpoints.hub import Repository, files_in
+from upwell_engine.checkpoints.hub import ADAPTER_CONFIG, Repository, files_in
 from upwell_engine.errors import LoadError
 
 _HUB_PREFIX = re.compile(r"^(https?://)?(hf|huggingface)\.co/", re.IGNORECASE)
+
+
+class IsAdapter(LoadError):
+    def __init__(self, model: str, folder: Path) -> None:
+        super().__init__(f"{model} is a LoRA adapter, and this needs a whole model; merge it into its base")
+        self.folder = folder
 
 
 def fetch_checkpoint(model: str, revision: str | None = None) -> Path:
@@ -28,12 +34,18 @@ def fetch_checkpoint(model: str, revision: str | None = None) -> Path:
     return _checked(model, folder) if folder.is_dir() else _gguf_file(folder)
 
 
+def hub_name(spelled: str) -> str:
+    return _HUB_PREFIX.sub("", spelled.strip()).rstrip("/")
+
+
 def _path(name: str) -> Path:
     return Path(name).expanduser()
 
 
 def _checked(model: str, folder: Path) -> Path:
-    has_safetensors = any(folder.glob("*.safetensors"))
+    has_safetensors = any(not path.name.startswith("adapter_") for path in folder.glob("*.safetensors"))
+    if (folder / ADAPTER_CONFIG).is_file() and not (has_safetensors and (folder / "config.json").is_file()):
+        raise IsAdapter(model, folder)
     if not has_safetensors and (files := names.models(path.name for path in folder.iterdir())):
         raise LoadError(f"{model} is a folder of GGUF files; give one of them, such as {folder / files[0]}")
     if not (folder / "config.json").is_file():

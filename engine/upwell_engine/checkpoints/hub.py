@@ -16,6 +16,7 @@ from upwell_engine.checkpoints.gguf import names
 from upwell_engine.errors import LoadError
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
 COMPANIONS = (
     *VOCABULARIES,
@@ -48,7 +49,11 @@ class Repository:
                         huggingface_hub.get_hf_file_metadata(url)
                         self._complete(folder)
                 return folder
+            if folder and self._is_only_adapter(folder):
+                return folder
             if not (config := self._download(CONFIG, self.revision)):
+                if adapter := self._download_adapter():
+                    return adapter
                 self._refuse_gguf()
                 raise LoadError(
                     f"the hub has no config.json for {self}: it is unknown, or not a Hugging Face checkpoint"
@@ -59,9 +64,18 @@ class Repository:
             if not self._download(WEIGHTS, folder.name, is_optional=is_sharded):
                 if is_sharded:
                     self._download_all(_weight_files(folder), folder.name)
-                else:
+                elif not self._download_adapter():
                     self._refuse_gguf()
+                else:
+                    self._note_absent(folder, {WEIGHTS})
             return folder
+
+    def adapter(self) -> Path:
+        with self._explained():
+            cached = self._snapshot()
+            if folder := (cached if cached and _has_adapter(cached) else self._download_adapter()):
+                return folder
+            raise LoadError(f"{self} is not a folder, and the hub has no {ADAPTER_CONFIG} for it")
 
     def gguf(self, tag: str) -> Path:
         """The model's first file. `tag` is a quantisation or a file's name."""
@@ -96,6 +110,19 @@ class Repository:
         folder = self._cache / "snapshots" / (reference.read_text() if reference.is_file() else revision)
         return folder if folder.is_dir() else None
 
+    def _download_adapter(self) -> Path | None:
+        if not (config := self._download(ADAPTER_CONFIG, self.revision, is_optional=True)):
+            return None
+        self._complete(folder := config.parent)
+        if not self._download(CONFIG, folder.name, is_optional=True):
+            self._note_absent(folder, {CONFIG})
+        any(self._download(file, folder.name) for file in ADAPTER_WEIGHTS)
+        return folder
+
+    def _is_only_adapter(self, folder: Path) -> bool:
+        """A repository may hold a merged model too."""
+        return _has_adapter(folder) and not self._absent(folder).isdisjoint((CONFIG, WEIGHTS))
+
     def _cached_gguf(self, tag: str, exactly: bool) -> Path | None:
         if folder := self._snapshot():
             found = names.tagged(files_in(folder), tag, exactly)
@@ -129,8 +156,11 @@ class Repository:
             while wanted := sorted(self._unknown(folder, _small_files(folder)) - absent):
                 found = pool.map(lambda file: self._download(file, folder.name, is_optional=True), wanted)
                 absent |= {file for file, path in zip(wanted, found, strict=True) if not path}
+        self._note_absent(folder, absent)
+
+    def _note_absent(self, folder: Path, files: set[str]) -> None:
         (note := self._note(folder)).parent.mkdir(exist_ok=True)
-        note.write_text("\n".join(sorted(absent)))
+        note.write_text("\n".join(sorted(self._absent(folder) | files)))
 
     def _note(self, folder: Path) -> Path:
         """Of the files that a commit lacks. The hub's client keeps none for a mirror's answers."""
@@ -193,6 +223,10 @@ def _can_load(folder: Path) -> bool:
         has_vocabulary = any((folder / file).exists() for file in VOCABULARIES)
         return has_vocabulary and all((folder / file).exists() for file in needed)
     return False
+
+
+def _has_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and any((folder / file).exists() for file in ADAPTER_WEIGHTS)
 
 
 def _weight_files(folder: Path) -> set[str]:

@@ -29,20 +29,26 @@ class Generation:
 
     def start(self, owner: object, limit: int) -> None:
         first_logit = None if self._prompt_logprobs is None else 0
-        sequence = Sequence(list(self.job.prompt), limit, self.job.due, owner, first_logit, self._claim)
-        self.sequences.add(sequence)
-        self.scheduler.add(sequence)
+        self.scheduler.add(self._new_sequence(list(self.job.prompt), limit, owner, first_logit))
 
     def fork(
         self, parent: Sequence, common: int, more: list[int], owner: object, limit: int, index: int
     ) -> None:
         """`index` counts the request's choices or beams."""
         extra = index >= self._share
-        child = Sequence(parent.tokens[:common] + more, limit, self.job.due, owner, None, self._claim, extra)
-        self.sequences.add(child)
+        child = self._new_sequence(parent.tokens[:common] + more, limit, owner, None, extra)
         if extra:
             self._extras[child] = None
         self.scheduler.fork(parent, child, common)
+
+    def _new_sequence(
+        self, tokens: list[int], limit: int, owner: object, first_logit: int | None, extra: bool = False
+    ) -> Sequence:
+        job = self.job
+        sequence = Sequence(tokens, limit, job.due, owner, first_logit, self._claim, extra)
+        sequence.salts, sequence.adapter = job.salts, job.adapter.slot if job.adapter else -1
+        self.sequences.add(sequence)
+        return sequence
 
     def pass_on_place(self, sequence: Sequence) -> None:
         """Call once it wants no more steps. An extra sequence inherits its share, so none starves."""

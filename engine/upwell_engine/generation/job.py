@@ -13,9 +13,10 @@ from upwell_engine.errors import ContextLengthExceeded, InvalidArgument
 from upwell_engine.guard.screen import Guard, Screen
 from upwell_engine.options import integer, refusal, text
 from upwell_engine.request import Delta, Prompt, Request, SamplingParams
+from upwell_engine.runtime.adapters import Adapter
 from upwell_engine.sampling.logits_processor import LogitsProcessor
 from upwell_engine.sampling.policy import Policy, draw_record
-from upwell_engine.scheduler.sequence import Claim
+from upwell_engine.scheduler.sequence import Claim, Salt
 from upwell_engine.text.stream import TextStream
 from upwell_engine.text.tokenizer import FAR, Tokenizer
 
@@ -46,6 +47,11 @@ class Job:
     guard: Guard | None = None
     outline: Outline | None = None
     """For a chat, whose replies are parsed."""
+    adapter: Adapter | None = None
+
+    @property
+    def salts(self) -> tuple[Salt, ...]:
+        return (Salt(0, self.adapter.digest.encode()),) if self.adapter else ()
 
     @property
     def due(self) -> float:

@@ -81,7 +81,8 @@ class ModelLoader:
 
     def _load_on_cpu(self) -> None:
         self.placement = place_on_cpu(self._settings, self._sources[0].stored_dtype, self._group)
-        pool_bytes = min(CPU_POOL_BYTES, int(host.memory_limit() * CPU_POOL_SHARE)) // self._group.size
+        share = CPU_POOL_SHARE * self._settings.memory_share
+        pool_bytes = min(CPU_POOL_BYTES, int(host.memory_limit() * share)) // self._group.size
         planner = self._plan_pools()
         # However many states the settings call for, pages keep their half.
         states = planner.bytes_of(PoolSizes(0, 0, planner.least().slots))

@@ -47,3 +47,5 @@ class EngineInfo:
     """The checkpoint's, which apply where a request gives none."""
     capabilities: list[str] = field(default_factory=list)
     """`tools` and `thinking`, where the chat template has them."""
+    adapters: dict[str, str] = field(default_factory=dict)
+    """The digest of each LoRA adapter's weights, by its name. `revision` does not cover them."""

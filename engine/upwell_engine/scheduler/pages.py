@@ -6,9 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 
-def page_key(previous_key: bytes, tokens: list[int]) -> bytes:
+def page_key(previous_key: bytes, tokens: list[int], salt: bytes = b"") -> bytes:
     """Names a full page by everything up to its end. Collisions would leak text, so the hash is strong."""
-    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16).digest()
+    # A salted page has a hash function of its own, so no choice of tokens passes for a salt.
+    key = hashlib.blake2b(salt).digest() if salt else b""
+    return hashlib.blake2b(previous_key + array("i", tokens).tobytes(), digest_size=16, key=key).digest()
 
 
 class PagePool:

@@ -29,6 +29,13 @@ class Claim(NamedTuple):
     """However early it is due, it takes a place only from those due after this."""
 
 
+class Salt(NamedTuple):
+    """Something besides the tokens that K and V depend on, from a position on."""
+
+    position: int
+    digest: bytes
+
+
 _NO_TENANT = Claim()
 
 
@@ -40,6 +47,7 @@ class Sequence:
     """
 
     __slots__ = (
+        "adapter",
         "anchor",
         "branch",
         "cached",
@@ -60,6 +68,7 @@ class Sequence:
         "published",
         "rank",
         "resumed",
+        "salts",
         "states",
         "target",
         "tokens",
@@ -84,6 +93,9 @@ class Sequence:
         self.owner = owner
         self.first_logit = len(tokens) - 1 if first_logit is None else first_logit
         """Logits are still wanted from this position on, so the prefix cache cannot stand in for it."""
+        self.salts: tuple[Salt, ...] = ()
+        self.adapter = -1
+        """The slot of its LoRA adapter, if any."""
         self.drafts: list[int] = []
         self.computed = 0
         self.target = 0
@@ -120,7 +132,7 @@ class Sequence:
     def key(self, page_index: int, page_size: int) -> bytes:
         while len(self.keys) <= page_index:
             start = len(self.keys) * page_size
-            self.keys.append(
-                page_key(self.keys[-1] if self.keys else b"", self.tokens[start : start + page_size])
-            )
+            tokens, previous = self.tokens[start : start + page_size], self.keys[-1] if self.keys else b""
+            own = [(at, digest) for at, digest in self.salts if start <= at < start + page_size]
+            self.keys.append(page_key(previous, tokens, repr(own).encode() if own else b""))
         return self.keys[page_index]
