@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 MAX_IMAGE_BYTES = 20 * 2**20
 """Of the file, not of its base64."""
 MAX_IMAGE_PIXELS = 8192 * 8192
+MAX_ASPECT_RATIO = 200
+"""Many models scale the shorter side up to a fixed size, which makes a thin strip huge."""
 MAX_IMAGES = 100
-MAX_TOTAL_BYTES = 40 * 2**20
+MAX_TOTAL_BYTES = 32 * 2**20
 """Of all the images in one prompt. As base64, they fit in a body of 64 MiB."""
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 """Pillow knows more, and runs other programs for some."""
@@ -124,6 +126,9 @@ def check_count(name: str, count: int) -> None:
 def _check_pixels(name: str, width: int, height: int) -> None:
     if not 0 < width * height <= MAX_IMAGE_PIXELS:
         limit = f"an image has 1 to {MAX_IMAGE_PIXELS} pixels"
+        raise InvalidArgument(f"{name} is {width} by {height} pixels, but {limit}", name)
+    if max(width, height) > MAX_ASPECT_RATIO * min(width, height):
+        limit = f"one side may be at most {MAX_ASPECT_RATIO} times the other"
         raise InvalidArgument(f"{name} is {width} by {height} pixels, but {limit}", name)
 
 

@@ -85,6 +85,7 @@ def test_too_many_pixels_are_refused_from_the_header(side):
         ("/home/secret.png", "reads no path"),
         ("data:image/svg+xml,<svg>secret</svg>", "must be in base64"),
         ("data:,", "is empty"),
+        (png(0, 201, 1), "200 times the other"),
         (b"\0secret", "one of the formats"),
         (file_of(picture(), "EPS"), "image"),
         ({"url": "secret"}, "not dict"),

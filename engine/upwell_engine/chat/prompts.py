@@ -1,16 +1,20 @@
 """What a chat template can do, learnt by rendering samples, and how any request is put to it."""
 
 import functools
+import re
+import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from upwell_engine.chat import formats, history
 from upwell_engine.chat.formats import SAMPLE_ARGUMENTS, SAMPLE_ID, SAMPLE_NAME, Calls, Format
-from upwell_engine.chat.messages import ROLES, Chat, Message, Tool, to_json
+from upwell_engine.chat.messages import ROLES, Chat, Message, Tool, text_of, to_json
 from upwell_engine.chat.outline import Phase
 from upwell_engine.errors import InvalidArgument
 
+IMAGE = secrets.token_hex(12)
+"""Stands for an image in a content, so that a history is reshaped as text. No caller can know it."""
 _QUESTION = {"role": "user", "content": "sample_question"}
 _ANSWER = {"role": "assistant", "content": "sample_answer"}
 _PARAMETERS = {"type": "object", "properties": {"key_a": {"type": "string", "description": "A key."}}}
@@ -89,15 +93,18 @@ class Prompts:
         options = chat.template_arguments()
         # A template may know other levels of effort than OpenAI's, and refuse the rest.
         effortless = {key: value for key, value in options.items() if key != "reasoning_effort"}
+        has_images = any(IMAGE in message["content"] for message in messages)
         for plainer, shown in history.fallbacks(messages, tools, calls):
-            yield self._with_parts(plainer), shown, options
-            if chat.reasoning_effort:
-                yield self._with_parts(plainer), shown, effortless
+            # Where a template has no place for an image, such as in a tool's result, it goes in as text.
+            for as_part in (True, False) if has_images else (False,):
+                yield self._with_parts(plainer, as_part), shown, options
+                if chat.reasoning_effort:
+                    yield self._with_parts(plainer, as_part), shown, effortless
 
     def first_phase(self, chat: Chat, prompt_end: str, forced: bool) -> Phase:
         """A template may open the reasoning itself, or close it. `forced` is for a grammar from the start."""
         format, (opening, closing) = self.format, self.format.reasoning
-        begun = chat.messages[-1]["content"] if chat.continue_final_message else ""
+        begun = text_of(chat.messages[-1]) if chat.continue_final_message else ""
         if format.thinks and (
             prompt_end.rstrip().endswith(opening) or begun.rfind(opening) > begun.rfind(closing)
         ):
@@ -106,10 +113,16 @@ class Prompts:
         is_over = prompt_end.rstrip().endswith(closing) or (forced and not may_think)
         return Phase.TEXT if begun or (is_over and not format.answer_opens) else Phase.OPENING
 
-    def _with_parts(self, messages: list[Message]) -> list[Message]:
-        if not self._wants_parts:
+    def _with_parts(self, messages: list[Message], images: bool = False) -> list[Message]:
+        def shown(content: str) -> Any:
+            if images and IMAGE in content:
+                pieces = filter(None, re.split(f"({IMAGE})", content))
+                return [{"type": "image"} if x == IMAGE else {"type": "text", "text": x} for x in pieces]
+            return [{"type": "text", "text": content}] if self._wants_parts else content
+
+        if not (images or self._wants_parts):
             return messages
-        return [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        return [each | {"content": shown(each["content"])} for each in messages]
 
     def _own_calls(self, format: Format) -> Calls | None:
         answer = self._sample([_ANSWER], [_TOOL]) or ""

@@ -6,18 +6,20 @@ import json
 import os
 import re
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from upwell_engine.chat.messages import Chat, Message, Tool, image_urls, to_json
-from upwell_engine.chat.prompts import Prompts
+from upwell_engine.chat.messages import Chat, Message, Tool, image_urls, text_of, to_json
+from upwell_engine.chat.placeholders import ImageTexts
+from upwell_engine.chat.prompts import IMAGE, Prompts
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.options import text
 from upwell_engine.text.pretrained import load_tokenizer
-from upwell_engine.text.tokenizer import MAX_BYTES_PER_TOKEN, Tokenizer
+from upwell_engine.text.tokenizer import FAR, MAX_BYTES_PER_TOKEN, Tokenizer
 
 # Given to the template as a variable, any of these would steer transformers instead, or replace the template.
 # Half a token as `eos_token` would join the end of a message, and make a whole one.
@@ -51,6 +53,7 @@ class ChatTokenizer(Tokenizer):
             self._full.chat_template = _read_template(chat_template)
         self.chat_template = self._full.chat_template
         self.eos_token_ids: set[int] = {self._full.eos_token_id} - {None}
+        self.images = ImageTexts()
 
     @functools.cached_property
     def prompts(self) -> Prompts:
@@ -66,8 +69,11 @@ class ChatTokenizer(Tokenizer):
         """None if it is too large to be worth tokenising."""
         if taken := sorted(_RESERVED.intersection(chat.chat_template_kwargs)):
             raise InvalidArgument(f"chat_template_kwargs cannot set {taken[0]}", "chat_template_kwargs")
+        texts: list[str] | None = []
         if any(image_urls(chat.messages)):
-            raise InvalidArgument("the request has images, but this model reads only text")
+            if (texts := self._image_texts(chat, context)) is None:
+                return None
+            chat = chat.with_messages([each | {"content": text_of(each, IMAGE)} for each in chat.messages])
         # Bytes also bound what a conversation stores in fields that the template skips.
         spelled = to_json([chat.messages, chat.tools, chat.chat_template_kwargs])
         if len(spelled.encode()) > context * MAX_BYTES_PER_TOKEN or self.is_far_too_long(spelled, context):
@@ -75,13 +81,24 @@ class ChatTokenizer(Tokenizer):
         refusals = []
         for attempt in self.prompts.attempts(chat):
             try:
-                return self.encode_chat(*attempt)
+                return self.encode_chat(*attempt, texts or ())
             except InvalidArgument as error:
                 refusals.append(error)
         raise refusals[0]
 
+    def _image_texts(self, chat: Chat, context: int) -> list[str] | None:
+        try:
+            images = chat.images()
+        except InvalidArgument:  # Each turn of a conversation has passed, but together they are too many.
+            return None
+        return self.images.texts(images, FAR * context)
+
     def encode_chat(
-        self, messages: list[Message], tools: list[Tool] | None = None, options: dict[str, Any] | None = None
+        self,
+        messages: list[Message],
+        tools: list[Tool] | None = None,
+        options: dict[str, Any] | None = None,
+        image_texts: Sequence[str] = (),
     ) -> list[int]:
         """The prompt for the assistant's next turn.
 
@@ -101,20 +118,30 @@ class ChatTokenizer(Tokenizer):
                 **{"add_generation_prompt": True} | self._mark_special(options or {}, marker),
             )
         except Exception as error:  # A template can fail in any way, and some do so on purpose.
-            raise InvalidArgument(f"the chat template rejects these messages: {error}") from None
+            reason = str(error).replace(IMAGE, "[image]")
+            raise InvalidArgument(f"the chat template rejects these messages: {reason}") from None
         parts = text("messages", prompt).split(marker)
         parts[1::2] = (bytes.fromhex(part).decode() for part in parts[1::2])
+        if image_texts:
+            own = marker.join(parts[::2]).replace(IMAGE, self.images.placeholder().spelling)
+            parts[::2] = self.images.written_out(own, image_texts, "the chat template writes").split(marker)
         return (self._with_special_turns if len(parts) > 1 else self).encode_parts(parts)
 
     @functools.cached_property
+    def _markers(self) -> set[str]:
+        """What only the template may write, besides special tokens."""
+        added = self._full.get_added_vocab()
+        return {*self.prompts.turn_markers, *(token for token in added if added[token] == self.images.token)}
+
+    @functools.cached_property
     def _control_spelling(self) -> re.Pattern[str]:
-        markers = map(re.escape, self.prompts.turn_markers)
+        markers = map(re.escape, self._markers)
         return re.compile("|".join([self.special_spelling.pattern, *markers]))
 
     @functools.cached_property
     def _with_special_turns(self) -> Tokenizer:
         """A copy, if need be, so that these tokens still decode as the checkpoint says."""
-        if not (markers := self.prompts.turn_markers.difference(self.special_tokens.values())):
+        if not (markers := self._markers.difference(self.special_tokens.values())):
             return self
         spec = json.loads(self.to_json())
         for token in spec["added_tokens"]:

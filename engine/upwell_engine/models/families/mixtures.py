@@ -20,14 +20,14 @@ def qwen_mlp(model: Architecture, index: int) -> Any:
     is_dense = index in (getattr(config, "mlp_only_layers", None) or ())
     if is_dense or not config.num_experts or (index + 1) % getattr(config, "decoder_sparse_step", 1):
         return LLAMA.mlp(model, index)
-    # Qwen3.5 normalises whatever its config says.
-    normalize = model.name.startswith("qwen3_5") or config.norm_topk_prob
+    # These normalise whatever their configs say.
+    normalize = model.name.startswith(("qwen3_5", "qwen3_vl")) or config.norm_topk_prob
     mixture = Mixture(config.num_experts, config.num_experts_per_tok, model.activation, normalize)
     experts, rows = (
         Experts("experts", mixture, hidden, config.moe_intermediate_size),
         {"gate": mixture.experts},
     )
-    if model.name == "qwen3_moe":
+    if model.name in ("qwen3_moe", "qwen3_vl_moe_text"):
         return SparseMlp(("mlp",), Router(rows, hidden), experts)
     shared = SharedExpert("shared_expert", mixture, hidden, config.shared_expert_intermediate_size)
     return SparseMlp(("mlp",), Router(rows | {"shared_expert_gate": 1}, hidden), experts, shared)

@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
-from upwell_engine.models.families import llama
+from upwell_engine.models.families import llama, mixtures
 
-FAMILIES = {
-    f"{name}_vl_text": replace(llama.FAMILIES[base], options=("mrope_section",))
-    for name, base in {"qwen2": "qwen2", "qwen2_5": "qwen2", "qwen3": "qwen3"}.items()
+BASES = {
+    "qwen2_vl_text": llama.FAMILIES["qwen2"],
+    "qwen2_5_vl_text": llama.FAMILIES["qwen2"],
+    "qwen3_vl_text": llama.FAMILIES["qwen3"],
+    "qwen3_vl_moe_text": mixtures.FAMILIES["qwen3_moe"],
 }
+FAMILIES = {name: replace(base, options=(*base.options, "mrope_section")) for name, base in BASES.items()}
