@@ -14,7 +14,7 @@ from upwell_client.errors import (
     Unreachable,
     UpwellError,
 )
-from upwell_client.results import Choice, Classification, Completion, Embeddings, Logprob, ToolCall
+from upwell_client.results import Choice, Classification, Completion, Embeddings, Logprob, Ranked, ToolCall
 from upwell_client.task_store import Task
 from upwell_client.tasks import Tasks
 
@@ -32,6 +32,7 @@ __all__ = [
     "InvalidArgument",
     "Logprob",
     "Overloaded",
+    "Ranked",
     "Task",
     "Tasks",
     "ToolCall",

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from upwell_client import generation, plans
+from upwell_client import exported, generation, plans
 from upwell_client.generation import Messages, Prompt
 from upwell_client.protocol import DEFAULT_URL, AsyncTransport, Inputs, Outputs, checked_timeout, is_grpc
-from upwell_client.results import Classification, Completion, Embeddings
+from upwell_client.results import Classification, Completion, Embeddings, Ranked
 
 
 class AsyncClient:
@@ -27,12 +27,12 @@ class AsyncClient:
     async def generate(
         self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
     ) -> Completion:
-        return await self._whole(model, generation.prompt_inputs(prompt), sampling, timeout)
+        return await self._whole(model, generation.prompt_inputs(prompt, sampling), sampling, timeout)
 
     def stream(
         self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
     ) -> AsyncGenerator[Completion, None]:
-        return self._chunks(model, generation.prompt_inputs(prompt), sampling, timeout, stream=True)
+        return self._chunks(model, generation.prompt_inputs(prompt, sampling), sampling, timeout, stream=True)
 
     async def chat(
         self, messages: Messages, *, model: str = "chat", timeout: float | None = None, **options: Any
@@ -65,12 +65,34 @@ class AsyncClient:
         return await self._run(plans.infer(self._codec, model, inputs, outputs, version), timeout)
 
     async def classify(
-        self, model: str, texts: Sequence[str], *, timeout: float | None = None
+        self, model: str, texts: exported.Classifiable, *, timeout: float | None = None
     ) -> list[Classification]:
-        return await self._run(plans.classify(self._codec, model, texts), timeout)
+        return await self._run(exported.classify(self._codec, model, texts), timeout)
 
-    async def embed(self, model: str, texts: Sequence[str], *, timeout: float | None = None) -> Embeddings:
-        return await self._run(plans.embed(self._codec, model, texts), timeout)
+    async def embed(
+        self,
+        model: str,
+        texts: Sequence[str],
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> Embeddings:
+        return await self._run(exported.embed(self._codec, model, texts, prompt_name, truncate), timeout)
+
+    async def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[Ranked]:
+        plan = exported.rerank(self._codec, model, query, documents, top_n, prompt_name, truncate)
+        return await self._run(plan, timeout)
 
     async def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         return await self._run(plans.is_ready(self._codec, model), timeout)

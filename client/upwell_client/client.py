@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from upwell_client import generation, plans
+from upwell_client import exported, generation, plans
 from upwell_client.generation import Messages, Prompt
 from upwell_client.protocol import DEFAULT_URL, Inputs, Outputs, Transport, checked_timeout, is_grpc
-from upwell_client.results import Classification, Completion, Embeddings
+from upwell_client.results import Classification, Completion, Embeddings, Ranked
 
 
 class Client:
@@ -28,19 +28,19 @@ class Client:
     def generate(
         self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
     ) -> Completion:
-        """Completes a text or a list of token ids."""
-        return self._whole(model, generation.prompt_inputs(prompt), sampling, timeout)
+        """Completes a text or a list of token ids. `sampling` also takes `images`."""
+        return self._whole(model, generation.prompt_inputs(prompt, sampling), sampling, timeout)
 
     def stream(
         self, prompt: Prompt, *, model: str = "llm", timeout: float | None = None, **sampling: Any
     ) -> Generator[Completion, None, None]:
         """Yields the completion as it is made. Closing the generator cancels the request."""
-        return self._chunks(model, generation.prompt_inputs(prompt), sampling, timeout, stream=True)
+        return self._chunks(model, generation.prompt_inputs(prompt, sampling), sampling, timeout, stream=True)
 
     def chat(
         self, messages: Messages, *, model: str = "chat", timeout: float | None = None, **options: Any
     ) -> Completion:
-        """Answers a list of messages, or one user's text. `options` also take `tools` and `session_id`."""
+        """Answers messages, or one user's text. `options` also take `tools`, `images` and `session_id`."""
         return self._whole(model, generation.chat_inputs(messages, options), options, timeout)
 
     def stream_chat(
@@ -70,14 +70,37 @@ class Client:
         return self._run(plans.infer(self._codec, model, inputs, outputs, version), timeout)
 
     def classify(
-        self, model: str, texts: Sequence[str], *, timeout: float | None = None
+        self, model: str, texts: exported.Classifiable, *, timeout: float | None = None
     ) -> list[Classification]:
-        """One result for each text, from an exported classifier's `NAME_text` model."""
-        return self._run(plans.classify(self._codec, model, texts), timeout)
+        """One result for each text of `NAME_text`, image of `NAME_image`, or list of token ids of `NAME`."""
+        return self._run(exported.classify(self._codec, model, texts), timeout)
 
-    def embed(self, model: str, texts: Sequence[str], *, timeout: float | None = None) -> Embeddings:
+    def embed(
+        self,
+        model: str,
+        texts: Sequence[str],
+        *,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> Embeddings:
         """One vector for each text, from an exported embedder's `NAME_text` model."""
-        return self._run(plans.embed(self._codec, model, texts), timeout)
+        return self._run(exported.embed(self._codec, model, texts, prompt_name, truncate), timeout)
+
+    def rerank(
+        self,
+        model: str,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = True,
+        timeout: float | None = None,
+    ) -> list[Ranked]:
+        """Each document's place and score, best first, from an exported reranker's `NAME_pair` model."""
+        plan = exported.rerank(self._codec, model, query, documents, top_n, prompt_name, truncate)
+        return self._run(plan, timeout)
 
     def is_ready(self, model: str | None = None, *, timeout: float | None = None) -> bool:
         """Whether the server, or one model, takes requests. False too where nothing answers."""

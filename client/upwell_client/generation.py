@@ -1,7 +1,9 @@
 """The contract of the `llm` and `chat` models: requests as input tensors, responses as chunks."""
 
+import base64
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from upwell_client.errors import InternalError, InvalidArgument
+from upwell_client.images import file_bytes, in_base64
 from upwell_client.pacing import paced
 from upwell_client.protocol import Inputs, Outputs
 from upwell_client.results import Choice, Completion, Logprob, Position, ToolCall
@@ -21,7 +24,13 @@ _BEFORE_POSITION = re.compile(r"\s*[\[,]\s*(?=\{|null)")
 _decode = json.JSONDecoder().raw_decode
 
 
-def prompt_inputs(prompt: Prompt) -> Inputs:
+def prompt_inputs(prompt: Prompt, options: dict[str, Any]) -> Inputs:
+    """Takes `images` out of `options`. An older model repository lacks their tensor, and works without."""
+    images = in_base64("images", options.pop("images", None))
+    return _prompt_input(prompt) | ({"image": images} if images else {})
+
+
+def _prompt_input(prompt: Prompt) -> Inputs:
     if isinstance(prompt, str):
         return {"text_input": _text("the prompt", prompt)}
     ids = prompt.tolist() if isinstance(prompt, np.ndarray) else prompt
@@ -38,6 +47,8 @@ def chat_inputs(messages: Messages, options: dict[str, Any]) -> Inputs:
     """Takes out of `options` those that have a tensor of their own."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
+    if images := in_base64("images", options.pop("images", None)):
+        messages = _with_images(messages, images)
     inputs: Inputs = {"messages": _json("messages", messages)}
     if tools := options.pop("tools", None):
         inputs["tools"] = _json("tools", tools)
@@ -46,6 +57,16 @@ def chat_inputs(messages: Messages, options: dict[str, Any]) -> Inputs:
     if (session_id := options.pop("session_id", None)) is not None:
         inputs["session_id"] = _text("session_id", session_id)
     return inputs
+
+
+def _with_images(messages: Sequence[Any], images: list[str]) -> list[Any]:
+    """They open the last message of the user's."""
+    copied = list(messages)
+    for index, message in reversed(list(enumerate(copied))):
+        if isinstance(message, Mapping) and message.get("role") == "user":
+            copied[index] = {**message, "images": [*images, *(message.get("images") or ())]}
+            return copied
+    raise InvalidArgument("images need a message with the role user")
 
 
 def session_inputs(session_id: str, action: str, tenant: str | None) -> Inputs:
@@ -175,9 +196,18 @@ def _text(name: str, value: str) -> str:
 
 def _json(name: str, value: object) -> str:
     try:
-        return json.dumps(value, allow_nan=False, default=_plain)
+        return json.dumps(value, allow_nan=False, default=_with_files if name == "messages" else _plain)
+    except InvalidArgument:
+        raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidArgument(f"{name} cannot be sent as JSON: {error}") from None
+
+
+def _with_files(value: object) -> object:
+    """A string is never taken for a path here: messages may come from the caller's own users."""
+    if isinstance(value, bytes | os.PathLike):
+        return base64.b64encode(file_bytes("an image in messages", value)).decode()
+    return _plain(value)
 
 
 def _plain(value: object) -> object:

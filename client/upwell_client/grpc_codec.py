@@ -8,7 +8,7 @@ from tritonclient.grpc import service_pb2 as messages
 
 from upwell_client.errors import error_from
 from upwell_client.protocol import Exchange, Inputs, ModelConfig, Outputs
-from upwell_client.tensors import RawTensor, split_strings, to_array
+from upwell_client.tensors import RawTensor, join_strings, split_strings, to_array
 
 _STRUCT_CODES = {"INT32": "i", "UINT32": "I", "FP32": "f"}
 
@@ -25,8 +25,13 @@ class GrpcCodec:
         message = _infer_request(model, "", [_pack(name, value) for name, value in inputs.items()], ())
         return Exchange(Request("ModelStreamInfer", message), _read_stream_response)
 
-    def infer(self, model: str, version: str, inputs: list[RawTensor], outputs: Sequence[str]) -> Exchange:
-        return Exchange(Request("ModelInfer", _infer_request(model, version, inputs, outputs)), _read_tensors)
+    def infer(
+        self, model: str, version: str, inputs: list[RawTensor], outputs: Sequence[str], classes: int = 0
+    ) -> Exchange:
+        message = _infer_request(model, version, inputs, outputs)
+        for output in message.outputs if classes else ():
+            output.parameters["classification"].int64_param = classes
+        return Exchange(Request("ModelInfer", message), _read_tensors)
 
     def ready(self, model: str | None) -> Exchange:
         if model is None:
@@ -45,17 +50,19 @@ class GrpcCodec:
     def config(self, model: str) -> Exchange:
         def read(reply: Any) -> ModelConfig:
             parameters = {key: value.string_value for key, value in reply.config.parameters.items()}
-            return ModelConfig(reply.config.max_batch_size, parameters)
+            return ModelConfig(
+                reply.config.max_batch_size, parameters, [each.name for each in reply.config.input]
+            )
 
         return Exchange(Request("ModelConfig", messages.ModelConfigRequest(name=model)), read)
 
 
-def _pack(name: str, value: str | bool | list[int]) -> RawTensor:
+def _pack(name: str, value: str | bool | list[Any]) -> RawTensor:
     if isinstance(value, bool):
         return RawTensor(name, "BOOL", (1,), bytes([value]))
-    if isinstance(value, str):
-        encoded = value.encode()
-        return RawTensor(name, "BYTES", (1,), len(encoded).to_bytes(4, "little") + encoded)
+    strings = [value] if isinstance(value, str) else value
+    if strings and isinstance(strings[0], str):
+        return RawTensor(name, "BYTES", (len(strings),), join_strings(each.encode() for each in strings))
     return RawTensor(name, "INT32", (len(value),), struct.pack(f"<{len(value)}i", *value))
 
 

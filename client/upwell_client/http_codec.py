@@ -61,7 +61,9 @@ class HttpCodec:
         body = json.dumps(inputs, ensure_ascii=False).encode()
         return Exchange(Request("POST", f"{self._model_url(model)}/generate_stream", body), _read_event)
 
-    def infer(self, model: str, version: str, inputs: list[RawTensor], outputs: Sequence[str]) -> Exchange:
+    def infer(
+        self, model: str, version: str, inputs: list[RawTensor], outputs: Sequence[str], classes: int = 0
+    ) -> Exchange:
         description: dict[str, Any] = {
             "inputs": [
                 {
@@ -75,7 +77,8 @@ class HttpCodec:
             "parameters": {"binary_data_output": True},
         }
         if outputs:
-            description["outputs"] = [{"name": name, "parameters": {"binary_data": True}} for name in outputs]
+            wanted = {"binary_data": True} | ({"classification": classes} if classes else {})
+            description["outputs"] = [{"name": name, "parameters": wanted} for name in outputs]
         head = json.dumps(description).encode()
         body = b"".join([head, *(tensor.data for tensor in inputs)])
         url = f"{self._model_url(model, version)}/infer"
@@ -96,7 +99,9 @@ class HttpCodec:
         def read(reply: Reply) -> ModelConfig:
             config = self._read_json(reply)
             parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
-            return ModelConfig(config["max_batch_size"], parameters)
+            return ModelConfig(
+                config["max_batch_size"], parameters, [each["name"] for each in config["input"]]
+            )
 
         return Exchange(Request("GET", f"{self._model_url(model)}/config"), read)
 

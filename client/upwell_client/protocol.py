@@ -14,8 +14,8 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_TIMEOUT = 10.0
 MAX_TIMEOUT = 86400
 
-Inputs = dict[str, str | bool | list[int]]
-"""An LLM request: one string, one flag or a row of token ids for each input tensor."""
+Inputs = dict[str, str | bool | list[int] | list[str]]
+"""An LLM request: one string, one flag, a row of token ids or a row of images for each input tensor."""
 Outputs = dict[str, list[Any]]
 """An LLM response: each output tensor as a flat list, with strings decoded."""
 
@@ -33,8 +33,10 @@ class Codec(Protocol):
     def generate(self, model: str, inputs: Inputs) -> Exchange:
         """Streams `Outputs`."""
 
-    def infer(self, model: str, version: str, inputs: list[RawTensor], outputs: Sequence[str]) -> Exchange:
-        """Gives a list of `RawTensor`."""
+    def infer(
+        self, model: str, version: str, inputs: list[RawTensor], outputs: Sequence[str], classes: int = 0
+    ) -> Exchange:
+        """Gives a list of `RawTensor`. With `classes`, they hold that many of Triton's labelled scores."""
 
     def ready(self, model: str | None) -> Exchange:
         """Gives a bool."""
@@ -52,6 +54,7 @@ class Codec(Protocol):
 class ModelConfig(NamedTuple):
     max_batch_size: int
     parameters: dict[str, str]
+    inputs: list[str]
 
 
 class Transport(Protocol):

@@ -1,6 +1,6 @@
 """What calls return."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -134,7 +134,21 @@ class Completion:
 class Classification:
     label: str
     probabilities: dict[str, float]
-    """By class name, in the model's order."""
+    """By class name, in the model's order. A name that repeats has its index added, as in `crane (517)`."""
+    names: Sequence[str] = field(default=(), compare=False, repr=False)
+    """The classes' names as the model has them."""
+
+    @classmethod
+    def of(cls, label: str, names: Sequence[str], scores: Sequence[float]) -> Self:
+        probabilities: dict[str, float] = {}
+        for index, (name, score) in enumerate(zip(names, scores, strict=True)):
+            probabilities[f"{name} ({index})" if name in probabilities else name] = score
+        return cls(label, probabilities, names)
+
+    def ranked(self) -> list[tuple[str, float]]:
+        """Each class's name and probability, likeliest first."""
+        pairs = zip(self.names or self.probabilities, self.probabilities.values(), strict=True)
+        return sorted(pairs, key=lambda pair: -pair[1])
 
 
 @dataclass(slots=True)
@@ -142,3 +156,14 @@ class Embeddings:
     vectors: np.ndarray
     """float32, one row a text."""
     num_input_tokens: list[int]
+
+
+@dataclass(slots=True)
+class Ranked:
+    index: int
+    """The document's place among those given."""
+    score: float
+    """With the checkpoint's own activation, as sentence-transformers' `CrossEncoder` gives it."""
+    logit: float
+    num_input_tokens: int
+    """Of the query and the document together."""

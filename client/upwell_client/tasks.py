@@ -29,10 +29,13 @@ class Tasks:
         """Returns the task's id. The arguments are those of `Client.generate`, or of `Client.chat`."""
         request: dict[str, Any]
         if prompt is not None and messages is None:
-            (content,) = generation.prompt_inputs(prompt).values()
+            if sampling.pop("images", None):
+                raise InvalidArgument("a task's images go with messages, not with a prompt")
+            (content,) = generation.prompt_inputs(prompt, {}).values()
             request = {"prompt": content}
         elif messages is not None and prompt is None:
-            request = {"messages": json.loads(str(generation.chat_inputs(messages, {})["messages"]))}
+            inputs = generation.chat_inputs(messages, {"images": sampling.pop("images", None)})
+            request = {"messages": json.loads(str(inputs["messages"]))}
             sampling = {"max_tokens": None} | sampling
         else:
             raise InvalidArgument("a task must have exactly one of prompt and messages")

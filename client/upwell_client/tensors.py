@@ -1,6 +1,6 @@
 """Arrays as the raw bytes that both of Triton's protocols carry."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,14 +31,16 @@ def to_raw(name: str, array: np.ndarray) -> RawTensor:
     if not isinstance(array, np.ndarray | np.generic):
         raise InvalidArgument(f"{name} must be a NumPy array, not {type(array).__name__}")
     if array.dtype.kind in "OSUT":
-        strings = (utf8(name, item) for item in array.flat)
-        data = b"".join(len(string).to_bytes(4, "little") + string for string in strings)
-        return RawTensor(name, "BYTES", array.shape, data)
+        return RawTensor(name, "BYTES", array.shape, join_strings(utf8(name, item) for item in array.flat))
     native = array.dtype.newbyteorder("=")
     datatype = np_to_triton_dtype(native)
     if datatype is None:
         raise InvalidArgument(f"{name} has the dtype {array.dtype}, which Triton cannot carry")
     return RawTensor(name, datatype, array.shape, array.astype(native, copy=False).tobytes())
+
+
+def join_strings(strings: Iterable[bytes]) -> bytes:
+    return b"".join(len(string).to_bytes(4, "little") + string for string in strings)
 
 
 def split_strings(data: bytes) -> list[bytes]:

@@ -1,24 +1,32 @@
 """What the gateway and batch jobs ask of a Triton server, in the engine's terms."""
 
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, Literal
 
 import msgspec
 import numpy as np
 
-from upwell_client import Completion
+from upwell_client import Completion, UnknownModel
+from upwell_client.exported import takes_token_ids
 from upwell_client.generation import session_inputs
 from upwell_client.watched import WatchedClient
 from upwell_engine.chat.messages import Chat, Message, to_json
 from upwell_engine.request import Request, SamplingParams
 from upwell_server.triton.stream_state import StreamState
 
-TEXT_SUFFIX = "_text"
+SUFFIXES = ("_text", "_pair", "_image")
+"""Of the ensembles that `upwell export` writes."""
 
-Task = Literal["embed", "classify"]
+Task = Literal["embed", "rerank", "classify", "classify_image", "classify_ids"]
 
-_TASK_OF_OUTPUT: dict[str, Task] = {"embedding": "embed", "probabilities": "classify"}
+# By an ensemble's inputs, and one of its outputs.
+_TASKS: dict[tuple[str, str], Task] = {
+    ("text", "embedding"): "embed",
+    ("document query", "score"): "rerank",
+    ("text", "probabilities"): "classify",
+    ("image", "probabilities"): "classify_image",
+}
 
 
 def spelled(params: SamplingParams) -> dict[str, Any]:
@@ -27,8 +35,8 @@ def spelled(params: SamplingParams) -> dict[str, Any]:
 
 
 def called(model: str | None, names: Iterable[str]) -> list[str]:
-    """The exported text models that a caller may mean. The suffix may be left out, or the whole name."""
-    return [name for name in names if model in (None, name, name.removesuffix(TEXT_SUFFIX))]
+    """The exported models that a caller may mean. The suffix may be left out, or the whole name."""
+    return [name for name in names if model in (None, name, *map(name.removesuffix, SUFFIXES))]
 
 
 class ModelClient(WatchedClient):
@@ -41,6 +49,8 @@ class ModelClient(WatchedClient):
         if isinstance(chat := request.prompt, Chat):
             calls, given = (self.chat, self.stream_chat), chat.messages
             options |= chat.options() | {"tools": chat.tools, "session_id": session_id}
+        else:
+            options["images"] = [image.data for image in request.images]
         if stream:
             async with aclosing(calls[1](given, **options)) as chunks:
                 async for chunk in chunks:
@@ -81,12 +91,23 @@ class ModelClient(WatchedClient):
             pass
 
     async def text_models(self, timeout: float) -> dict[str, Task]:
-        tasks = {}
-        for name in await self.models(timeout=timeout):
-            if name.endswith(TEXT_SUFFIX):
-                metadata = await self.metadata(name, timeout=timeout)
-                if [tensor["name"] for tensor in metadata["inputs"]] == ["text"]:
-                    for tensor in metadata["outputs"]:
-                        if tensor["name"] in _TASK_OF_OUTPUT:
-                            tasks[name] = _TASK_OF_OUTPUT[tensor["name"]]
+        """The exported models that the gateway can call."""
+        names = await self.models(timeout=timeout)
+        stems = tuple(name.rpartition("_")[0] for name in names if name.endswith(SUFFIXES))
+        tasks: dict[str, Task] = {}
+        for name in names:
+            # An ensemble's network is called through the ensemble.
+            if name not in stems:
+                with suppress(UnknownModel):  # It has been unloaded since.
+                    if task := _task(await self.metadata(name, timeout=timeout)):
+                        tasks[name] = task
         return tasks
+
+
+def _task(metadata: dict[str, Any]) -> Task | None:
+    inputs = " ".join(sorted(each["name"] for each in metadata["inputs"] if each["name"] != "prompt_name"))
+    if metadata["name"].endswith(SUFFIXES):
+        for output in metadata["outputs"]:
+            if task := _TASKS.get((inputs, output["name"])):
+                return task
+    return "classify_ids" if takes_token_ids(metadata) else None

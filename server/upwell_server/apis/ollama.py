@@ -5,6 +5,7 @@ import hashlib
 import json
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -13,8 +14,18 @@ from pydantic import Field
 
 from upwell_client import Completion, ToolCall
 from upwell_engine.chat.messages import Chat
+from upwell_engine.images import Image, read_images
 from upwell_server.apis.common import fields, logprobs
-from upwell_server.apis.common.dialect import JSON_LINES, Dialect, Events, Route, Stream, json_line
+from upwell_server.apis.common.dialect import (
+    JSON_LINES,
+    Dialect,
+    Events,
+    Route,
+    Stream,
+    encode_each,
+    json_line,
+)
+from upwell_server.apis.common.embeddings import EmbeddingOptions
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, sampling_params
@@ -76,8 +87,8 @@ class GenerateBody(ModelBody):
     prompt: str | None = None
     system: str | None = None
     raw: bool | None = None
+    images: fields.Images | None = None
     context: Annotated[Any, Only([])] = None
-    images: Annotated[Any, Only([])] = None
     suffix: Annotated[Any, Only("")] = None
     template: Annotated[Any, Only("")] = None
 
@@ -95,6 +106,20 @@ class ShowBody(Body):
     options: Annotated[Any, Only({})] = None
     system: Annotated[Any, Only("")] = None
     template: Annotated[Any, Only("")] = None
+
+
+class EmbedderBody(EmbeddingOptions):
+    options: JsonObject | None = Field(None, description="None of them bears on an embedding.")
+    keep_alive: float | str | None = Field(None, description="The model is always loaded.")
+
+
+class EmbedBody(EmbedderBody):
+    input: str | fields.AnyTexts | None = None
+    truncate: bool | None = None
+
+
+class EmbeddingsBody(EmbedderBody):
+    prompt: str | None = None
 
 
 class ReplyWriter:
@@ -160,12 +185,14 @@ class ReplyWriter:
 async def generate(service: Service, body: GenerateBody) -> Any:
     if body.raw and body.system:
         raise invalid("system", "cannot go with raw, which skips the chat template")
-    if body.raw or not body.prompt:
-        return await _answer(service, body, body.prompt)
+    if body.images and body.raw and not body.prompt:
+        raise invalid("prompt", "is required with raw and images")
+    images = read_images("images", body.images or [])
+    if body.raw or not (body.prompt or images):
+        return await _answer(service, body, body.prompt, images)
     system = [{"role": "system", "content": body.system}] if body.system else []
-    return await _answer(
-        service, body, Chat([*system, {"role": "user", "content": body.prompt}], **body.template_options())
-    )
+    said = {"role": "user", "content": body.prompt or "", "images": body.images}
+    return await _answer(service, body, Chat([*system, said], **body.template_options()))
 
 
 async def chat(service: Service, body: ChatBody) -> Any:
@@ -174,6 +201,24 @@ async def chat(service: Service, body: ChatBody) -> Any:
     tools = fields.as_dicts(body.tools)
     prompt = Chat(messages, tools, "auto" if tools else None, **body.template_options()) if messages else None
     return await _answer(service, body, prompt)
+
+
+async def embed(service: Service, body: EmbedBody) -> JsonObject:
+    began = time.perf_counter_ns()
+    # With no input, Ollama loads the model. An unknown name must still fail.
+    vectors, tokens, model = await body.embed(service, body.input or "a", truncate=body.truncate is not False)
+    return {
+        "model": body.model or model,
+        "embeddings": await encode_each(row.tolist() for row in vectors) if body.input else [],
+        "total_duration": time.perf_counter_ns() - began,
+        "load_duration": 0,
+        "prompt_eval_count": tokens if body.input else 0,
+    }
+
+
+async def embed_one(service: Service, body: EmbeddingsBody) -> JsonObject:
+    (vector,) = (await body.embed(service, body.prompt or "a")).vectors
+    return {"embedding": vector.tolist() if body.prompt else []}
 
 
 async def list_loaded(service: Catalog) -> JsonObject:
@@ -217,7 +262,9 @@ async def version(service: Catalog) -> JsonObject:
     return {"version": API_VERSION}
 
 
-async def _answer(service: Service, body: ModelBody, prompt: str | Chat | None) -> Any:
+async def _answer(
+    service: Service, body: ModelBody, prompt: str | Chat | None, images: Sequence[Image] = ()
+) -> Any:
     info, options = await service.describe(body.model), body.options or Options()
     sampling = _defaults(info) | options.options_given()
     sampling |= logprobs.requested(body.logprobs, body.top_logprobs)
@@ -232,7 +279,8 @@ async def _answer(service: Service, body: ModelBody, prompt: str | Chat | None) 
             raise invalid("keep_alive", "cannot unload the model, which stays for as long as the server runs")
         return await writer.last()
     # Even a whole answer reports the time of its first token.
-    chunks = service.generate(ApiRequest(prompt, sampling_params(sampling), model=info["model"], stream=True))
+    request = ApiRequest(prompt, sampling_params(sampling), images=images, model=info["model"], stream=True)
+    chunks = service.generate(request)
     if body.stream is False:
         return await writer.last(await whole(writer.watch(chunks)))
     return Stream(chunks, _events(chunks, writer))
@@ -265,8 +313,10 @@ def _date(seconds: float) -> str:
 DIALECT = Dialect(
     "Ollama",
     [
-        Route("POST", "/api/generate", generate, may_stream=True),
-        Route("POST", "/api/chat", chat, may_stream=True),
+        Route("POST", "/api/generate", generate, may_stream=True, takes_images=True),
+        Route("POST", "/api/chat", chat, may_stream=True, takes_images=True),
+        Route("POST", "/api/embed", embed),
+        Route("POST", "/api/embeddings", embed_one),
         Route("POST", "/api/show", show),
         Route("GET", "/api/tags", list_loaded),
         Route("GET", "/api/ps", list_loaded),

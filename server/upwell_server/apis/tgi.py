@@ -55,8 +55,8 @@ class Parameters(_Parameters):
     details: bool | None = None
     decoder_input_details: bool | None = None
     top_n_tokens: fields.LogprobCount | None = None
+    adapter_id: fields.Name | None = Field(None, description="An adapter's or an LLM's name in /v1/models.")
 
-    adapter_id: Annotated[Any, Only()] = None
     best_of: Annotated[Any, Only(1)] = None
     watermark: Annotated[Any, Only(False)] = None
 
@@ -185,7 +185,7 @@ async def _translate(service: Service, body: GenerateBody, stream: bool) -> tupl
         sampling["logprobs"] = parameters.top_n_tokens or 0
     if parameters.decoder_input_details:
         sampling["prompt_logprobs"] = 0
-    request = ApiRequest(body.inputs, sampling_params(sampling), stream=stream)
+    request = ApiRequest(body.inputs, sampling_params(sampling), model=parameters.adapter_id, stream=stream)
     if parameters.truncate or parameters.decoder_input_details:
         ids = await service.tokenize(request, body.inputs)
         request.prompt = ids[-parameters.truncate :] if parameters.truncate else ids

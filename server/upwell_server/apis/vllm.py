@@ -44,4 +44,7 @@ async def detokenize(service: Catalog, body: DetokenizeBody) -> JsonObject:
     return {"prompt": text}
 
 
-DIALECT = Dialect("vLLM", [Route("POST", "/tokenize", tokenize), Route("POST", "/detokenize", detokenize)])
+DIALECT = Dialect(
+    "vLLM",
+    [Route("POST", "/tokenize", tokenize, takes_images=True), Route("POST", "/detokenize", detokenize)],
+)

@@ -94,7 +94,9 @@ class Local(Backend):
     async def detokenize(self, request: Request, ids: list[int]) -> str:
         return self._engine.tokenizer.decode(ids)
 
-    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
+    async def embed(
+        self, model: str | None, texts: str | list[str], **options: Any
+    ) -> tuple[Embeddings, str]:
         raise errors.InvalidArgument("embeddings need a server with an exported model; see `upwell export`")
 
     def _run(self) -> None:

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from upwell_client import Completion, DeadlineExceeded, Embeddings, InvalidArgument, UnknownModel, UpwellError
 from upwell_client.errors import Overloaded
@@ -66,14 +67,16 @@ class Served(Backend):
     async def detokenize(self, request: Request, ids: list[int]) -> str:
         return await self._insist(lambda: self._client.detokenize(ids))
 
-    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
+    async def embed(
+        self, model: str | None, texts: str | list[str], **options: Any
+    ) -> tuple[Embeddings, str]:
         async def ask() -> tuple[Embeddings, str]:
             if len(found := called(model, self._embedders or await self._find_embedders())) != 1:
                 listed = ", ".join(self._embedders) or "none"
                 raise InvalidArgument(
                     f"model must name one of the server's embedding models: it has {listed}"
                 )
-            return await self._client.embed(found[0], texts), found[0]
+            return await self._client.embed(found[0], texts, **options), found[0]
 
         return await self._insist(ask)
 

@@ -10,12 +10,15 @@ from contextlib import suppress
 import msgspec
 import numpy as np
 
-from upwell_engine.chat.messages import OPTIONS, Chat, Message, parse_json
+from upwell_engine.chat.messages import OPTIONS, Chat, Message, image_urls, parse_json
 from upwell_engine.errors import DeadlineExceeded, EngineError, InvalidArgument
+from upwell_engine.images import Image
 from upwell_engine.options import one_of
 from upwell_engine.request import Completion, SamplingParams
-from upwell_server.triton.tensors import Inputs, Outputs, strings
-from upwell_server.triton.vllm_contract import VllmCall, WireOptions, given_params, read_echo
+from upwell_server.chat.store import is_message
+from upwell_server.inline_images import MAX_SPELLED_BYTES, size_without_images
+from upwell_server.triton.tensors import MAX_TEXT_BYTES, Inputs, Outputs, strings
+from upwell_server.triton.vllm_contract import VllmCall, WireOptions, given_images, given_params, read_echo
 
 MAX_ID_LENGTH = 256
 
@@ -28,11 +31,16 @@ class Turn:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.session_id = _read_session_id(inputs)
-        if (messages := inputs.scalar("messages")) is None:
+        if (messages := _spelled_messages(inputs)) is None:
             raise InvalidArgument("a request must have messages, or a session_action")
         given = given_params(inputs)
         options = {name: value for name in OPTIONS if (value := given.pop(name, None)) is not None}
         self.chat = Chat(messages, inputs.scalar("tools"), **options)
+        # Text may only look like an image. Escaped, an image takes a little more than its own length.
+        if len(messages) - sum(len(url) for _, url in image_urls(self.chat.messages)) * 1.05 > MAX_TEXT_BYTES:
+            raise _too_long()
+        if images := given_images(inputs):
+            self.chat = Chat(_with_images(self.chat.messages, images), self.chat.tools, **options)
         self.wire = WireOptions.take(given)
         if self.session_id is not None and self.wire.tokenize_only:
             raise InvalidArgument("tokenize_only cannot go with a session_id")
@@ -63,23 +71,49 @@ class Action:
         if (session_id := _read_session_id(inputs)) is None:
             raise InvalidArgument("session_action needs a session_id")
         self.session_id = session_id
-        self.messages = _read_record(inputs.scalar("messages")) if self.name == "write" else []
+        self.messages = _read_record(_spelled_messages(inputs)) if self.name == "write" else []
         if "messages" in inputs.tensors and self.name != "write":
             raise InvalidArgument("a request may have messages or a session_action, but not both")
+        if "image" in inputs.tensors:
+            raise InvalidArgument("a request may have an image or a session_action, but not both")
         self.tenant = SamplingParams(tenant=given_params(inputs).get("tenant")).tenant
+
+
+def _spelled_messages(inputs: Inputs) -> str | None:
+    if "messages" not in inputs.tensors:
+        return None
+    spelled = inputs.tensors["messages"].flat[0]
+    if len(spelled) > MAX_TEXT_BYTES + MAX_SPELLED_BYTES or size_without_images(spelled) > MAX_TEXT_BYTES:
+        raise _too_long()
+    try:
+        return str(spelled, "utf-8")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"messages is not valid UTF-8 at byte {error.start}") from None
+
+
+def _too_long() -> InvalidArgument:
+    return InvalidArgument(
+        f"messages may hold at most {MAX_TEXT_BYTES} bytes, and {MAX_SPELLED_BYTES} more of images in base64"
+    )
+
+
+def _with_images(messages: list[Message], images: list[Image]) -> list[Message]:
+    """They open the last message of the user's."""
+    for message in reversed(messages):
+        if message["role"] == "user":
+            message["images"] = [image.url for image in images]
+            return messages
+    raise InvalidArgument("image needs a message with the role user")
 
 
 def _read_record(spelled: str | None) -> list[Message]:
     with suppress(ValueError):
-        if isinstance(messages := parse_json(spelled), list) and all(map(_is_message, messages)):
+        if isinstance(messages := parse_json(spelled), list) and all(map(is_message, messages)):
             return messages
     raise InvalidArgument(
-        "to write, messages must be a JSON list of objects, each with a role and content as text"
+        "to write, messages must be a JSON list of objects, each with a role and content as text "
+        "or as text and image_url parts"
     )
-
-
-def _is_message(item: object) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
 
 
 def _read_session_id(inputs: Inputs) -> str | None:
@@ -127,7 +161,12 @@ class SessionCall(ChatCall):
         return [*self._earlier, self._reply]
 
     def outputs(self, choices: list[Completion]) -> Outputs:
-        self._reply["content"] += choices[0].text
+        if isinstance(content := self._reply["content"], str):
+            self._reply["content"] += choices[0].text
+        elif content[-1]["type"] == "text":
+            content[-1]["text"] += choices[0].text
+        elif choices[0].text:
+            content.append({"type": "text", "text": choices[0].text})
         if choices[0].reasoning:
             self._reply["reasoning_content"] = self._reply.get("reasoning_content", "") + choices[0].reasoning
         for piece in choices[0].tool_calls:

@@ -10,19 +10,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from upwell_engine.chat.messages import Message, to_json
+from upwell_engine.chat.messages import Message, text_of, to_json
 from upwell_engine.errors import Cancelled, LoadError, Unavailable, as_engine_error
 from upwell_engine.request import Request
 from upwell_server.chat.contract import Action, ChatCall, SessionCall, Turn
 from upwell_server.chat.sessions import Lines, Session, open_store
 from upwell_server.chat.settings import read_chat_settings
-from upwell_server.chat.store import MemoryStore, from_record
+from upwell_server.chat.store import RESPONSE_PREFIX, MemoryStore, from_record
 from upwell_server.chat.window import WindowManager, extended, system_messages
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.admission import Room
 from upwell_server.triton.models import GeneratingModel
 from upwell_server.triton.responder import FINAL
 from upwell_server.triton.settings_file import count_instances
+from upwell_server.triton.shared_memory import require_room
 from upwell_server.triton.tensors import Inputs, response, strings
 
 MAX_THREADS = 1024
@@ -136,6 +137,8 @@ def _check_not_cancelled(sender: Any) -> None:
 
 
 def _send_messages(action: Action, sender: Any, messages: list[Message]) -> None:
-    sender.send(
-        response({"text_output": strings([to_json(messages)])}, action.inputs.requested_outputs), FINAL
-    )
+    # A stored response is read to be sent again. A conversation's images never leave the server.
+    if not action.session_id.startswith(RESPONSE_PREFIX):
+        messages = [each | {"content": text_of(each, "[image]")} for each in messages]
+    require_room(outputs := {"text_output": strings([to_json(messages)])})
+    sender.send(response(outputs, action.inputs.requested_outputs), FINAL)

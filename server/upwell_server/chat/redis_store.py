@@ -7,12 +7,13 @@ in the same step, so a server that only stalled cannot overwrite the turn of one
 from contextlib import suppress
 
 from upwell_engine.errors import Unavailable
-from upwell_server.chat.store import RESPONSE_PREFIX
+from upwell_server.chat.store import IMAGE_MARK, RESPONSE_PREFIX, conversation_of, kind_of
 from upwell_server.redis_bounded import store_bounded
 from upwell_server.redis_client import RedisClient
 
 CLAIM_SECONDS = 10.0
 RESPONSE_INDEX_KEY = "upwell:chat:response-index:v1"
+IMAGE_INDEX_KEY = "upwell:chat:image-index:v1"
 
 _IF_OWNER = "if redis.call('get', KEYS[1]) ~= ARGV[1] then return 0 end redis.call({}) return 1"
 _RENEW = _IF_OWNER.format("'pexpire', KEYS[1], ARGV[2]")
@@ -26,7 +27,7 @@ def record_key(session_id: str) -> str:
 
 
 def claim_key(session_id: str) -> str:
-    return f"upwell:chat:claim:{session_id}"
+    return f"upwell:chat:claim:{conversation_of(session_id)}"
 
 
 class RedisStore:
@@ -60,7 +61,9 @@ class RedisStore:
         if record is None:
             self._as_owner(_DELETE, session_id, owner)
         elif session_id.startswith(RESPONSE_PREFIX):
-            self._write_response(record_key(session_id), record)
+            self._write_bounded(RESPONSE_INDEX_KEY, session_id, record)
+        elif IMAGE_MARK in session_id:
+            self._write_bounded(IMAGE_INDEX_KEY, session_id, record)
         else:
             self._as_owner(_SAVE, session_id, owner, record, self._ttl)
 
@@ -68,12 +71,12 @@ class RedisStore:
         with suppress(Unavailable):
             self._as_owner(_RELEASE, session_id, owner)
 
-    def _write_response(self, key: str, record: bytes) -> None:
+    def _write_bounded(self, index: str, id: str, record: bytes) -> None:
         with self._client.reaching() as redis:
             bounds = self._ttl, self._response_bytes, redis.info("memory")
-            stored = store_bounded(redis, RESPONSE_INDEX_KEY, {key: record}, *bounds)
+            stored = store_bounded(redis, index, {record_key(id): record}, *bounds)
         if not stored:
-            raise Unavailable("the conversations' Redis has no room to spare for a response")
+            raise Unavailable(f"the conversations' Redis has no room to spare for {kind_of(id)}")
 
     def _as_owner(self, script: str, session_id: str, owner: str, *arguments: object) -> None:
         with self._client.reaching() as redis:

@@ -11,7 +11,8 @@ from contextlib import contextmanager, suppress
 from upwell_engine.chat.messages import Message
 from upwell_engine.errors import ConversationFull, Unavailable
 from upwell_server.chat.settings import REDIS_VARIABLE, ChatSettings, redis_url
-from upwell_server.chat.store import MemoryStore, Store, from_record, to_record
+from upwell_server.chat.store import MemoryStore, Store
+from upwell_server.chat.stored_images import read_conversation, write_conversation
 
 MAX_LINE_LENGTH = 32
 POLL_SECONDS = 0.2
@@ -100,8 +101,7 @@ class Session:
                 self._store.renew(self._id, self._owner)
 
     def read(self) -> list[Message]:
-        return from_record(self._store.read(self._id))
+        return read_conversation(self._store, self._id)
 
     def write(self, messages: list[Message]) -> None:
-        """No messages is no conversation."""
-        self._store.write(self._id, self._owner, to_record(messages))
+        write_conversation(self._store, self._id, self._owner, messages)

@@ -10,10 +10,13 @@ from typing import Protocol
 from upwell_engine.chat.messages import Message, to_json
 from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""A record without images is still written as version 1, which replicas of any release read."""
 ENTRY_OVERHEAD = 256
 RESPONSE_PREFIX = "upwell/response/"
 """Of the ids of stored responses. Clients store these unasked, so they give way to conversations."""
+IMAGE_MARK = "/upwell/image/"
+"""In an image's id, between its conversation's and its digest. Images are large, so they give way next."""
 
 
 class Store(Protocol):
@@ -34,8 +37,22 @@ class Store(Protocol):
         """Never raises."""
 
 
+def image_id(session_id: str, digest: str) -> str:
+    """It is written under the claim on its conversation."""
+    return f"{session_id}{IMAGE_MARK}{digest}"
+
+
+def conversation_of(id: str) -> str:
+    return id.rpartition(IMAGE_MARK)[0] or id
+
+
+def kind_of(id: str) -> str:
+    return "an image" if IMAGE_MARK in id else "a response"
+
+
 def to_record(messages: list[Message]) -> bytes | None:
-    return to_json({"version": FORMAT_VERSION, "messages": messages}).encode() if messages else None
+    version = 1 if all(isinstance(each["content"], str) for each in messages) else 2
+    return to_json({"version": version, "messages": messages}).encode() if messages else None
 
 
 def from_record(record: bytes | None) -> list[Message]:
@@ -45,7 +62,7 @@ def from_record(record: bytes | None) -> list[Message]:
                 f"this conversation is stored in format version {version}, and this server reads up to "
                 f"{FORMAT_VERSION}; upgrade Upwell, or delete the conversation"
             )
-        case {"version": 1, "messages": list(messages)} if all(map(_is_message, messages)):
+        case {"version": 1 | 2, "messages": list(messages)} if all(map(is_message, messages)):
             return messages
     raise EngineError("this conversation's stored record is damaged; delete the conversation")
 
@@ -57,8 +74,18 @@ def _parsed(record: bytes) -> object:
         return None
 
 
-def _is_message(item: object) -> bool:
-    return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("role", "content"))
+def is_message(item: object) -> bool:
+    match item:
+        case {"role": str(), "content": str() | [_, *_] as content}:
+            return isinstance(content, str) or all(map(_is_part, content))
+    return False
+
+
+def _is_part(item: object) -> bool:
+    match item:
+        case {"type": "text", "text": str()} | {"type": "image_url", "image_url": {"url": str()}}:
+            return True
+    return False
 
 
 class MemoryStore:
@@ -67,6 +94,7 @@ class MemoryStore:
     def __init__(self, ttl: float, capacity: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._ttl, self._capacity, self._clock = ttl, capacity, clock
         self._conversations: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+        self._images: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
         self._responses: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
         self._used = 0
         self._lock = threading.Lock()
@@ -89,7 +117,9 @@ class MemoryStore:
                 self._used += _size(session_id, record)
             self._prune()
             if record is not None and session_id not in self._entries(session_id):
-                raise Unavailable("conversations leave no room for a response in session_memory_mb")
+                raise Unavailable(
+                    f"conversations leave no room for {kind_of(session_id)} in session_memory_mb"
+                )
 
     def claim(self, session_id: str, owner: str) -> bool:
         return True
@@ -101,15 +131,17 @@ class MemoryStore:
         pass
 
     def _entries(self, session_id: str) -> OrderedDict[str, tuple[float, bytes]]:
+        if IMAGE_MARK in session_id:
+            return self._images
         return self._responses if session_id.startswith(RESPONSE_PREFIX) else self._conversations
 
     def _prune(self) -> None:
         now = self._clock()
-        for entries in (self._responses, self._conversations):
+        for entries in (self._responses, self._images, self._conversations):
             while entries and next(iter(entries.values()))[0] <= now:
                 self._forget(next(iter(entries)))
         while self._used > self._capacity:
-            self._forget(next(iter(self._responses or self._conversations)))
+            self._forget(next(iter(self._responses or self._images or self._conversations)))
 
     def _forget(self, session_id: str) -> None:
         if entry := self._entries(session_id).pop(session_id, None):

@@ -7,8 +7,9 @@ import json
 import logging
 import time
 from contextlib import aclosing, nullcontext
+from typing import Any
 
-from upwell_client import Completion, Embeddings, InvalidArgument, Unreachable, UpwellError
+from upwell_client import Completion, Embeddings, InvalidArgument, Ranked, Unreachable, UpwellError
 from upwell_client.protocol import is_grpc
 from upwell_engine.chat.messages import Message
 from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
@@ -91,8 +92,19 @@ class Gateway:
         request = ApiRequest("?", sampling_params({}), model=model, session_id=key)
         return (await self.fleet.pick(request)).client, key, request.params.tenant
 
-    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
-        return await self.fleet.ask_exported(model, "embed", lambda client, name: client.embed(name, texts))
+    async def embed(
+        self, model: str | None, texts: str | list[str], **options: Any
+    ) -> tuple[Embeddings, str]:
+        return await self.fleet.ask_exported(
+            model, "embed", lambda client, name: client.embed(name, texts, **options)
+        )
+
+    async def rerank(
+        self, model: str | None, query: str, documents: list[str], **options: Any
+    ) -> tuple[list[Ranked], str]:
+        return await self.fleet.ask_exported(
+            model, "rerank", lambda client, name: client.rerank(name, query, documents, **options)
+        )
 
     async def generate(self, request: ApiRequest) -> Chunks:
         if self.settings.log_prompts:

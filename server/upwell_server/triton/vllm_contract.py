@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import InvalidArgument
+from upwell_engine.images import Image, read_images
 from upwell_engine.options import boolean, json_object
 from upwell_engine.request import Completion, Logprobs, Prompt, Request, SamplingParams, new_id
 from upwell_server.triton.calls import Call
@@ -67,6 +69,10 @@ def _read_prompt(inputs: Inputs) -> str | list[int]:
     return prompt
 
 
+def given_images(inputs: Inputs) -> list[Image]:
+    return read_images("image", inputs.tensors["image"].tolist()) if "image" in inputs.tensors else []
+
+
 def read_echo(inputs: Inputs, default: bool = True) -> bool:
     stream, exclude = inputs.scalar("stream"), inputs.scalar("exclude_input_in_output")
     if stream and exclude is False:
@@ -84,7 +90,8 @@ class VllmCall(Call):
         if "cumulative_logprob" in self._flagged and not self._has_logprobs:
             # vLLM answers NaN here, which is not JSON.
             params = dataclasses.replace(params, logprobs=0)
-        request = Request(new_id(), prompt, params, echo, wire.tokenize_only)
+        images = () if isinstance(prompt, Chat) else given_images(inputs)
+        request = Request(new_id(), prompt, params, echo, wire.tokenize_only, images=images)
         super().__init__(inputs, [request], stream=bool(inputs.scalar("stream")))
 
     def render(self) -> list[Outputs]:

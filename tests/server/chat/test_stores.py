@@ -26,8 +26,8 @@ def redis():
 def test_records_carry_a_version_and_a_newer_one_is_refused():
     assert json.loads(to_record(HELLO)) == {"version": 1, "messages": HELLO}
     assert from_record(to_record(HELLO)) == HELLO and from_record(None) == []
-    with pytest.raises(EngineError, match="format version 2"):
-        from_record(b'{"version": 2}')
+    with pytest.raises(EngineError, match="format version 3"):
+        from_record(b'{"version": 3}')
 
 
 @pytest.mark.parametrize("record", [b"", b"\xff", b"[]", b'{"version": 1, "messages": [1]}'])

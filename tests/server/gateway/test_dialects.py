@@ -144,7 +144,7 @@ def test_an_empty_ollama_request_only_loads(olla):
     [
         ({"prompt": "a", "options": {"mirostat": 2}}, "options.mirostat"),
         ({"prompt": "a", "options": {"temprature": 1}}, "options.temprature"),
-        ({"prompt": "a", "images": [b"picture"]}, "images"),
+        ({"prompt": "a", "images": [b"picture"]}, r"images\[0\]"),
         ({"keep_alive": 0}, "keep_alive"),
     ],
 )
@@ -155,7 +155,7 @@ def test_ollama_refuses_what_cannot_be_honoured(olla, options, field):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("options", [{"watermark": True}, {"best_of": 2}, {"adapter_id": "a"}])
+@pytest.mark.parametrize("options", [{"watermark": True}, {"best_of": 2}])
 def test_tgi_refuses_what_cannot_be_honoured(url, options, stream):
     with pytest.raises(ValidationError, match=next(iter(options))) as raised:
         huggingface_hub.InferenceClient(url).text_generation(WEEK, stream=stream, **options)

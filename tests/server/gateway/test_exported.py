@@ -53,7 +53,7 @@ def test_embeddings_in_both_encodings(server):
         answer = client.embeddings.create(input=TEXTS, **options)
         np.testing.assert_allclose([row.embedding for row in answer.data], expected, atol=1e-5)
         assert answer.usage.prompt_tokens == len("".join(TEXTS).encode())
-    for options in ({"input": "a", "dimensions": 8}, {"input": [[1, 2]]}, {"input": []}):
+    for options in ({"input": "a", "dimensions": 33}, {"input": [[1, 2]]}, {"input": []}):
         with pytest.raises(openai.BadRequestError):
             client.embeddings.create(model="vectors", **options)
     with pytest.raises(openai.NotFoundError, match="there is vectors_text"):

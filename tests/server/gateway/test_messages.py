@@ -129,7 +129,7 @@ def test_a_prefill_a_chosen_tool_and_typed_output(post, script):
     [
         (
             {"messages": [{"role": "user", "content": [{"type": "image"}]}]},
-            "messages[0].content[0] has the type 'image'",
+            "messages[0].content[0] has the type image, and so needs a source",
         ),
         ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "needs a tool_use_id"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "only Anthropic has"),

@@ -82,7 +82,7 @@ def test_chat_without_a_limit_runs_to_its_end(client, tokenizer):
         assert (cut.choices[0].finish_reason, cut.usage.completion_tokens) == ("length", 5)
 
 
-def test_text_parts_equal_a_string_and_an_image_is_refused(client):
+def test_text_parts_equal_a_string_and_an_empty_image_is_refused(client):
     parts = [{"role": "user", "content": [{"type": "text", "text": QUESTION[0]["content"]}]}]
     assert chat(client, parts, max_tokens=4).choices == chat(client, max_tokens=4).choices
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]

@@ -45,28 +45,30 @@ class AnthropicError(BaseModel):
 
 
 async def create_message(service: Service, body: MessageBody) -> Any:
+    info = await service.describe(body.model)
     request = ApiRequest(
-        body.chat(),
+        body.chat(info),
         sampling_params(body.options_given()),
         model=body.model,
         user=body.metadata.user_id if body.metadata else None,
         stream=bool(body.stream),
     )
-    writer = MessageWriter((await service.describe(body.model))["model"])
+    writer = MessageWriter(info["model"])
     chunks = service.generate(request)
     return Stream(chunks, writer.events(chunks)) if body.stream else writer.whole(await whole(chunks))
 
 
 async def count_tokens(service: Catalog, body: CountBody) -> JsonObject:
-    ids = await service.prompt_ids(ApiRequest(body.chat(), sampling_params({}), model=body.model))
+    chat = body.chat(await service.describe(body.model))
+    ids = await service.prompt_ids(ApiRequest(chat, sampling_params({}), model=body.model))
     return {"input_tokens": len(ids)}
 
 
 DIALECT = Dialect(
     "Anthropic",
     [
-        Route("POST", "/v1/messages", create_message, may_stream=True),
-        Route("POST", "/v1/messages/count_tokens", count_tokens),
+        Route("POST", "/v1/messages", create_message, may_stream=True, takes_images=True),
+        Route("POST", "/v1/messages/count_tokens", count_tokens, takes_images=True),
     ],
     other_paths=["/v1/messages/*"],
     error=AnthropicError,

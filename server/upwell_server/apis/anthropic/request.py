@@ -9,7 +9,8 @@ from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
-from upwell_server.apis.common.history import UNREADABLE, History, unreadable
+from upwell_server.apis.common.history import History, Picture, checked, unreadable
+from upwell_server.apis.common.service import Info
 from upwell_server.apis.common.unknown import log_ignored
 
 # Claude Code opens its system prompt with this line, and changes it in every request.
@@ -19,6 +20,7 @@ _NEEDS = {
     "thinking": "a string in thinking, and the role assistant",
     "tool_use": "an id, a name, an object in input, and the role assistant",
     "tool_result": "a tool_use_id, text or blocks in content, and the role user",
+    "image": "a source of the type base64, and the role user",
     "document": "a source of the type text",
 }
 Content = str | Annotated[list[JsonObject], fields.ManyItems]
@@ -89,8 +91,8 @@ class CountBody(Body):
     mcp_servers: Annotated[Any, Only([])] = None
     thread: Annotated[Any, Only()] = None
 
-    def chat(self) -> Chat:
-        history = History()
+    def chat(self, model: Info) -> Chat:
+        history = History(model)
         _add(history, "system", "system", self.system or "")
         for index, message in enumerate(self.messages):
             _add(history, f"messages[{index}].content", message.role, message.content)
@@ -147,6 +149,8 @@ def _add(history: History, place: str, role: str, content: str | list[JsonObject
                 history.system(_BILLING_HEADER.sub("", text))
             case _, _ if (said := _text(block)) is not None:
                 history.say(role, said)
+            case "user", _ if picture := _picture(block):
+                history.say(role, checked(f"{place}[{index}].source", picture))
             case "assistant", {"type": "thinking", "thinking": str(text)}:
                 history.think(text)
             case "assistant", {"type": "tool_use", "id": str(id), "name": str(name), "input": dict(input)}:
@@ -154,10 +158,8 @@ def _add(history: History, place: str, role: str, content: str | list[JsonObject
             case "user", {"type": "tool_result", "tool_use_id": str(id)} if isinstance(
                 parts := block.get("content") or "", str | list
             ):
-                result = "\n".join(
-                    UNREADABLE if each is None else each for each in map(_text, _blocks(parts))
-                )
-                history.result(id, f"Error: {result}" if block.get("is_error") else result)
+                pieces = (_picture(each) or _text(each) for each in _blocks(parts))
+                history.result(id, pieces, "Error: " if block.get("is_error") else "")
             case "assistant", {"type": str(kind)} if kind == "redacted_thinking" or kind.endswith(
                 ("_tool_use", "_tool_result")
             ):
@@ -168,6 +170,13 @@ def _add(history: History, place: str, role: str, content: str | list[JsonObject
 
 def _blocks(content: str | list[Any]) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _picture(block: Any) -> Picture | None:
+    match block:
+        case {"type": "image", "source": {"data": str(given)} | {"url": str(given)}}:
+            return Picture(given)
+    return None
 
 
 def _text(block: Any) -> str | None:

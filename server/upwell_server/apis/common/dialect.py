@@ -76,6 +76,8 @@ class Route(NamedTuple):
     status: int = 200
     media_type: str | None = None
     """Of an answer that is neither JSON nor a stream."""
+    takes_images: bool = False
+    """They do not count towards the limit on its body."""
 
 
 @dataclass(frozen=True)

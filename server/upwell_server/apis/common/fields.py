@@ -18,6 +18,7 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
+from upwell_engine.images import MAX_IMAGES
 from upwell_engine.options import Options
 from upwell_engine.request import SamplingParams
 from upwell_server.apis.common.errors import HttpError, invalid
@@ -75,7 +76,13 @@ LogprobCount: Any = _annotation(PARAMETERS["logprobs"])
 PositiveCount = Annotated[int, Field(ge=1, le=LARGEST_COUNT), Whole]
 Text = Annotated[str, Field(min_length=1)]
 Name = Annotated[str, Field(min_length=1, max_length=1024)]
-Texts = Annotated[list[Text], Field(min_length=1, max_length=2048)]
+MAX_TEXTS = 2048
+ManyTexts = Field(min_length=1, max_length=MAX_TEXTS, fail_fast=True)
+Texts = Annotated[list[Text], ManyTexts]
+AnyTexts = Annotated[list[str], Field(max_length=MAX_TEXTS, fail_fast=True)]
+Images = Annotated[
+    list[str], Field(max_length=MAX_IMAGES, fail_fast=True, description="Each in base64, or a data: URL.")
+]
 _Ids = list[Annotated[int, Field(ge=0, le=LARGEST_COUNT)]]
 AnyTokenIds = Annotated[_Ids, FirstErrorOnly, BeforeValidator(_all_whole)]
 TokenIds = Annotated[_Ids, Field(min_length=1, fail_fast=True), BeforeValidator(_all_whole)]
@@ -84,8 +91,8 @@ TokenIds = Annotated[_Ids, Field(min_length=1, fail_fast=True), BeforeValidator(
 class Only:
     """Marks a field that cannot be honoured. It takes null, and the values that ask for nothing."""
 
-    def __init__(self, *neutral: Any) -> None:
-        self._neutral = [*neutral, None]
+    def __init__(self, *neutral: Any, instead: str = "") -> None:
+        self._neutral, self._advice = [*neutral, None], instead and f"; {instead}"
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         return handler(
@@ -95,7 +102,9 @@ class Only:
     def _check(self, value: Any) -> None:
         if not any(value == each and (type(value) is bool) == (type(each) is bool) for each in self._neutral):
             allowed = " or ".join(map(json.dumps, self._neutral))
-            raise PydanticCustomError("unsupported", f"is not supported, and may only be {allowed}")
+            raise PydanticCustomError(
+                "unsupported", f"is not supported, and may only be {allowed}{self._advice}"
+            )
 
 
 class Body(BaseModel):
@@ -152,10 +161,10 @@ class ChatMessage(Body):
 
     role: Name = Field(description="system, developer, user, assistant, tool, or one of the template's own.")
     content: str | list[Any] | JsonObject | None = Field(
-        None, description="Text or its parts; a tool's JSON."
+        None, description="Text, or `text` and `image_url` parts; a tool's JSON."
     )
     tool_calls: Annotated[list[NamedFunction], FirstErrorOnly] | None = None
-    images: Annotated[Any, Only([])] = None
+    images: Images | None = None
     audio: Annotated[Any, Only()] = None
     function_call: Annotated[Any, Only()] = None
 

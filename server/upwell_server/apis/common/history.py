@@ -1,28 +1,42 @@
 """Builds chat messages from an API whose history is a flat run of items or blocks."""
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from upwell_engine.chat.messages import Message
+from upwell_engine.chat.messages import Message, image_part
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.images import read_image
 from upwell_server.apis.common.errors import HttpError, invalid
+from upwell_server.apis.common.service import Info
 
 UNREADABLE = "[This part of the result is not text, and cannot be shown.]"
 """A refusal would end the agent's session, because the result stays in its history."""
 
 
+class Picture(NamedTuple):
+    url: str
+    """Or bare base64."""
+
+
+Piece = str | Picture
+
+
 class History:
     """Neighbours of one role become one message, as many templates demand."""
 
-    def __init__(self, earlier: Sequence[Message] = ()) -> None:
+    def __init__(self, model: Info, earlier: Sequence[Message] = ()) -> None:
+        self._has_vision = "vision" in model.get("capabilities", ())
         self._messages = list(earlier)
-        self._unjoined: dict[str, list[str]] = {}
-        """The last message's texts, by key."""
+        self._unjoined: dict[str, list[Piece]] = {}
+        """The last message's pieces, by key."""
 
     @property
     def messages(self) -> list[Message]:
         while self._unjoined:
-            key, texts = self._unjoined.popitem()
-            self._messages[-1][key] = "\n\n".join(filter(None, texts))
+            key, pieces = self._unjoined.popitem()
+            self._messages[-1][key] = _content(filter(None, pieces), "\n\n")
         return self._messages
 
     def system(self, text: str) -> None:
@@ -31,9 +45,11 @@ class History:
         if text:
             self.say("user" if role == "assistant" else role, text)
 
-    def say(self, role: str, text: str, key: str = "content") -> None:
+    def say(self, role: str, piece: Piece, key: str = "content") -> None:
         message = self._message(role)
-        self._unjoined.setdefault(key, [message.get(key, "")]).append(text)
+        if key not in self._unjoined:
+            self._unjoined[key] = _pieces(message.get(key, ""))
+        self._unjoined[key].append(piece)
 
     def think(self, text: str) -> None:
         self.say("assistant", text, "reasoning")
@@ -42,13 +58,47 @@ class History:
         call = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         self._message("assistant").setdefault("tool_calls", []).append(call)
 
-    def result(self, id: str, text: str) -> None:
-        self.messages.append({"role": "tool", "tool_call_id": id, "content": text})
+    def result(self, id: str, pieces: Iterable[Piece | None], opening: str = "") -> None:
+        """None is a part that this server cannot read."""
+        first, *rest = [*map(self._readable, pieces)] or [""]
+        shown = [opening + first] if isinstance(first, str) else [opening, first]
+        self.messages.append({"role": "tool", "tool_call_id": id, "content": _content(shown + rest, "\n")})
+
+    def _readable(self, piece: Piece | None) -> Piece:
+        if isinstance(piece, Picture) and self._has_vision:
+            with suppress(InvalidArgument):
+                read_image("image", piece.url)
+                return piece
+        return piece if isinstance(piece, str) else UNREADABLE
 
     def _message(self, role: str) -> Message:
         if not self._messages or self._messages[-1]["role"] != role:
             self.messages.append({"role": role, "content": ""})
         return self._messages[-1]
+
+
+def _content(pieces: Iterable[Piece], gap: str) -> str | list[dict[str, Any]]:
+    """In the form that a `Chat` gives it: text, unless it has images."""
+    parts: list[dict[str, Any]] = []
+    run: Any
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        if not is_text:
+            parts += (image_part(picture.url) for picture in run)
+        elif text := gap.join(run):
+            parts.append({"type": "text", "text": text})
+    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _pieces(content: str | list[dict[str, Any]]) -> list[Piece]:
+    if isinstance(content, str):
+        return [content]
+    return [part["text"] if "text" in part else Picture(part["image_url"]["url"]) for part in content]
+
+
+def checked(place: str, picture: Picture) -> Picture:
+    """A `Chat` checks it too, but cannot name its place in the dialect's own body."""
+    read_image(place, picture.url)
+    return picture
 
 
 def unreadable(place: str, part: Any, needs: dict[str, str]) -> HttpError:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Protocol
 
-from upwell_client import Completion, Embeddings
+from upwell_client import Completion, Embeddings, Ranked
 from upwell_engine.chat.messages import Message
 from upwell_server.apis.common.request import ApiRequest
 
@@ -32,8 +32,10 @@ class Service(Protocol):
 
     async def detokenize(self, request: ApiRequest, ids: list[int]) -> str: ...
 
-    async def embed(self, model: str | None, texts: str | list[str]) -> tuple[Embeddings, str]:
-        """Also gives the model's full name."""
+    async def embed(
+        self, model: str | None, texts: str | list[str], **options: Any
+    ) -> tuple[Embeddings, str]:
+        """With the options of `Client.embed`. Also gives the model's full name."""
 
 
 class Catalog(Service, Protocol):
@@ -45,6 +47,10 @@ class Catalog(Service, Protocol):
     async def llms(self) -> list[Info]: ...
 
     async def exported_names(self) -> list[str]: ...
+
+    async def rerank(
+        self, model: str | None, query: str, documents: list[str], **options: Any
+    ) -> tuple[list[Ranked], str]: ...
 
     async def prompt_ids(self, request: ApiRequest) -> list[int]:
         """What the model would read, even past its context."""

@@ -31,9 +31,9 @@ class OpenAIError(BaseModel):
 DIALECT = Dialect(
     "OpenAI",
     [
-        Route("POST", "/v1/chat/completions", chat.chat_completion, may_stream=True),
+        Route("POST", "/v1/chat/completions", chat.chat_completion, may_stream=True, takes_images=True),
         Route("POST", "/v1/completions", completions.completion, may_stream=True),
-        Route("POST", "/v1/responses", responses.create_response, may_stream=True),
+        Route("POST", "/v1/responses", responses.create_response, may_stream=True, takes_images=True),
         Route("POST", "/v1/embeddings", embeddings.embeddings),
         Route("GET", "/v1/models", models.list_models),
         Route("GET", "/v1/models/{model:path}", models.describe_model),

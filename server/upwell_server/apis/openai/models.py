@@ -6,7 +6,10 @@ from upwell_server.apis.common.service import DEFAULT_TAG, Catalog
 
 
 async def list_models(service: Catalog) -> JsonObject:
-    llms = [{"id": info["model"], "max_model_len": info["max_model_len"]} for info in await service.llms()]
+    llms = [
+        {"id": info["model"]} | {key: info[key] for key in ("max_model_len", "parent") if key in info}
+        for info in await service.llms()
+    ]
     exported = [{"id": name} for name in await service.exported_names()]
     common = {"object": "model", "created": int(service.started), "owned_by": "upwell"}
     return {"object": "list", "data": [each | common for each in llms + exported]}

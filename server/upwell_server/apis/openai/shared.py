@@ -51,7 +51,7 @@ class ResponseFormat(Body):
 
 
 # Each route has rules of its own for the first three.
-_APART = ("max_tokens", "logprobs", "prompt_logprobs", *SCHEDULING)
+_APART = ("max_tokens", "logprobs", "prompt_logprobs", "lora_name", *SCHEDULING)
 _Parameters: Any = fields.body_with(*(name for name in fields.PARAMETERS if name not in _APART))
 
 
@@ -61,6 +61,9 @@ class Sampling(_Parameters):
     cache_salt: Annotated[Any, Only()] = None
     guided_grammar: Annotated[Any, Only()] = None
     logits_processors: Annotated[Any, Only([])] = None
+    lora_name: Annotated[Any, Only(instead="an adapter's name goes in model")] = None
+    lora_path: Annotated[Any, Only()] = None
+    lora_request: Annotated[Any, Only()] = None
     prompt_embeds: Annotated[Any, Only()] = None
     prompt_logprobs: Annotated[Any, Only()] = None
     return_token_ids: Annotated[Any, Only(False)] = None
@@ -71,12 +74,8 @@ class Sampling(_Parameters):
     timeout: Annotated[Any, Only()] = None
 
 
-class GenerationBody(Sampling):
-    model: fields.Name | None = None
-    stream: bool | None = None
-    stream_options: StreamOptions | None = None
+class ConstrainedSampling(Sampling):
     response_format: ResponseFormat | None = None
-    user: str | None = None
     # vLLM's earlier names for the kinds of `structured_outputs`.
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
@@ -94,6 +93,28 @@ class GenerationBody(Sampling):
         if len(names := list(grammars)) > 1:
             raise invalid(names[0], f"cannot go with {names[1]}")
         return sampling | {"structured_outputs": grammars[names[0]]} if names else sampling
+
+
+class TextOnly(Body):
+    """For Upwell's own routes. To ignore what they lack would give another answer than was asked for."""
+
+    max_tokens: fields.PositiveCount | None = None
+    max_completion_tokens: fields.PositiveCount | None = None
+    logprobs: Annotated[Any, Only(False)] = None
+    top_logprobs: Annotated[Any, Only(0)] = None
+    tools: Annotated[Any, Only([])] = None
+    tool_choice: Annotated[Any, Only("none", "auto")] = None
+    functions: Annotated[Any, Only([])] = None
+
+    def limit_given(self) -> dict[str, Any]:
+        return self.given("max_tokens") | self.given(max_tokens="max_completion_tokens")
+
+
+class GenerationBody(ConstrainedSampling):
+    model: fields.Name | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    user: str | None = None
 
 
 class Envelope:

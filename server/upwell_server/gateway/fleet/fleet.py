@@ -21,7 +21,13 @@ MAX_ATTEMPTS = 3
 """For one request on one variant. A request that brings servers down must not reach them all."""
 
 Found = TypeVar("Found")
-_NOUNS = {"embed": "embedding model", "classify": "classifier"}
+_NOUNS = {
+    "embed": "embedding model",
+    "rerank": "reranker",
+    "classify": "classifier",
+    "classify_image": "image classifier",
+    "classify_ids": "classifier of token ids",
+}
 # TGI serves one model, so its clients send a placeholder for the name.
 _PLACEHOLDERS = ("tgi", "dummy")
 

@@ -16,6 +16,7 @@ from upwell_server.apis.common.dialect import PLAIN, Dialect, dialects
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import explain
 from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.http.bodies import Bodies
 from upwell_server.gateway.http.middleware import KEYLESS_PATHS, RequestMiddleware
 from upwell_server.gateway.http.responses import error_response, router_for
 from upwell_server.gateway.http.routes import canary, conversation, feedback, health, predict, tasks
@@ -46,7 +47,9 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
         exception_handlers={RequestValidationError: _refuse_body, HTTPException: _refuse_route},
     )
     app.state.gateway = gateway
-    app.add_middleware(RequestMiddleware, keys=keys, gateway=gateway)
+    spoken = [*dialects(), Dialect(PLAIN.name, OWN_ROUTES)]
+    bodies = Bodies(settings, {route.path for each in spoken for route in each.routes if route.takes_images})
+    app.add_middleware(RequestMiddleware, keys=keys, gateway=gateway, bodies=bodies)
     if settings.cors_origins:
         # Outermost: a browser's preflight has no key, and a page must be able to read a refusal.
         app.add_middleware(
@@ -56,7 +59,7 @@ def create_app(fleet: FleetConfig, settings: GatewaySettings, keys: Keys) -> Fas
             allow_headers=["*"],
             expose_headers=["Retry-After", "X-Request-Id", "X-Upwell-Variant"],
         )
-    for dialect in [*dialects(), Dialect(PLAIN.name, OWN_ROUTES)]:
+    for dialect in spoken:
         app.include_router(router_for(dialect, gateway))
     app.add_route("/", health.greet)
     describe = app.openapi

@@ -26,7 +26,7 @@ from upwell_server.apis.common.dialect import dialect_of
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import CONTEXT, RequestContext
 from upwell_server.gateway import metrics
-from upwell_server.gateway.http.bodies import read_body
+from upwell_server.gateway.http.bodies import Bodies, discard
 from upwell_server.gateway.http.responses import ON_FAILURE, error_response
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.quota import OutOfSockets
@@ -44,8 +44,9 @@ log = logging.getLogger(__name__)
 
 
 class RequestMiddleware:
-    def __init__(self, app: ASGIApp, keys: Keys, gateway: Gateway) -> None:
+    def __init__(self, app: ASGIApp, keys: Keys, gateway: Gateway, bodies: Bodies) -> None:
         self._app, self._keys, self._gateway, self._settings = app, keys, gateway, gateway.settings
+        self._bodies = bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -91,11 +92,10 @@ class RequestMiddleware:
             if caller is not None or length or b"transfer-encoding" in headers:
                 held.enter_context(self._gateway.requests.hold(context.caller))
         except OutOfSockets:
-            # Closing a socket with a body unread resets it, and the client would lose the refusal.
             with suppress(TimeoutError):
-                await asyncio.wait_for(read_body(receive, length, self._settings), LINGER_SECONDS)
+                await asyncio.wait_for(discard(receive), LINGER_SECONDS)
             raise
-        body = await read_body(receive, length, self._settings)
+        body = await self._bodies.read(path, receive, length, held)
         # `curl -d` calls its JSON a form. But so could any web page, which may not send JSON here unasked.
         if b"origin" not in headers:
             scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())

@@ -9,7 +9,7 @@ from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject
 from upwell_server.apis.common.history import History
 from upwell_server.apis.common.request import ApiRequest, sampling_params
-from upwell_server.apis.common.service import Catalog, Chunks, whole, with_pauses
+from upwell_server.apis.common.service import Catalog, Chunks, Info, whole, with_pauses
 from upwell_server.apis.openai.responses.items import add_item
 from upwell_server.apis.openai.responses.request import ResponseBody
 from upwell_server.apis.openai.responses.writer import ResponseWriter, response_of
@@ -19,10 +19,10 @@ OUTPUT = "output"
 
 
 async def create_response(service: Catalog, body: ResponseBody) -> Any:
-    model = (await service.describe(body.model))["model"]
-    history, tools = await _history(service, model, body), body.functions()
+    info = await service.describe(body.model)
+    model, history, tools = info["model"], await _history(service, info, body), body.functions()
     # Instructions hold for this response only, so they stay out of the history.
-    prompt = History()
+    prompt = History(info)
     prompt.system(body.instructions or "")
     has_system = bool(history.messages) and history.messages[0]["role"] == "system"
     prompt.system(history.messages[0]["content"] if has_system else "")
@@ -63,16 +63,16 @@ async def create_response(service: Catalog, body: ResponseBody) -> Any:
     return writer.response
 
 
-async def _history(service: Catalog, model: str, body: ResponseBody) -> History:
+async def _history(service: Catalog, info: Info, body: ResponseBody) -> History:
     async def stored(id: str, field: str) -> list[Message]:
-        if not (messages := await service.stored_response(model, id)):
+        if not (messages := await service.stored_response(info["model"], id)):
             problem = "names no stored response; it may have expired, or been made with store false"
             raise HttpError(400, f"{field} {problem}", field, "previous_response_not_found")
         return messages
 
-    history = History()
+    history = History(info)
     if body.previous_response_id:
-        history = History(await stored(body.previous_response_id, "previous_response_id"))
+        history = History(info, await stored(body.previous_response_id, "previous_response_id"))
         history.messages[-1].pop(OUTPUT, None)
     outputs: dict[str, list[JsonObject]] = {}
     referred = set[str]()

@@ -13,25 +13,26 @@ from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.dialect import Route, Stream
 from upwell_server.apis.common.errors import HttpError
-from upwell_server.apis.common.fields import JsonObject
+from upwell_server.apis.common.fields import JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
 from upwell_server.apis.common.service import whole
+from upwell_server.apis.openai.shared import ConstrainedSampling, TextOnly
 from upwell_server.gateway.service import Gateway
-from upwell_server.model_client import ModelClient
 
 SESSION_ID = r"^[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}$"
 SessionInPath = Annotated[str, Path(pattern=SESSION_ID)]
 _ISSUED_ID = re.compile("upwell-[0-9a-f]{32}")
-_Sampling: Any = fields.body_with("temperature", "top_k", "top_p", "seed", "stop")
 
 
-class TurnBody(_Sampling):
+class TurnBody(ConstrainedSampling, TextOnly, fields.TemplateOptions):
     message: fields.Text
     session_id: Annotated[str, Field(pattern=SESSION_ID)] | None = None
     system: fields.Text | None = None
     model: fields.Name | None = None
     stream: bool | None = None
-    max_tokens: fields.PositiveCount | None = None
+    images: fields.Images | None = None
+    n: Annotated[Any, Only(1)] = None
+    messages: Annotated[Any, Only([])] = None
 
 
 async def take_turn(gateway: Gateway, body: TurnBody) -> Any:
@@ -41,8 +42,11 @@ async def take_turn(gateway: Gateway, body: TurnBody) -> Any:
         await read_conversation(gateway, session_id, body.model)
     system = [{"role": "system", "content": body.system}] if body.system else []
     request = ApiRequest(
-        Chat([*system, {"role": "user", "content": body.message}]),
-        sampling_params(body.options_given() | body.given("max_tokens")),
+        Chat(
+            [*system, {"role": "user", "content": body.message, "images": body.images}],
+            **body.template_options(),
+        ),
+        sampling_params(body.options_given() | body.limit_given()),
         model=body.model,
         session_id=_stored_id(session_id),
         stream=bool(body.stream),
@@ -56,7 +60,7 @@ async def take_turn(gateway: Gateway, body: TurnBody) -> Any:
 async def read_conversation(
     gateway: Gateway, session_id: SessionInPath, model: fields.Name | None = None
 ) -> JsonObject:
-    if not (messages := await _act(gateway, ModelClient.read_session, session_id, model)):
+    if not (messages := await _act(gateway, "read_session", session_id, model)):
         raise HttpError(404, f"there is no conversation {session_id}; it may have expired")
     return {"session_id": session_id, "messages": messages}
 
@@ -64,13 +68,14 @@ async def read_conversation(
 async def delete_conversation(
     gateway: Gateway, session_id: SessionInPath, model: fields.Name | None = None
 ) -> None:
-    await _act(gateway, ModelClient.delete_session, session_id, model)
+    await _act(gateway, "delete_session", session_id, model)
 
 
-async def _act(gateway: Gateway, action: Any, session_id: str, model: str | None) -> Any:
+async def _act(gateway: Gateway, action: str, session_id: str, model: str | None) -> Any:
     """On the server that a turn would go to."""
     turn = ApiRequest("?", sampling_params({}), model=model, session_id=_stored_id(session_id))
-    return await action((await gateway.fleet.pick(turn)).client, turn.session_id, tenant=turn.params.tenant)
+    client = (await gateway.fleet.pick(turn)).client
+    return await getattr(client, action)(turn.session_id, tenant=turn.params.tenant)
 
 
 def _stored_id(session_id: str) -> str:
@@ -89,7 +94,7 @@ def _reply(chunk: Completion, session_id: str) -> JsonObject:
 
 
 ROUTES = [
-    Route("POST", "/conversation", take_turn, may_stream=True),
+    Route("POST", "/conversation", take_turn, may_stream=True, takes_images=True),
     Route("GET", "/conversation/{session_id}", read_conversation),
     Route("DELETE", "/conversation/{session_id}", delete_conversation, status=204),
 ]

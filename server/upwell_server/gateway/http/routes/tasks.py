@@ -21,7 +21,7 @@ from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
 from upwell_server.apis.openai.completions import DEFAULT_MAX_TOKENS
-from upwell_server.apis.openai.shared import Sampling
+from upwell_server.apis.openai.shared import Sampling, TextOnly
 from upwell_server.gateway.service import Gateway
 from upwell_server.model_client import spelled
 
@@ -31,24 +31,29 @@ log = logging.getLogger(__name__)
 _store = functools.cache(TaskStore)
 
 
-class TaskBody(Sampling):
+class TaskBody(Sampling, TextOnly):
     model: fields.Name | None = None
     prompt: fields.Text | None = None
     messages: fields.ChatMessages | None = None
-    max_tokens: fields.PositiveCount | None = None
     ttl: Annotated[int, Field(ge=1, le=MAX_TTL), fields.Whole] | None = None
-    # What completions have and tasks lack. To ignore these would give another answer than was asked for.
     stream: Annotated[Any, Only(False)] = None
-    logprobs: Annotated[Any, Only(False)] = None
     response_format: Annotated[Any, Only({"type": "text"})] = None
-    tools: Annotated[Any, Only([])] = None
+    guided_json: Annotated[Any, Only()] = None
+    guided_regex: Annotated[Any, Only()] = None
+    guided_choice: Annotated[Any, Only()] = None
+    chat_template_kwargs: Annotated[Any, Only({})] = None
+    reasoning_effort: Annotated[Any, Only()] = None
+    continue_final_message: Annotated[Any, Only(False)] = None
+    add_generation_prompt: Annotated[Any, Only(True)] = None
+    system: Annotated[Any, Only("")] = None
+    images: Annotated[Any, Only([], instead="images go in messages")] = None
 
 
 async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
     if (body.prompt is None) == (body.messages is None):
         raise HttpError(400, "a task must have exactly one of prompt and messages")
     prompt = body.prompt or Chat(fields.as_dicts(body.messages))
-    limit = body.max_tokens or (DEFAULT_MAX_TOKENS if body.prompt else None)
+    limit = body.limit_given().get("max_tokens") or (DEFAULT_MAX_TOKENS if body.prompt else None)
     asked = ApiRequest(prompt, sampling_params(body.options_given(), limit), model=body.model)
     request: JsonObject = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
     request["sampling"] = spelled(asked.params)
@@ -103,4 +108,7 @@ def _reaching(url: str | None) -> Iterator[TaskStore]:
         raise HttpError(503, "the tasks' Redis is not usable; the gateway's log says why") from None
 
 
-ROUTES = [Route("POST", "/tasks", submit_task, status=202), Route("GET", "/tasks/{task_id}", read_task)]
+ROUTES = [
+    Route("POST", "/tasks", submit_task, status=202, takes_images=True),
+    Route("GET", "/tasks/{task_id}", read_task),
+]
