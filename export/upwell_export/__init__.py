@@ -1,9 +1,29 @@
-"""Export a PyTorch or Hugging Face model as a Triton model, with proof that it computes the same thing."""
+"""Export a model as a Triton model, with proof that it computes the same thing."""
 
-from upwell_export.distill.module import distill_module
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from upwell_export.errors import CheckFailed, ExportError
-from upwell_export.pipeline import export
-from upwell_export.prune.module import Pruned, prune_module
-from upwell_export.report import Report
+
+if TYPE_CHECKING:
+    from upwell_export.distill.module import distill_module
+    from upwell_export.pipeline import export
+    from upwell_export.prune.module import Pruned, prune_module
+    from upwell_export.report import Report
 
 __all__ = ["CheckFailed", "ExportError", "Pruned", "Report", "distill_module", "export", "prune_module"]
+
+_HOMES = {
+    "Pruned": "prune.module",
+    "Report": "report",
+    "distill_module": "distill.module",
+    "export": "pipeline",
+    "prune_module": "prune.module",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # `upwell serve` imports this package to tell a model's kind, and may lack the [export] extra.
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

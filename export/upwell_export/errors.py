@@ -18,4 +18,4 @@ def explained(what: str, kind: type[ExportError] = ExportError, *, keep_ours: bo
     except Exception as error:
         if keep_ours and isinstance(error, ExportError):
             raise
-        raise kind(f"{what} {type(error).__name__}: {str(error).strip()[:600]}") from error
+        raise kind(f"{what} {type(error).__name__}: {' '.join(str(error).split())[:600]}") from error

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 
@@ -23,14 +23,16 @@ from upwell_export.layout import Case, Layout, find_layout, run_probes
 from upwell_export.modules import call_factory, load_module
 from upwell_export.report import Report
 from upwell_export.repository import publish, require_compatible
-from upwell_export.source import Arrays, Run, Source
+from upwell_export.source import Arrays, Run, Source, Task
+from upwell_export.torchserve import archive
 from upwell_export.triton_models import ARTIFACT_FILES, Serving, build_models
 
 DEFAULT_TOLERANCE = 1e-4
 DEFAULT_MIN_COSINE = {"int8": 0.99, "float16": 0.999}
+FUSED_TASKS = ("classify", "embed", "rerank")
 CHOICES = {
-    "format": ("onnx", "torchscript"),
-    "task": (None, "classify", "embed", "generate"),
+    "format": ("onnx", "torchscript", "torchserve"),
+    "task": (None, *get_args(Task)),
     "method": ("auto", "trace", "script"),
     "dtype": ("float32", "float16"),
     "quantize": (None, "dynamic", "static"),
@@ -43,15 +45,15 @@ def export(
     *,
     name: str,
     repository: str | os.PathLike[str],
-    format: Literal["onnx", "torchscript"] = "onnx",
-    task: Literal["classify", "embed", "generate"] | None = None,
+    format: Literal["onnx", "torchscript", "torchserve"] = "onnx",
+    task: Task | None = None,
     weights: str | os.PathLike[str] | None = None,
     example_inputs: Any = None,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     output_names: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     method: Literal["auto", "trace", "script"] = "auto",
-    optimize: bool = False,
+    optimize: bool | None = None,
     dtype: Literal["float32", "float16"] = "float32",
     quantize: Literal["dynamic", "static"] | None = None,
     calibration: str | os.PathLike[str] | None = None,
@@ -69,6 +71,7 @@ def export(
     """
     _validate(locals())
     folder = Path(repository).expanduser()
+    is_archive, format = format == "torchserve", "torchscript" if format == "torchscript" else "onnx"
     described = {"example_inputs": example_inputs, "dynamic_axes": dynamic_axes}
     described |= {"output_names": output_names, "labels": labels, "weights": weights and Path(weights)}
     with _quiet(), tempfile.TemporaryDirectory(prefix="upwell-export-") as scratch:
@@ -79,7 +82,10 @@ def export(
         # Dynamic int8 takes one scale from all that runs together, padding included.
         serving = Serving(name, format, native, provider, max_batch_size, shares_runs=quantize != "dynamic")
         models = build_models(source, layout, serving)
-        source.notes += require_compatible(folder, models)
+        if not is_archive:
+            source.notes += require_compatible(folder, models)
+        if optimize is None:
+            optimize = source.task in FUSED_TASKS and not native and provider != "tensorrt"
 
         lossy_cosine = DEFAULT_MIN_COSINE.get("int8" if quantize else dtype)
         job = _Job(source, layout, cases, tolerance, min_cosine or lossy_cosine)
@@ -95,16 +101,20 @@ def export(
         latency = check.time_runs(run, source.example)
         size = sum(file.stat().st_size for file in path.parent.iterdir())
         try:
-            version = publish(folder, models, path.parent)
+            if is_archive:
+                version, artifact = archive.publish(folder, models, path.parent)
+            else:
+                version = publish(folder, models, path.parent)
+                artifact = folder / name / str(version) / path.name
         except OSError as error:
             raise ExportError(f"Cannot write to {folder}: {error}") from error
     return Report(
         name=name,
         version=version,
-        artifact=folder / name / str(version) / path.name,
+        artifact=artifact,
         size=size,
         method=used,
-        models=[each.config.name for each in models],
+        models=[] if is_archive else [each.config.name for each in models],
         shapes=[list(inputs[source.inputs[0].name].shape) for inputs, _ in cases],
         outputs=agreements,
         latency_ms=latency,
@@ -206,7 +216,10 @@ def _validate(options: dict[str, Any]) -> None:
             not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}", options["name"])
         ),
         "--optimize, --dtype, --quantize and --provider tensorrt need --format onnx.": (
-            needs_onnx and options["format"] != "onnx"
+            needs_onnx and options["format"] == "torchscript"
+        ),
+        "--native is for Triton, not for --format torchserve.": (
+            options["native"] and options["format"] == "torchserve"
         ),
         "Choose either --dtype float16 or --quantize.": is_half and quantize,
         "--quantize static and --calibration FILE go together.": (

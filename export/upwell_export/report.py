@@ -24,7 +24,7 @@ class Report:
         cache = [each for each in self.outputs if self.tokens and each.output != "logits"]
         lines = [
             f"Exported {self.name} version {self.version} by {self.method}: {self.artifact}",
-            f"Triton models: {', '.join(self.models)}",
+            *([f"Triton models: {', '.join(self.models)}"] if self.models else []),
             f"Compared with the source at {' '.join(map(str, self.shapes))}",
             *(f"  {each}" for each in self.outputs if each not in cache),
         ]

@@ -12,6 +12,7 @@ from upwell_export.errors import ExportError
 
 Arrays = dict[str, np.ndarray]
 Run = Callable[[Arrays], Arrays]
+Task = Literal["classify", "classify-image", "embed", "generate", "rerank"]
 MASK = "attention_mask"
 TRITON_TYPES = {
     "bool": "BOOL",
@@ -49,7 +50,7 @@ class Source:
     output_names: list[str]
     example: Arrays  # What is traced.
     probes: list[Arrays]  # Other shapes and values, for the checks.
-    task: Literal["classify", "embed", "generate"] | None = None
+    task: Task | None = None
     scriptable: torch.nn.Module | None = None  # The user's own module, where it takes the inputs in order.
     labels: list[str] = field(default_factory=list)
     activation: str = "softmax"

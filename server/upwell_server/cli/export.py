@@ -11,20 +11,26 @@ def command(
     model: Annotated[str, Argument(help="A hub name, a folder, or your own module as file.py:factory.")],
     name: Annotated[str, Option(help="The Triton model's name. Using it again adds the next version.")],
     repository: Annotated[Path, Option(help="The model repository to write into.")],
-    format: Annotated[Literal["onnx", "torchscript"], Option(help="The artifact's format.")] = "onnx",
+    format: Annotated[
+        Literal["onnx", "torchscript", "torchserve"],
+        Option(help="The artifact's format. torchserve writes a .mar into a model store."),
+    ] = "onnx",
     task: Annotated[
-        Literal["classify", "embed", "generate"] | None,
+        Literal["classify", "classify-image", "embed", "generate", "rerank"] | None,
         Option(help="What a checkpoint does. Default: read from its config."),
     ] = None,
     weights: Annotated[Path | None, Option(help="A .safetensors or torch.save file for your module.")] = None,
     method: Annotated[
         Literal["auto", "trace", "script"], Option(help="auto traces, and scripts a model that branches.")
     ] = "auto",
-    optimize: Annotated[bool, Option("--optimize", help="Fuse operators and fold constants.")] = False,
+    optimize: Annotated[
+        bool | None,
+        Option(help="Fuse operators and fold constants. Default: on for text classifiers and retrieval."),
+    ] = None,
     dtype: Annotated[Literal["float32", "float16"], Option(help="The type of the weights.")] = "float32",
     quantize: Annotated[Literal["dynamic", "static"] | None, Option(help="Convert to int8.")] = None,
     calibration: Annotated[
-        Path | None, Option(help="Samples for --quantize static: .txt, .jsonl or .npz.")
+        Path | None, Option(help="Samples for --quantize static: .txt, .jsonl, .npz or a folder of images.")
     ] = None,
     tolerance: Annotated[
         float, Option(help="The largest difference allowed in float32, as a share of the largest output.")
@@ -50,4 +56,4 @@ def command(
     try:
         print(export(**options))
     except ExportError as error:
-        sys.exit(f"upwell export: {error}\nThe repository is unchanged.")
+        sys.exit(f"upwell export: {str(error).rstrip('.')}. The repository is unchanged.")
