@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from upwell_engine.errors import InvalidArgument
+from upwell_engine.images import read_image
 from upwell_export.errors import ExportError
 from upwell_export.source import Arrays, Source
+from upwell_export.triton_models import Checkpoint
 
 MAX_SAMPLES = 256
 
@@ -23,6 +26,8 @@ class Record(NamedTuple):
 def read_calibration(path: Path, source: Source) -> list[Arrays]:
     suffix = path.suffix.lower()
     try:
+        if path.is_dir():
+            return _read_images(path, source)
         if suffix == ".npz":
             return _read_arrays(path, source)
         if suffix not in (".txt", ".jsonl"):
@@ -31,7 +36,7 @@ def read_calibration(path: Path, source: Source) -> list[Arrays]:
             raise ValueError("this model has no tokenizer, so give its inputs as arrays in an .npz file")
         rows = [source.tokenizer.encode(text).ids for text in _spread(read_texts(path))]
         return [source.from_ids([ids]) for ids in rows if ids]
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, InvalidArgument) as error:
         raise ExportError(f"Cannot calibrate with {path}: {error}.") from error
 
 
@@ -74,6 +79,20 @@ def _record(number: int, line: str) -> Record:
         raise ValueError(f'line {number} is not an object with a string "text"')
     # JSON can spell half a surrogate pair.
     return Record(number, text.encode(errors="replace").decode(), record)
+
+
+def _read_images(folder: Path, source: Source) -> list[Arrays]:
+    if not isinstance(source, Checkpoint) or source.preprocessing is None:
+        raise ValueError("a folder of images is only for an image classifier")
+    files = sorted(
+        file
+        for file in folder.rglob("[!.]*")  # macOS leaves a hidden twin beside each file that it copies.
+        if file.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp")
+    )
+    if not files:
+        raise ValueError("it holds no .jpg, .png or .webp file")
+    pictures = (read_image(str(file), file.read_bytes()).decode() for file in _spread(files))
+    return [{"pixel_values": source.preprocessing.apply(picture)[None]} for picture in pictures]
 
 
 def _read_arrays(path: Path, source: Source) -> list[Arrays]:

@@ -1,31 +1,42 @@
-"""Loads a Hugging Face sequence classifier, embedding model or causal LM for export."""
+"""Loads a Hugging Face classifier, embedding model, reranker or causal LM for export."""
 
+import importlib.util
 import inspect
 from functools import partial
 from typing import Any
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 
 from upwell_export.errors import ExportError
-from upwell_export.pooling import find_file, load_pooling, read_json
+from upwell_export.image_processors import read_preprocessing, sample_picture
+from upwell_export.kinds import detect_task, read_json
+from upwell_export.pooling import Pooling, load_pooling
+from upwell_export.sentence_config import SentenceConfig, read_sentence_config
 from upwell_export.source import MASK, Arrays, Source, Tensor
+from upwell_export.tokenizing import (
+    PAIR,
+    TEXT,
+    TOKENIZER_FILES,
+    backend_of,
+    load_tokenizer,
+    named_prompts,
+    read_format,
+)
+from upwell_export.triton_models import POOLING_MASK, Checkpoint
+
+__all__ = ["TOKENIZER_FILES", "load_checkpoint", "next_step", "position_limit"]
 
 AUTO_CLASSES = {
     "classify": "AutoModelForSequenceClassification",
+    "classify-image": "AutoModelForImageClassification",
     "embed": "AutoModel",
     "generate": "AutoModelForCausalLM",
 }
-TASK_OF_SUFFIX = {
-    "ForSequenceClassification": "classify",
-    "ForCausalLM": "generate",
-    "LMHeadModel": "generate",
-    "ForMaskedLM": "embed",
-    "ForPreTraining": "embed",
-    "Model": "embed",
-}
+# The head that each task of sentence-transformers' Transformer module loads.
+HEADS = {"feature-extraction": "embed", "sequence-classification": "classify", "text-generation": "generate"}
+ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax", "Tanh": "tanh"}
 # Rounding errors are judged on prose, since random ids would drive a model far from its usual range.
 PROSE = (
     "The ferry left an hour late, but the crossing was calm and the children loved it.",
@@ -36,19 +47,22 @@ PROSE = (
     "Sales fell by 12 percent in March, and the company closed two of its factories.",
     "She planted beans along the south wall, where the sun stays until the evening.",
 )
-TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "vocab.txt", "vocab.json")
 PROBE_SHAPES = ((1, 1), (1, 5), (3, 33), (7, 14), (1, 130))
 
 
 class _Encoder(torch.nn.Module):
-    def __init__(self, network: Any, names: list[str], pooling: torch.nn.Module | None) -> None:
+    def __init__(self, network: Any, names: list[str], pooling: Pooling | None, keeps_states: bool) -> None:
         super().__init__()
-        self.network, self.names, self.pooling = network, names, pooling
+        self.network, self.names, self.pooling, self.keeps_states = network, names, pooling, keeps_states
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = dict(zip(self.names, tensors, strict=True))
+        pooled = inputs.pop(POOLING_MASK, None)
         first = self.network(**inputs)[0]
-        return (first,) if self.pooling is None else (first, self.pooling(first, inputs[MASK]))
+        if self.pooling is None:
+            return (first,)
+        vectors = self.pooling(first, inputs[MASK], pooled)
+        return (first, vectors) if self.keeps_states else (vectors,)
 
 
 class _Decoder(torch.nn.Module):
@@ -73,15 +87,22 @@ class _Decoder(torch.nn.Module):
 def load_checkpoint(model: str, task: Any, max_length: int | None) -> Source:
     if model.lower().endswith(".gguf") or "quantization_config" in (read_json(model, "config.json") or {}):
         raise ExportError(f"{model} is quantised. Export its float original, or use `upwell serve {model}`.")
-    task = task or _detect_task(model)
-    network = _load_network(model, task)
+    is_asked, task = bool(task), task or detect_task(model) or _task_of_unnamed(model)
+    if task == "classify-image":
+        return _load_image_classifier(model)
+    is_plain = task in ("classify", "generate")
+    sentence = SentenceConfig(model, "", None, {}, {}) if is_plain else read_sentence_config(model)
+    head = _reranker_head(sentence) if task == "rerank" else task
+    network = _load_network(model, head, sentence.folder)
     config = network.config
     limit = min(filter(None, (position_limit(network), max_length)), default=None)
     vocabulary = network.get_input_embeddings().num_embeddings
     pad = getattr(config, "pad_token_id", None)
     pad = pad if pad is not None and 0 <= pad < vocabulary else 0
     inputs = [Tensor("input_ids", "int64", ["batch", "length"], vocabulary, pad=pad)]
+    tokenizer = load_tokenizer(sentence, limit)
     module: torch.nn.Module
+    pooling = None
     if task == "generate":
         module = _Decoder(network)
         past = _describe_past(module)
@@ -94,45 +115,131 @@ def load_checkpoint(model: str, task: Any, max_length: int | None) -> Source:
             inputs.append(
                 Tensor("token_type_ids", "int64", ["batch", "length"], config.type_vocab_size, "zeros")
             )
-        pooling = load_pooling(model) if task == "embed" else None
-        module = _Encoder(network, [tensor.name for tensor in inputs], pooling)
+        if head == "embed":
+            pooling = load_pooling(sentence, "lasttoken" if _is_causal(config) else "mean")
+        elif head == "generate":
+            pooling = _score_last_token(network, sentence, tokenizer)
+        if pooling and not pooling.include_prompt and named_prompts(sentence):
+            inputs.append(Tensor(POOLING_MASK, "int64", ["batch", "length"], 2, "ones"))
+        module = _Encoder(network, [tensor.name for tensor in inputs], pooling, task == "embed")
         outputs = ["last_hidden_state", "embedding"] if task == "embed" else ["logits"]
 
-    source = Source(module.eval(), inputs, outputs, {}, [], task, from_ids=partial(_from_ids, inputs))
-    source.tokenizer = _load_tokenizer(model, limit)
+    source = Checkpoint(module.eval(), inputs, outputs, {}, [], task, from_ids=partial(_from_ids, inputs))
+    source.tokenizer = backend_of(tokenizer) if tokenizer else None
     source.heads_and_width = getattr(config, "num_attention_heads", 0), getattr(config, "hidden_size", 0)
     if limit:
         source.max_sizes = {str(inputs[1].shape[1]): limit}
     if task == "generate":
         source.axis_sums = {"total_length": ["past_length", "length"]}
-    elif source.tokenizer is None:
+    elif tokenizer is None:
         source.notes.append(f"{model} has no fast tokenizer, so there is no text ensemble.")
-    if task == "classify":
-        source.labels = [str(config.id2label[index]) for index in range(config.num_labels)]
-        source.activation = _activation(config)
     _add_probes(source, limit)
+    if head == "classify":
+        source.labels, source.activation = _labels(config), _activation(config)
+    if tokenizer and task in ("embed", "rerank"):
+        source.prompts = named_prompts(sentence)
+        row = TEXT if task == "embed" else PAIR
+        try:
+            source.format = read_format(sentence, tokenizer, row, not pooling or pooling.include_prompt)
+        except ExportError as error:
+            # A reward model has one label too, and a template that knows only a chat's roles.
+            if is_asked or head != "classify" or sentence.modules is not None:
+                raise
+            source.notes.append(f"There is no pair ensemble. {error}")
+    if task == "rerank":
+        count = source.run(source.example)["logits"].shape[1]
+        source.pair_activation = _pair_activation(sentence, config, count)
     return source
 
 
-def _detect_task(model: str) -> str:
-    config = transformers.AutoConfig.from_pretrained(model)
-    architecture = (config.architectures or ["Model"])[0]
-    task = next((task for suffix, task in TASK_OF_SUFFIX.items() if architecture.endswith(suffix)), None)
-    if task != "classify" and find_file(model, "modules.json"):
+def _task_of_unnamed(model: str) -> str:
+    config = read_json(model, "config.json")
+    if not config.get("architectures") and "vocab_size" in config:
         return "embed"
-    if task is None:
-        raise ExportError(
-            f"{model} is a {architecture}, not a sequence classifier, an embedding model or a causal LM. "
-            "Name one of those with --task, or wrap it in a module and export file.py:factory. "
-            "For a chat model, use `upwell serve`."
+    architecture = (config.get("architectures") or [f"{config.get('architecture', 'model')} with no head"])[0]
+    raise ExportError(
+        f"{model} is a {architecture}, not a text or image classifier, a text embedder, a reranker or a "
+        "causal LM. Name one of those with --task, or wrap it in a module and export file.py:factory. "
+        "For a chat model, use `upwell serve`."
+    )
+
+
+def _is_causal(config: Any) -> bool:
+    return (config.architectures or [""])[0].endswith("ForCausalLM") and getattr(config, "is_causal", True)
+
+
+def _reranker_head(sentence: SentenceConfig) -> str:
+    if sentence.library.get("model_type") != "CrossEncoder":
+        return (
+            "generate" if _is_causal(transformers.AutoConfig.from_pretrained(sentence.model)) else "classify"
         )
-    return task
+    task = sentence.settings.get("transformer_task", "feature-extraction")
+    if task not in HEADS or (HEADS[task] == "classify" and sentence.modules):
+        raise ExportError(f"{sentence.model} is a {task} model with modules that cannot be exported.")
+    return HEADS[task]
 
 
-def _load_network(model: str, task: str) -> Any:
+def _score_last_token(network: Any, sentence: SentenceConfig, tokenizer: Any) -> Pooling:
+    """A causal LM reranks by how much likelier "yes" is than "no". Its head needs only those rows."""
+    if sentence.modules:
+        (kind, folder), *others = sentence.modules
+        if kind != "LogitScore" or others:
+            raise ExportError(f"{sentence.model} has modules beside LogitScore, which cannot be exported.")
+        config = read_json(sentence.model, folder, "config.json")
+        ids = [config[key] for key in ("true_token_id", "false_token_id") if config.get(key) is not None]
+    else:
+        ids = [tokenizer and tokenizer.backend_tokenizer.token_to_id(word) for word in ("yes", "no")]
+        if None in ids:
+            raise ExportError(f"{sentence.model} has no tokens for yes and no, by which a causal LM reranks.")
+    head = network.get_output_embeddings()
+    for name, weights in list(head.named_parameters()):
+        setattr(head, name, torch.nn.Parameter(weights[ids]))
+    difference = torch.nn.Linear(len(ids), 1, bias=False)
+    difference.weight = torch.nn.Parameter(torch.tensor([[1.0, -1.0][: len(ids)]]))
+    return Pooling(["lasttoken"], [difference])
+
+
+def _pair_activation(sentence: SentenceConfig, config: Any, labels: int) -> str:
+    named = (
+        sentence.library.get("activation_fn")
+        or getattr(config, "sentence_transformers", {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+        or ("torch.nn.Sigmoid" if labels == 1 else "torch.nn.Identity")
+    )
+    if not named.startswith("torch.") or (kind := named.rpartition(".")[2]) not in ACTIVATIONS:
+        raise ExportError(f"{sentence.model} scores with the activation {named}, which cannot be exported.")
+    return ACTIVATIONS[kind]
+
+
+def _load_image_classifier(model: str) -> Source:
+    is_timm = "pretrained_cfg" in (read_json(model, "config.json") or {})
+    if is_timm and not importlib.util.find_spec("timm"):
+        raise ExportError(f'{model} is a timm model. To export it, run: pip install "upwell[timm]"')
+    network = _load_network(model, "classify-image")
+    # With torchvision installed, the default would resize by other arithmetic than the server's.
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        model, **{} if is_timm else {"backend": "pil"}
+    )
+    plan = read_preprocessing(model, processor)
+    pixels = np.stack([plan.apply(sample_picture(seed)) for seed in range(6)])
+    example, *probes = ({"pixel_values": rows} for rows in np.split(pixels, [2, 3]))
+    inputs = [Tensor("pixel_values", "float32", ["batch", *pixels.shape[1:]])]
+    module = _Encoder(network, ["pixel_values"], None, keeps_states=False).eval()
+    source = Checkpoint(module, inputs, ["logits"], example, probes, "classify-image", preprocessing=plan)
+    source.labels, source.activation = _labels(network.config), _activation(network.config)
+    source.heads_and_width = tuple(
+        getattr(network.config, key, 0) for key in ("num_attention_heads", "hidden_size")
+    )
+    return source
+
+
+def _load_network(model: str, task: str, folder: str = "") -> Any:
+    config = transformers.AutoConfig.from_pretrained(model, subfolder=folder)
+    is_t5 = task == "embed" and config.model_type.endswith("t5")  # Only its encoder embeds.
+    loader = transformers.AutoModelForTextEncoding if is_t5 else getattr(transformers, AUTO_CLASSES[task])
     # Eager attention is the form that ONNX Runtime's fusions recognise.
-    network, loading = getattr(transformers, AUTO_CLASSES[task]).from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    network, loading = loader.from_pretrained(
+        model, subfolder=folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     missing = sorted(key for key in loading["missing_keys"] if task != "embed" or "pooler" not in key)
     if missing:
@@ -140,8 +247,14 @@ def _load_network(model: str, task: str) -> Any:
             f"{model} lacks weights that the task {task} needs, such as {missing[0]}. "
             "Leave --task out to export it as the kind that it is. For a chat model, use `upwell serve`."
         )
+    if task != "classify-image" and network.main_input_name != "input_ids":
+        raise ExportError(f"{model} takes {network.main_input_name}, and the task {task} is for text.")
     network.config.use_cache = False
     return network
+
+
+def _labels(config: Any) -> list[str]:
+    return [str(config.id2label[index]) for index in range(config.num_labels)]
 
 
 def position_limit(network: Any) -> int | None:
@@ -176,26 +289,6 @@ def _describe_past(decoder: torch.nn.Module) -> list[Tensor]:
     ]
 
 
-def _load_tokenizer(model: str, limit: int | None) -> tokenizers.Tokenizer | None:
-    """The checkpoint's tokenizer, set to truncate at its own maximum length and never to pad."""
-    # Without any of these, transformers makes up a tokenizer that knows no words.
-    if not any(find_file(model, name) for name in TOKENIZER_FILES):
-        return None
-    loaded = transformers.AutoTokenizer.from_pretrained(model)
-    if not hasattr(loaded, "backend_tokenizer"):
-        return None
-    tokenizer = tokenizers.Tokenizer.from_str(loaded.backend_tokenizer.to_str())
-    sentence = read_json(model, "sentence_bert_config.json") or {}
-    own_limit = sentence.get("max_seq_length") or loaded.model_max_length
-    tokenizer.no_padding()
-    # A tokenizer with no limit reports an enormous one.
-    tokenizer.enable_truncation(min(own_limit, limit or 2**16), direction=loaded.truncation_side)
-    if sentence.get("do_lower_case"):
-        steps = [tokenizers.normalizers.Lowercase(), tokenizer.normalizer]
-        tokenizer.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
-    return tokenizer
-
-
 def _from_ids(inputs: list[Tensor], rows: list[list[int]], pad_left: bool = False) -> Arrays:
     ids = np.full((len(rows), max(map(len, rows))), inputs[0].pad, np.int64)
     mask = np.zeros_like(ids)
@@ -205,6 +298,7 @@ def _from_ids(inputs: list[Tensor], rows: list[list[int]], pad_left: bool = Fals
     known = {
         "input_ids": ids,
         MASK: mask,
+        POOLING_MASK: mask.copy(),
         "token_type_ids": np.zeros_like(ids),
         "position_ids": np.maximum(mask.cumsum(axis=1) - 1, 0),
     }
@@ -250,5 +344,7 @@ def _add_probes(source: Source, limit: int | None) -> None:
             for first, count in steps
         )
         source.probes += continued
-    elif "token_type_ids" in source.example:
+    if "token_type_ids" in source.example:
         source.probes[2]["token_type_ids"][:, 20:] = (source.inputs[2].bound or 1) - 1
+    if POOLING_MASK in source.example:
+        source.probes[2][POOLING_MASK][:, :3] = 0

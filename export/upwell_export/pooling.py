@@ -1,14 +1,13 @@
-"""Token states to one unit vector, the way a sentence-transformers checkpoint says."""
+"""Token states to one vector, the way a sentence-transformers checkpoint says."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from transformers.utils import cached_file
 
 from upwell_export.errors import ExportError
+from upwell_export.kinds import find_file, read_json
+from upwell_export.sentence_config import SentenceConfig
 
 # In the order in which sentence-transformers joins them.
 MODE_OF_FLAG = {
@@ -22,15 +21,28 @@ MODE_OF_FLAG = {
 
 
 class Pooling(torch.nn.Module):
-    def __init__(self, modes: list[str], layers: list[torch.nn.Module]) -> None:
+    def __init__(self, modes: list[str], layers: list[torch.nn.Module], include_prompt: bool = True) -> None:
         super().__init__()
-        self.modes = modes
+        self.modes, self.include_prompt = modes, include_prompt
         self.layers = torch.nn.Sequential(*layers)
 
-    def forward(self, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        weights = mask.unsqueeze(-1).to(states.dtype)
-        pooled = torch.cat([_pool(mode, states, weights) for mode in self.modes], dim=1)
-        return torch.nn.functional.normalize(self.layers(pooled), dim=1)
+    def forward(self, states: torch.Tensor, mask: torch.Tensor, pooled: torch.Tensor | None) -> torch.Tensor:
+        """`pooled` leaves out tokens that the model did read."""
+        rank = mask.cumsum(dim=1).unsqueeze(-1).to(states.dtype)
+        weights = (mask if pooled is None else mask * pooled).unsqueeze(-1).to(states.dtype)
+        return self.layers(torch.cat([_pool(mode, states, weights, rank) for mode in self.modes], dim=1))
+
+
+def _pool(mode: str, states: torch.Tensor, weights: torch.Tensor, rank: torch.Tensor) -> torch.Tensor:
+    if mode == "max":
+        return states.masked_fill(weights == 0, -1e4).amax(dim=1)
+    if mode == "weightedmean":
+        weights = weights * rank
+    elif mode in ("cls", "lasttoken"):
+        chosen = weights.sum(dim=1, keepdim=True) if mode == "lasttoken" else 1
+        weights = weights * (weights.cumsum(dim=1) == chosen)
+    total = weights.sum(dim=1, keepdim=True).clamp(min=1)
+    return (states * (weights / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total))).sum(dim=1)
 
 
 class _Normalize(torch.nn.Module):
@@ -38,58 +50,66 @@ class _Normalize(torch.nn.Module):
         return torch.nn.functional.normalize(vectors, dim=1)
 
 
-def _pool(mode: str, states: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    if mode == "max":
-        return states.masked_fill(weights == 0, -1e4).amax(dim=1)
-    if mode in ("cls", "lasttoken", "weightedmean"):
-        rank = weights.cumsum(dim=1) * weights
-        chosen = weights.sum(dim=1, keepdim=True) if mode == "lasttoken" else 1
-        weights = rank if mode == "weightedmean" else (rank == chosen).to(states.dtype)
-    total = weights.sum(dim=1, keepdim=True).clamp(min=1)
-    return (states * (weights / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total))).sum(dim=1)
+class _Truncate(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+
+    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
+        return vectors[:, : self.width]
 
 
-def find_file(model: str, *path: str) -> str | None:
-    return cached_file(model, str(Path(*path)), _raise_exceptions_for_missing_entries=False)
+class _Dense(torch.nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__()
+        sizes = config["in_features"], config["out_features"]
+        self.linear = torch.nn.Linear(*sizes, bias=config.get("bias", True))
+        activation = config.get("activation_function", "torch.nn.Tanh")
+        if not activation.startswith("torch.nn."):
+            raise ExportError(f"A Dense module uses the activation {activation}, which cannot be exported.")
+        self.activation = getattr(torch.nn, activation.rpartition(".")[2])()
+        self.residual: torch.nn.Module | None = None
+        if config.get("use_residual"):
+            self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, False)
+
+    def forward(self, vectors: torch.Tensor) -> torch.Tensor:
+        result = self.activation(self.linear(vectors))
+        return result if self.residual is None else result + self.residual(vectors)
 
 
-def read_json(model: str, *path: str) -> Any:
-    file = find_file(model, *path)
-    return json.loads(Path(file).read_bytes()) if file else None
-
-
-def load_pooling(model: str) -> Pooling:
-    """The checkpoint's own pooling and dense layers, or the mean where it names none."""
-    modes = ["mean"]
-    layers: list[torch.nn.Module] = []
-    for entry in read_json(model, "modules.json") or []:
-        kind = entry["type"].rpartition(".")[2]
-        if kind == "Pooling":
-            modes = _read_modes(model, entry["path"])
-        elif kind == "Dense":
-            layers += _load_dense(model, entry["path"])
-        elif kind == "Normalize":
-            layers.append(_Normalize())
-        elif kind != "Transformer":
-            raise ExportError(f"{model} uses the module {entry['type']}, which cannot be exported.")
-    return Pooling(modes, layers)
-
-
-def _read_modes(model: str, folder: str) -> list[str]:
-    config = read_json(model, folder, "config.json") or {}
+def load_pooling(sentence: SentenceConfig, default_mode: str) -> Pooling:
+    """The checkpoint's own pooling and the modules that follow it."""
+    if sentence.modules is None:
+        return Pooling([default_mode], [])
+    kind, folder = (sentence.modules or [("no module", "")])[0]
+    if kind != "Pooling":
+        raise ExportError(f"{sentence.model} has {kind} where an export needs a Pooling module.")
+    config = read_json(sentence.model, folder, "config.json") or {}
     modes = config.get("pooling_mode") or [mode for flag, mode in MODE_OF_FLAG.items() if config.get(flag)]
     modes = [modes] if isinstance(modes, str) else modes
     if not modes or set(modes) - set(MODE_OF_FLAG.values()):
-        raise ExportError(f"{folder}/config.json of {model} is missing, or names no known pooling mode.")
-    return modes
+        raise ExportError(
+            f"{folder}/config.json of {sentence.model} is missing, or names no known pooling mode."
+        )
+    layers = [_load_layer(sentence.model, *module) for module in sentence.modules[1:]]
+    if width := sentence.library.get("truncate_dim"):
+        layers.append(_Truncate(width))
+    return Pooling(modes, layers, config.get("include_prompt", True))
 
 
-def _load_dense(model: str, folder: str) -> list[torch.nn.Module]:
-    config = read_json(model, folder, "config.json")
+def _load_layer(model: str, kind: str, folder: str) -> torch.nn.Module:
+    config = read_json(model, folder, "config.json") or {}
+    reads = config.get("module_input_name", "sentence_embedding")
+    if kind not in ("Normalize", "Dropout", "Dense", "LayerNorm") or reads != "sentence_embedding":
+        raise ExportError(f"{model} uses the module {kind} on {reads}, which cannot be exported.")
+    if kind in ("Normalize", "Dropout"):
+        return _Normalize() if kind == "Normalize" else torch.nn.Identity()
     if file := find_file(model, folder, "model.safetensors"):
         state = safetensors.torch.load_file(file)
+    elif file := find_file(model, folder, "pytorch_model.bin"):
+        state = torch.load(file, "cpu", weights_only=True)
     else:
-        state = torch.load(cached_file(model, f"{folder}/pytorch_model.bin"), "cpu", weights_only=True)
-    linear = torch.nn.Linear(config["in_features"], config["out_features"], config["bias"])
-    linear.load_state_dict({name.removeprefix("linear."): value for name, value in state.items()})
-    return [linear, getattr(torch.nn, config["activation_function"].rpartition(".")[2])()]
+        raise ExportError(f"{model} lacks the weights of its module {kind}, in {folder}.")
+    layer = _Dense(config) if kind == "Dense" else torch.nn.LayerNorm(config["dimension"])
+    layer.load_state_dict({name.removeprefix("norm."): value for name, value in state.items()})
+    return layer

@@ -13,14 +13,18 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from upwell_export.errors import ExportError
 from upwell_export.triton_models import TritonModel
+from upwell_export.vectors import changed_vectors
 
 
 def require_compatible(repository: Path, models: list[TritonModel]) -> list[str]:
     """All versions of a model share one config, which stays as it is. Returns notes on what that keeps."""
     notes = []
-    network = models[0].config.name
-    if len(models) == 1 and (repository / f"{network}_tokenize").exists():
-        raise ExportError(f"{network} has a text ensemble, and this export has none. Use another --name.")
+    network, names = models[0].config.name, {model.config.name for model in models}
+    for kind, step in (("text", "tokenize"), ("pair", "tokenize_pair"), ("image", "preprocess")):
+        if f"{network}_{step}" not in names and (repository / f"{network}_{step}").exists():
+            raise ExportError(
+                f"{network} has the ensemble {network}_{kind}, and this export has none. Use another --name."
+            )
     for model in models:
         folder = repository / model.config.name
         if not folder.exists():
@@ -47,6 +51,11 @@ def require_compatible(repository: Path, models: list[TritonModel]) -> list[str]
         settings = ("max_batch_size", "instance_group", "optimization")
         if kept := [name for name in settings if getattr(old, name) != getattr(model.config, name)]:
             notes.append(f"{folder / 'config.pbtxt'} keeps its own {', '.join(kept)}.")
+    if models[0].embedder and (change := changed_vectors(repository, network, models[0].embedder)):
+        raise ExportError(
+            f"This export would change the vectors of {network}, which an index may hold: {change}. "
+            "Use another --name, and embed your documents again."
+        )
     return notes
 
 
@@ -56,6 +65,8 @@ def _contract(config: Any, labels: bytes | None) -> dict[str, Any]:
         "inputs": [(each.name, each.data_type, list(each.dims), each.optional) for each in config.input],
         "outputs": [(each.name, each.data_type, list(each.dims)) for each in config.output],
         "batching": config.max_batch_size > 0,
+        # Clients read these from the config.
+        "prompts": "prompts" in config.parameters and config.parameters["prompts"].string_value,
         "labels": labels and labels.decode(errors="replace").splitlines(),
     }
 

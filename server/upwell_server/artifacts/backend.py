@@ -10,9 +10,7 @@ import triton_python_backend_utils as pb_utils
 from upwell_engine.errors import EngineError, InvalidArgument
 from upwell_server.artifacts.batching import Answer, Batcher
 from upwell_server.artifacts.inputs import Arrays
-from upwell_server.artifacts.manifest import Classify, Tokenize, read_manifest
-from upwell_server.artifacts.runtimes import load_runtime
-from upwell_server.artifacts.text import ClassifyStep, TokenizeStep
+from upwell_server.artifacts.steps import load_step
 from upwell_server.triton.declared import check_declared
 from upwell_server.triton.tensors import error_response, response
 
@@ -24,17 +22,10 @@ class TritonPythonModel:
         folder = Path(args["model_repository"], args["model_version"])
         self._config = json.loads(args["model_config"])
         self._batch_axes = int(self._config["max_batch_size"] > 0)
-        manifest = read_manifest(folder)
-        self._step: Batcher | TokenizeStep | ClassifyStep
-        if isinstance(manifest, Tokenize):
-            self._step = TokenizeStep(manifest, folder)
-        elif isinstance(manifest, Classify):
-            self._step = ClassifyStep(manifest)
-        else:
-            gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
-            runtime = load_runtime(manifest, folder, gpu)
-            pb_utils.Logger.log_info(f"{args['model_name']} runs on {runtime.device}")
-            self._step = Batcher(manifest, runtime)
+        gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+        self._step = load_step(folder, gpu)
+        if isinstance(self._step, Batcher):
+            pb_utils.Logger.log_info(f"{args['model_name']} runs on {self._step.device}")
 
     def execute(self, requests: list[Any]) -> list[Any]:
         # Sending each answer as soon as it is ready doubles the time spent outside the model.

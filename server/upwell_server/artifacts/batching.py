@@ -16,10 +16,11 @@ Answer = Arrays | EngineError
 
 @dataclass(eq=False)
 class _Piece:
-    """Rows of one request that run together: all of them, or one text."""
+    """Rows of one request that run together: all of them, or one."""
 
     inputs: Arrays
     sizes: Sizes
+    whole: Sizes  # Of its request.
     outputs: Answer = field(default_factory=dict)
 
     @property
@@ -35,6 +36,7 @@ class Batcher:
     def __init__(self, network: Network, runtime: Runtime) -> None:
         self._network = network
         self._runtime = runtime
+        self.device = runtime.device
         self._pool = ThreadPoolExecutor(runtime.lanes)
         self._has_mask = any(tensor.name == MASK and tensor.default for tensor in network.inputs)
 
@@ -57,15 +59,20 @@ class Batcher:
 
     def _split(self, arrays: Arrays) -> list[_Piece]:
         sizes = axis_sizes(self._network, arrays)
-        if not self._has_mask or arrays[MASK].min() != FILLER:
-            return [_Piece(arrays, sizes)]
+        has_filler = self._has_mask and arrays[MASK].min() == FILLER
+        if not (has_filler or self._network.row_by_row):
+            return [_Piece(arrays, sizes, sizes)]
         pieces = []
-        for row, mask in enumerate(arrays[MASK]):
-            length = int((mask != FILLER).sum())
-            if length == 0 or FILLER in mask[:length] or self._network.axis_sums:
-                raise InvalidArgument(f"{MASK} holds {FILLER}, outside the range 0 to 1")
-            own = sizes | {"batch": 1, "length": length}
-            pieces.append(_Piece(_cut(arrays, self._network.inputs, row, own), own))
+        for row in range(sizes["batch"]):
+            own = sizes | {"batch": 1}
+            if has_filler:
+                own["length"] = length = int((arrays[MASK][row] != FILLER).sum())
+                if length == 0 or FILLER in arrays[MASK][row, :length] or self._network.axis_sums:
+                    raise InvalidArgument(f"{MASK} holds {FILLER}, outside the range 0 to 1")
+            elif self._network.padded_axes == ["length"] and arrays[MASK][row].any():
+                # Padding would count in the row's scales, and how much there is depends on the other rows.
+                own["length"] = int(arrays[MASK][row].nonzero()[0][-1]) + 1
+            pieces.append(_Piece(_cut(arrays, self._network.inputs, row, own), own, sizes))
         return pieces
 
     def _group(self, pieces: list[_Piece]) -> list[list[_Piece]]:
@@ -89,7 +96,7 @@ class Batcher:
 
     def _run(self, group: list[_Piece], outputs: list[Tensor], in_lane: bool) -> None:
         try:
-            inputs = _stack([piece.inputs for piece in group], self._network.inputs)
+            inputs = _stack([piece.inputs for piece in group], self._network.inputs, {})
             results = self._runtime.run(inputs, [tensor.name for tensor in outputs], in_lane)
         except Exception as error:
             if len(group) == 1:
@@ -114,18 +121,19 @@ class Batcher:
             if isinstance(piece.outputs, EngineError):
                 return piece.outputs
             parts.append(piece.outputs)
-        return _stack(parts, outputs)
+        return _stack(parts, outputs, {} if pieces[0].sizes == pieces[0].whole else pieces[0].whole)
 
 
-def _stack(parts: list[Arrays], tensors: list[Tensor]) -> Arrays:
-    """Joins rows, padding each axis at its end."""
-    if len(parts) == 1:
+def _stack(parts: list[Arrays], tensors: list[Tensor], sizes: Sizes) -> Arrays:
+    """Joins rows, padding each axis at its end: to its size in `sizes`, or else to the largest."""
+    if len(parts) == 1 and not sizes:
         return parts[0]
     stacked = {}
     for tensor in tensors:
         arrays = [part[tensor.name] for part in parts]
         rows, *others = zip(*(array.shape for array in arrays), strict=True)
-        whole = np.full((sum(rows), *map(max, others)), tensor.pad, tensor.dtype)
+        widths = [sizes.get(str(axis), max(each)) for axis, each in zip(tensor.shape[1:], others, strict=True)]
+        whole = np.full((sum(rows), *widths), tensor.pad, tensor.dtype)
         row = 0
         for array in arrays:
             whole[(slice(row, row + len(array)), *map(slice, array.shape[1:]))] = array

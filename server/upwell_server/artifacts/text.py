@@ -1,6 +1,7 @@
-"""The steps of a `NAME_text` ensemble that come before and after the network."""
+"""The step of a `NAME_text` or `NAME_pair` ensemble that comes before the network."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import tokenizers
@@ -8,78 +9,118 @@ import tokenizers
 from upwell_engine.errors import InvalidArgument
 from upwell_server.artifacts.batching import Answer
 from upwell_server.artifacts.inputs import Arrays
-from upwell_server.artifacts.manifest import MASK, Classify, Tokenize
+from upwell_server.artifacts.manifest import MASK, POOLING_MASK, Prompt, Tokenize
 
 MAX_TEXT_BYTES = 2**20
 FIRST_WINDOW = 4096  # Characters.
+
+
+class _Row(NamedTuple):
+    ids: list[int]
+    types: list[int]
+    unpooled: int
 
 
 class TokenizeStep:
     def __init__(self, manifest: Tokenize, folder: Path) -> None:
         self._manifest = manifest
         self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / manifest.file))
+        truncation = self._tokenizer.truncation or {}
+        self._limit, self._direction = truncation.get("max_length", 0), truncation.get("direction", "right")
 
     def answer(self, requests: list[Arrays], wanted: set[str]) -> list[Answer]:
         return [self._tokenize(request) for request in requests]
 
     def _tokenize(self, request: Arrays) -> Answer:
+        first = self._manifest.inputs[0]
         try:
-            encodings = [self._encode(row, text) for row, text in enumerate(request["text"].ravel())]
+            rows = [self._row(request, index) for index in range(request[first].size)]
         except InvalidArgument as error:
             return error
-        if not encodings:
-            return InvalidArgument("text is empty")
-        shape = (len(encodings), max(map(len, encodings)))
+        if not rows:
+            return InvalidArgument(f"{first} is empty")
+        counts = np.array([[len(row.ids)] for row in rows], np.int32)
+        shape = (len(rows), counts.max())
         ids = np.full(shape, self._manifest.pad_id, np.int64)
         mask = np.full(shape, self._manifest.pad_mask, np.int64)
-        types = np.zeros(shape, np.int64)
-        for row, encoding in enumerate(encodings):
-            ids[row, : len(encoding)] = encoding.ids
-            mask[row, : len(encoding)] = 1
-            types[row, : len(encoding)] = encoding.type_ids
-        counts = np.array([[len(encoding)] for encoding in encodings], np.int32)
-        return {"input_ids": ids, MASK: mask, "token_type_ids": types, "num_tokens": counts}
+        types, pooled = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        for index, row in enumerate(rows):
+            length = len(row.ids)
+            ids[index, :length], mask[index, :length] = row.ids, 1
+            pooled[index, row.unpooled : length] = 1
+            if self._manifest.type_ids:
+                types[index, :length] = row.types
+        return {
+            "input_ids": ids,
+            MASK: mask,
+            "token_type_ids": types,
+            POOLING_MASK: pooled,
+            "num_tokens": counts,
+        }
 
-    def _encode(self, row: int, text: bytes) -> tokenizers.Encoding:
-        if len(text) > MAX_TEXT_BYTES:
-            raise InvalidArgument(f"text {row} has {len(text)} bytes, over the limit of {MAX_TEXT_BYTES}")
+    def _row(self, request: Arrays, index: int) -> _Row:
+        prompt = self._prompt(_read(request, "prompt_name", index) if "prompt_name" in request else "")
+        texts = [_read(request, name, index) for name in self._manifest.inputs]
+        texts = [
+            before + (text.strip() if self._manifest.strip else text)
+            for before, text in zip(prompt.parts, texts, strict=False)
+        ]
+        name = f"{self._manifest.inputs[-1]} {index}"
         try:
-            encoding = self._encode_kept_end(text.decode())
-        except UnicodeDecodeError as error:
-            raise InvalidArgument(f"text {row} is not UTF-8: {error}") from error
+            if self._manifest.templated:
+                encoding, _ = self._encode("".join(texts) + prompt.parts[-1], add_special_tokens=False)
+            elif len(texts) == 1:
+                encoding, _ = self._encode(texts[0], add_special_tokens=True)
+            else:
+                encoding = self._encode_pair(*texts)
         except Exception as error:  # The only type that tokenizers raises.
-            raise InvalidArgument(f"text {row} cannot be tokenized: {error}") from error
-        if not len(encoding):
-            raise InvalidArgument(f"text {row} has no tokens")
-        return encoding
+            raise InvalidArgument(f"{name} cannot be tokenized: {error}") from error
+        if not (ids := encoding.ids):
+            raise InvalidArgument(f"{name} has no tokens")
+        if prompt.ending and len(ids) == self._limit:
+            ids = (ids[: -len(prompt.ending)] + prompt.ending)[-self._limit :]
+        return _Row(ids, encoding.type_ids, prompt.unpooled)
 
-    def _encode_kept_end(self, text: str) -> tokenizers.Encoding:
-        """Reads little more than truncation keeps, since a whole book would hold up every other request."""
-        keeps_start = (self._tokenizer.truncation or {}).get("direction") != "left"
+    def _prompt(self, name: str) -> Prompt:
+        if name not in self._manifest.prompts:
+            known = ", ".join(filter(None, self._manifest.prompts))
+            raise InvalidArgument(f"prompt_name is one of {known}, not {name[:100]!r}")
+        return self._manifest.prompts[name]
+
+    def _encode(self, text: str, add_special_tokens: bool) -> tuple[tokenizers.Encoding, float]:
+        """The tokens that truncation keeps, and the share of the text that was read to find them.
+
+        That is little more than is kept, since a whole book would hold up every other request.
+        """
         window = FIRST_WINDOW
         while True:
-            encoding = self._tokenizer.encode(text[:window] if keeps_start else text[-window:])
+            part = text[:window] if self._direction == "right" else text[-window:]
+            encoding = self._tokenizer.encode(part, add_special_tokens=add_special_tokens)
             # The cut changes the tokens near it, so it must lie a whole length beyond those that are kept.
             if window >= len(text) or len(encoding.overflowing) >= 2:
-                return encoding
+                return encoding, min(1, window / max(1, len(text)))
             window *= 4
 
+    def _encode_pair(self, *texts: str) -> tokenizers.Encoding:
+        (query, query_read), (document, document_read) = (self._encode(text, False) for text in texts)
+        if len(query) == len(document) == self._limit:
+            # The tokenizer would pair each piece that one text loses with each of the other's, for minutes.
+            # Truncating again drops those pieces. The longer text stays so, as it gets any odd token.
+            is_query_longer = _count(query) / query_read > _count(document) / document_read
+            query.truncate(max(0, self._limit - 2 + is_query_longer), direction=self._direction)
+            document.truncate(max(0, self._limit - 1 - is_query_longer), direction=self._direction)
+        return self._tokenizer.post_process(query, document)
 
-class ClassifyStep:
-    def __init__(self, manifest: Classify) -> None:
-        self._activation = manifest.activation
-        self._labels = np.array([label.encode() for label in manifest.labels], object)
 
-    def answer(self, requests: list[Arrays], wanted: set[str]) -> list[Answer]:
-        return [self._classify(request) for request in requests]
+def _count(encoding: tokenizers.Encoding) -> int:
+    return len(encoding) + sum(map(len, encoding.overflowing))
 
-    def _classify(self, request: Arrays) -> Answer:
-        scores = logits = request["logits"]
-        # One that is minus infinity only rules out its label.
-        if not np.isfinite(logits.max(axis=1)).all():
-            return InvalidArgument("the largest of a row's logits must be finite, and none may be NaN")
-        if self._activation == "softmax":
-            scores = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-        elif self._activation == "sigmoid":
-            scores = np.exp(-np.logaddexp(0, -logits))
-        return {"label": self._labels[logits.argmax(axis=1)][:, None], "probabilities": scores}
+
+def _read(request: Arrays, name: str, index: int) -> str:
+    text = request[name].flat[index]
+    if len(text) > MAX_TEXT_BYTES:
+        raise InvalidArgument(f"{name} {index} has {len(text)} bytes, over the limit of {MAX_TEXT_BYTES}")
+    try:
+        return text.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"{name} {index} is not UTF-8: {error}") from error
