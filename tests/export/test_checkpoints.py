@@ -5,7 +5,6 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from torch.nn.functional import normalize
 from torch.testing import assert_close
 
 from tests.export.sources import SST2, write_encoder
@@ -86,7 +85,7 @@ def test_a_sentence_transformers_checkpoint_keeps_its_pooling_and_dense_layer(ex
     inputs = encoder_inputs(2, 10)
     expected = POOLED[mode](reference(inputs["input_ids"][:, :7])[0])
     inputs["attention_mask"][:, 7:] = 0
-    assert_close(run(**inputs)[1], normalize(dense(expected).tanh()), atol=1e-4, rtol=0)
+    assert_close(run(**inputs)[1], dense(expected).tanh(), atol=1e-4, rtol=0)
 
 
 def test_robertas_limit_allows_for_its_position_offset(exported, tmp_path):

@@ -51,9 +51,10 @@ def test_a_version_that_would_fail_the_shared_warm_up_is_refused(exported):
         exported(nn.Embedding(20, 2), example_inputs=ids[:, :4], max_length=11)
 
 
-def test_a_native_backend_never_joins_requests_for_dynamic_int8(exported, repository):
+def test_a_native_backend_never_joins_rows_for_dynamic_int8(exported, repository):
     exported(sources.seeded(lambda: nn.Linear(4, 2)), example_inputs=ROWS, quantize="dynamic", native=True)
     assert not config_of(repository).HasField("dynamic_batching")
+    assert config_of(repository).max_batch_size == 1
 
 
 def test_a_write_that_fails_midway_is_undone(exported, repository, tmp_path, monkeypatch):

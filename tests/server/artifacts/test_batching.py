@@ -124,11 +124,33 @@ def test_a_mask_is_required_where_no_other_input_gives_its_length(tmp_path):
     assert [tensor.default for tensor in runner.network.inputs] == [None, None]
 
 
-def test_dynamic_int8_never_takes_its_scale_from_another_request(tmp_path):
+def test_dynamic_int8_never_takes_its_scale_from_another_row(tmp_path):
     rows = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
     model = sources.seeded(lambda: torch.nn.Linear(64, 64))
     runner = Runner(model, tmp_path, example_inputs=rows, quantize="dynamic")
-    runner.assert_same_as_alone([{"input": rows}, {"input": rows * 1e6}], runs=[(2, 64), (2, 64)])
+    rows[1] *= 1e6
+    together, first, second = runner({"input": rows}, {"input": rows[:1]}, {"input": rows[1:]})
+    assert together["output"].tolist() == first["output"].tolist() + second["output"].tolist()
+
+
+def test_under_dynamic_int8_a_text_gets_one_vector_whatever_is_beside_it(tmp_path):
+    write_encoder(tmp_path / "source")
+    runner = Runner(tmp_path / "source", tmp_path / "repository", quantize="dynamic")
+    ids = tokens(3, 20)["input_ids"]
+    (alone,) = runner({"input_ids": ids[:1, :9]})
+    for padding in (0, -1):
+        mask = np.ones_like(ids)
+        mask[0, 9:] = mask[:, 15:] = padding
+        (beside,) = runner({"input_ids": ids, "attention_mask": mask})
+        assert beside["embedding"][0].tolist() == alone["embedding"][0].tolist()
+        assert beside["last_hidden_state"].shape == (3, 20, 32)
+    (equal,) = runner({"input_ids": ids[:, :9]})
+    assert equal["embedding"][0].tolist() == alone["embedding"][0].tolist()
+
+    stored = json.loads((runner.folder / "upwell.json").read_text())
+    del stored["row_by_row"]
+    (runner.folder / "upwell.json").write_text(json.dumps(stored | {"format_version": 1}))
+    assert read_manifest(runner.folder).row_by_row
 
 
 def test_rows_that_affect_each_other_are_never_joined(tmp_path):
@@ -167,6 +189,6 @@ def test_a_gpu_provider_is_not_quietly_replaced(encoder):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "upwell.json").write_text(json.dumps({"format_version": 2, "role": "unheard of"}))
-    with pytest.raises(LoadError, match="format version 2"):
+    (tmp_path / "upwell.json").write_text(json.dumps({"format_version": 3, "role": "unheard of"}))
+    with pytest.raises(LoadError, match="format version 3"):
         read_manifest(tmp_path)

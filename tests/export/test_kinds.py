@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+
+from tests.export.ensembles import MINILM, MS_MARCO
+from tests.export.sources import SST2
+from tests.support.checkpoints import DISTILGPT2
+from upwell_export import ExportError, export
+from upwell_export.kinds import detect_task
+
+PUBLISHED = {
+    MINILM: "embed",
+    MS_MARCO: "rerank",
+    SST2: "classify",
+    DISTILGPT2: "generate",
+    "microsoft/resnet-50": "classify-image",
+    "timm/resnet18.a1_in1k": "classify-image",
+    "facebook/dinov2-small": None,
+    "openai/whisper-tiny": None,
+}
+
+
+def test_published_models_are_told_apart_and_then_known_without_the_hub(monkeypatch):
+    assert {model: detect_task(model) for model in PUBLISHED} == PUBLISHED
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *given, **_: asked.append(given))
+    monkeypatch.setattr("transformers.utils.cached_file", lambda *given, **_: asked.append(given))
+    assert {model: detect_task(model) for model in PUBLISHED} == PUBLISHED
+    assert not asked
+
+
+@pytest.mark.parametrize(
+    ("files", "task"),
+    [
+        ({}, "generate"),
+        ({"modules.json": [{}]}, "embed"),
+        (
+            {"modules.json": [{}], "config_sentence_transformers.json": {"model_type": "CrossEncoder"}},
+            "rerank",
+        ),
+    ],
+)
+def test_a_decoder_is_what_its_modules_make_it(tmp_path, files, task):
+    for name, content in (files | {"config.json": {"architectures": ["Qwen3ForCausalLM"]}}).items():
+        (tmp_path / name).write_text(json.dumps(content), encoding="utf-8-sig")
+    assert detect_task(str(tmp_path)) == task
+
+
+def test_gguf_is_a_language_model_and_asking_loads_no_torch(tmp_path):
+    script = (
+        "import sys; from upwell_export.kinds import detect_task;"
+        "print(*map(detect_task, sys.argv[1:]), 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, "org/model:Q4_K_M", "org/model/a.gguf", tmp_path]
+    assert subprocess.check_output(command, text=True).split() == ["generate"] * 3 + ["False"]
+
+
+@pytest.mark.parametrize(
+    ("model", "kind"), [("facebook/dinov2-small", "Dinov2Model"), ("openai/whisper-tiny", "WhisperFor")]
+)
+def test_another_kind_is_refused_in_one_line(repository, model, kind):
+    with pytest.raises(ExportError, match=f"^{model} is a {kind}[^\n]*$"):
+        export(model, name="model", repository=repository)
+    assert not repository.exists()
