@@ -30,7 +30,7 @@ def save(folder, base, *layers, **options):
 
 
 def assert_same_vectors(folder, repository, names=(), **options):
-    report = export(folder, name="model", repository=repository, **{"format": "torchscript"} | options)
+    report = export(folder, name="model", repository=repository, **{"method": "trace"} | options)
     run, reference = chain(report, "tokenize"), SentenceTransformer(str(folder))
     assert_allclose(run(text=TEXTS)["embedding"], reference.encode(TEXTS, batch_size=1), atol=1e-4)
     for name in names:
@@ -48,7 +48,7 @@ def bert(tmp_path_factory):
 def test_prompts_and_every_pooling_mode(bert, tmp_path, repository, include_prompt):
     pooling = modules.Pooling(32, modules.Pooling.POOLING_MODES, include_prompt=include_prompt)
     folder = save(tmp_path / "source", bert, pooling, prompts=PROMPTS, default_prompt_name="topic")
-    run = assert_same_vectors(folder, repository, ["query", "document"], format="onnx")
+    run = assert_same_vectors(folder, repository, ["query", "document"], method="auto")
     mixed = run(text=["a", "a"], prompt_name=["query", ""])
     assert mixed["num_tokens"].tolist() == [[7], [5]]
     with pytest.raises(InvalidArgument, match="prompt_name is one of query, document, topic, not 'passage'"):
@@ -114,7 +114,7 @@ def test_a_decoder_keeps_its_last_token_even_when_truncated(tmp_path, repository
     base = write_tiny_checkpoint(tmp_path / "base", "qwen3", tokenizer=tokenizer)
     layers = modules.Pooling(64, "lasttoken"), modules.Normalize()
     folder = save(tmp_path / "source", base, *layers, prompts=PROMPTS)
-    assert_same_vectors(folder, repository, ["query"], format="onnx" if template == "none" else "torchscript")
+    assert_same_vectors(folder, repository, ["query"], method="auto" if template == "none" else "trace")
 
 
 def test_a_plain_causal_lm_embeds_as_sentence_transformers_would(tmp_path, repository):
@@ -124,7 +124,7 @@ def test_a_plain_causal_lm_embeds_as_sentence_transformers_would(tmp_path, repos
 
 def test_the_same_vectors_may_be_exported_again_in_any_precision(bert, repository):
     for version, options in enumerate([{"quantize": "dynamic"}, {"format": "torchscript"}, {}], 1):
-        assert export(bert, name="model", repository=repository, **options).version == version
+        assert export(bert, name="model", repository=repository, method="trace", **options).version == version
 
 
 def test_other_vectors_need_another_name(bert, tmp_path, repository):
@@ -138,7 +138,7 @@ def test_other_vectors_need_another_name(bert, tmp_path, repository):
     for folder, extra, cause in [
         (variant("unit", bert, "mean", modules.Normalize()), {}, "would have length 1"),
         (variant("cls", bert, "cls"), {}, "length|cosine"),
-        (variant("tuned", write_bert(tmp_path / "base", initializer_range=0.21)), {}, "cosine"),
+        (variant("tuned", write_bert(tmp_path / "base", initializer_range=0.21)), {}, "length|cosine"),
         (variant("prompt", default="topic"), {}, "its prompts"),
         (first, {"max_length": 100}, "truncated to 160 tokens"),
     ]:

@@ -32,7 +32,9 @@ FILES = [
     "family", ["ViT", "ConvNext", "DeiT", "Beit", "Bit", "Levit", "MobileNetV2", "MobileViT", "PoolFormer"]
 )
 def test_each_processor_is_followed_to_the_pixel(family):
-    processor = getattr(transformers, f"{family}ImageProcessorPil")()
+    processor = getattr(transformers, f"{family}ImageProcessorPil")(
+        **{"size": 288} if family == "MobileViT" else {}
+    )
     plan = read_preprocessing(family, processor)
     for file in FILES[:2]:
         picture = PIL.Image.open(io.BytesIO(file))
@@ -55,7 +57,7 @@ def test_a_thin_strip_is_never_enlarged_whole(monkeypatch):
 def test_labels_and_probabilities_equal_the_pipelines(tmp_path, repository, problem):
     processor = transformers.ConvNextImageProcessorPil(size={"shortest_edge": 32})
     folder = write_image_classifier(tmp_path / "source", processor, problem_type=problem)
-    report = export(folder, name="model", repository=repository, format="torchscript" if problem else "onnx")
+    report = export(folder, name="model", repository=repository, method="trace")
     assert report.models == ["model", "model_preprocess", "model_classify", "model_image"]
     urls = [f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in FILES]
     expected = transformers.pipeline("image-classification", folder)(urls)
@@ -78,7 +80,7 @@ def test_static_int8_calibrates_on_a_folder_of_images(tmp_path, repository):
     with pytest.raises(ExportError, match=r"c\.jpg is not an image"):
         export(folder, **options)
     (images / "cats/c.jpg").unlink()
-    assert "layers are int8" in str(export(folder, **options))
+    assert "layers are int8" in str(export(folder, method="trace", **options))
 
 
 def test_a_processor_that_keeps_the_aspect_ratio_is_refused(tmp_path, repository):

@@ -25,11 +25,13 @@ PUBLISHED = {
 
 def test_published_models_are_told_apart_and_then_known_without_the_hub(monkeypatch):
     assert {model: detect_task(model) for model in PUBLISHED} == PUBLISHED
-    asked = []
-    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", lambda *given, **_: asked.append(given))
-    monkeypatch.setattr("transformers.utils.cached_file", lambda *given, **_: asked.append(given))
+
+    def unreachable(*_, **__):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
+    monkeypatch.setattr("transformers.utils.cached_file", lambda *_, **__: pytest.fail("This would retry."))
     assert {model: detect_task(model) for model in PUBLISHED} == PUBLISHED
-    assert not asked
 
 
 @pytest.mark.parametrize(

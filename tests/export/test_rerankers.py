@@ -25,7 +25,7 @@ PAIRS = [
 
 
 def assert_same_scores(folder, repository, prompt_name=None, **options):
-    report = export(folder, name="model", repository=repository, **{"format": "torchscript"} | options)
+    report = export(folder, name="model", repository=repository, method="trace", **options)
     queries, documents = zip(*PAIRS, strict=True)
     named = {"prompt_name": [prompt_name] * len(PAIRS)} if prompt_name else {}
     found = chain(report, "tokenize_pair", "score")(query=queries, document=documents, **named)
@@ -78,7 +78,7 @@ def test_a_causal_lm_scores_by_two_tokens_after_its_template(tmp_path, repositor
     )
     model = CrossEncoder(modules=[base, LogitScore(70, 80)], prompts={"a": "Judge."}, default_prompt_name="a")
     model.save(str(tmp_path / "source"), create_model_card=False)
-    assert_same_scores(tmp_path / "source", repository, format="onnx")
+    assert_same_scores(tmp_path / "source", repository)
 
 
 def test_a_template_that_drops_the_pair_gives_no_pair_ensemble(tmp_path, repository):
