@@ -6,8 +6,11 @@ import hashlib
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from upwell_engine.checkpoints.adapter_files import fetch_adapter, fetch_model, weights_file
+from upwell_engine.checkpoints.adapters import AdapterReader, adapted_source
 from upwell_engine.checkpoints.sampling_defaults import sampling_defaults
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.engine import Engine, Outputs
@@ -18,8 +21,10 @@ from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.parallel.followers import Followers
 from upwell_engine.parallel.group import ALONE
+from upwell_engine.runtime.adapters import AdapterLoader, Adapters, Store, naming
 from upwell_engine.runtime.devices import device_of, find_gpu, using
 from upwell_engine.runtime.loader import ModelLoader
+from upwell_engine.runtime.memory import GIB
 from upwell_engine.runtime.status import EngineInfo
 from upwell_engine.settings import EngineSettings
 from upwell_engine.speculation.draft_model import DraftModel
@@ -46,7 +51,13 @@ class LeadingEngine(Engine):
 def load_engine(settings: EngineSettings, source: Source | None = None) -> Engine:
     """`source` is `settings.model`, if the caller has opened it already."""
     gpu = find_gpu(settings)
-    source = source or Source.of(settings)
+    own_adapter = None
+    if source is None:
+        base, own_adapter = fetch_model(settings.model, settings.revision)
+        source = Source.of(replace(settings, model=str(base), revision=None))
+    if own_adapter:
+        source = adapted_source(source, own_adapter, settings)
+    settings = _with_room_for_adapters(settings, own_adapter, gpu)
     model, tokenizer = source.model, source.tokenizer
     short_context = None if settings.max_model_len else model.short_context
     if short_context:
@@ -63,9 +74,16 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     with using(device_of(gpu)):
         if settings.tensor_parallel_size == 1:
             loaded = ModelLoader(settings, [source, draft] if draft else [source], gpu, ALONE)
+            store: Store = loaded.adapters
         else:
             loaded, followers = _lead_ranks(settings, source, gpu)
             make_engine = functools.partial(LeadingEngine, followers)
+            store = followers.sharing(loaded.adapters)
+    reader = AdapterReader(source, loaded.adapters.shapes, settings.max_lora_rank)
+    memory = (settings.lora_memory_gb or 0) * GIB
+    adapters = Adapters(
+        AdapterLoader(reader.read, store, memory) if settings.enable_lora or not gpu else None
+    )
 
     placement, main = loaded.placement, loaded.models[0]
     limited_by, warnings = "max_model_len", [*placement.warnings, *unusable_defaults]
@@ -124,7 +142,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         fallbacks=list(placement.fallbacks),
         sampling_defaults=defaults,
     )
-    return make_engine(
+    engine = make_engine(
         info,
         RequestProcessor(
             tokenizer, model.vocab_size, eos_token_ids, main.context, limited_by, guard, defaults
@@ -134,7 +152,29 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         max_queue_size=settings.max_queue_size,
         plan_ahead=gpu is not None,
         speculator=speculator,
+        adapters=adapters,
     )
+    try:
+        if own_adapter:
+            digest = adapters.load(None, str(own_adapter))
+            info.revision = hashlib.sha256((info.revision + digest).encode()).hexdigest()[:16]
+        for name, path in (settings.lora_modules or {}).items():
+            engine.load_adapter(name, path)
+    except BaseException:
+        engine.close()
+        raise
+    return engine
+
+
+def _with_room_for_adapters(settings: EngineSettings, own: Path | None, gpu: Gpu | None) -> EngineSettings:
+    """Also finds those given at start, so that a wrong path does not wait for the model to load."""
+    files = [weights_file(own)] if own else []
+    for name, path in (settings.lora_modules or {}).items():
+        with naming(name):
+            files.append(weights_file(fetch_adapter(path)))
+    default = min(4096, sum(file.stat().st_size for file in files) / GIB + (1 if gpu else 2))
+    is_enabled = settings.enable_lora or bool(files)
+    return replace(settings, enable_lora=is_enabled, lora_memory_gb=settings.lora_memory_gb or default)
 
 
 def _speculator(settings: EngineSettings, loaded: ModelLoader, warnings: list[str]) -> Speculator | None:

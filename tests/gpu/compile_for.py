@@ -16,10 +16,11 @@ from triton.backends.compiler import GPUTarget
 
 from tests.support.experts import MIXTURES, random_weights
 from tests.support.quantized import random_quantized
+from upwell_engine.kernels.adapters import Adapted
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.gpu.kernels import GpuKernels
 from upwell_engine.kernels.gpu.samples import Samples
-from upwell_engine.kernels.gpu.self_check import CASES, _mixtures, _products
+from upwell_engine.kernels.gpu.self_check import CASES, _adapted_products, _mixtures, _products
 from upwell_engine.kernels.interface import DeltaShape, HeadShape, Shapes
 from upwell_engine.kernels.quantization import quantize
 from upwell_engine.kernels.reference import ACTIVATIONS, ReferenceKernels
@@ -81,6 +82,7 @@ def launch_everything(gpu):
         launch(GpuKernels(gpu, dtype), LLAMA._replace(attentions=RARER_HEADS), "rope", "attention")
         launch(GpuKernels(gpu, dtype, None, "int4"), LLAMA, "matmul")
         launch(GpuKernels(gpu, dtype, deterministic=True), LLAMA, "matmul")
+        list(_adapted_products(GpuKernels(gpu, dtype), Samples(CPU, dtype)))
     # Between them, these have every array, both widths of code and both lengths of a run.
     for form in ("Q4_K", "Q6_K", "Q4_0"):
         matrix = random_quantized(48, 4096, form)
@@ -115,6 +117,7 @@ def launch_other_steps(gpu):
         kernels.delta_rule(*samples.delta_inputs(DELTA, tokens), samples.delta_rule(DELTA, 1), batch)
         x = samples.normal(tokens, 4096)
         kernels.linear(kernels.add_norm(x, x, samples.norm(4096))[0], packed)
+        kernels.linear(x, packed, Adapted(kernels.new_adapter_table([48], 4096, False), batch.ids))
         kernels.activate(x, "silu", True)
         for each in EXPERTS:
             kernels.experts(samples.normal(tokens, 256), samples.normal(tokens, 32).float(), each)

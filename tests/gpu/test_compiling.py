@@ -11,6 +11,7 @@ KERNELS = {"_add_norm", "_activate", "_rope_and_store", "_sample", "_penalize", 
 KERNELS |= {"_plan", "_attend", "_merge", "_matmul"}
 KERNELS |= {"_convolve", "_recur", "_gated_norm"}
 KERNELS |= {"_route", "_experts_matmul", "_clamped_swiglu", "_combine"}
+KERNELS |= {"_lora_down", "_lora_up"}
 FROM_CAPABILITY = {"_sum_splits": 80, "_round_to_fp8": 89}
 
 

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +12,16 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.checkpoints.adapter_files import read_config, weights_file
+from upwell_engine.checkpoints.hub import VOCABULARIES
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.kernels.adapters import Lora
 from upwell_engine.models.adapters import plain_name
+from upwell_engine.models.decoder import HEAD
 from upwell_engine.options import boolean, json_object, number
+from upwell_engine.settings import EngineSettings
 
 MERGE = "merge it into its base with PEFT's merge_and_unload, and serve the result"
 # Trainers that save a state dict themselves leave in the adapter's name.
@@ -61,7 +65,7 @@ class AdapterReader:
                 if factors.setdefault(found[1], {}).setdefault(found[2], tensor) is not tensor:
                     raise LoadError(f"it holds several adapters' weights for {found[1]}; save each by itself")
             elif not self._is_the_bases(plain_name(WHOLE.sub("", key)), tensor):
-                raise LoadError(f"it changes {key}, and only LoRA on linear layers is supported; {MERGE}")
+                raise LoadError(f"it has its own {key}, and only LoRA on linear layers is supported; {MERGE}")
         if not factors:
             raise LoadError("it holds no LoRA weights")
         self._refuse_added_tokens(folder)
@@ -109,10 +113,15 @@ class AdapterReader:
 
     def _is_the_bases(self, name: str, tensor: Tensor) -> bool:
         """PEFT saves the embeddings and the head with an adapter that targets them, changed or not."""
-        if (own := self.base.unchanged_tensor(name, tensor.shape)) is None or not tensor.is_floating_point():
-            return False
-        narrower = min(own.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
-        return torch.equal(own.to(narrower), tensor.to(narrower))
+        checkpoint = self.base.checkpoint
+        alike = checkpoint.floats_of_shape(tensor.shape) if tensor.is_floating_point() else []
+        # A tied head is stored under the embeddings' name.
+        for stored in [each for each in alike if plain_name(each) == name] or alike * (name == HEAD):
+            own = checkpoint.read(stored, *tensor.shape)
+            narrower = min(own.dtype, tensor.dtype, key=lambda dtype: dtype.itemsize)
+            if torch.equal(own.to(narrower), tensor.to(narrower)):
+                return True
+        return False
 
     def _refuse_added_tokens(self, folder: Path) -> None:
         """Its prompts would be tokenised otherwise than in training. A new padding token is never in one."""
@@ -126,6 +135,15 @@ class AdapterReader:
         added -= {padding["content"] if isinstance(padding, dict) else padding}
         if added and (new := sorted(added - self.base.tokenizer.vocabulary().keys())):
             raise LoadError(f"its tokenizer adds tokens that the base lacks, such as {new[0]!r}; {MERGE}")
+
+
+def adapted_source(base: Source, folder: Path, settings: EngineSettings) -> Source:
+    """For an adapter that is served as the model. Trainers save the tokenizer and template that they used."""
+    if any((folder / file).is_file() for file in VOCABULARIES):
+        tokenizer = ChatTokenizer(folder, settings.chat_template, None, settings.trust_remote_code)
+        if tokenizer.chat_template or not base.tokenizer.chat_template:
+            return replace(base, tokenizer=tokenizer)
+    return base
 
 
 def _refuse_options(config: dict[str, Any]) -> None:

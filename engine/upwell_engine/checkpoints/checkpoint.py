@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +64,11 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
+
+    def floats_of_shape(self, shape: Sequence[int]) -> list[str]:
+        """The names of such tensors."""
+        fitting = (name for name, extent in self._places.items() if extent.shape == list(shape))
+        return [name for name in fitting if self._types[name] in FLOAT_TYPES]
 
     def dtype_name(self, name: str) -> str:
         return FLOAT_TYPES[self._require(name, FLOAT_TYPES)]

@@ -5,6 +5,7 @@ graph reads whichever adapters are loaded later, and an adapter takes only the m
 """
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -38,32 +39,30 @@ class LowRank(NamedTuple):
 
 class AdapterTable:
     def __init__(
-        self, outputs: int, gated: bool, group: int, dtype: torch.dtype, device: torch.device
+        self, sizes: list[int], inputs: int, gated: bool, group: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        """`outputs` counts both halves of a gated layer."""
+        """`sizes` has each projection's outputs. In a gated layer they add up to both halves."""
         self.halves, self.group, self.dtype = 1 + gated, group, dtype
-        self.width = outputs // self.halves
+        self.sizes, self.width, self.inputs = sizes, sum(sizes) // self.halves, inputs
         self.entries = torch.zeros(SLOTS, 6, dtype=torch.int64, device=device)
         """The addresses of a `LowRank`, its ranks and its run. Zeros leave the layer as it is."""
         self.held: dict[int, LowRank] = {}
 
-    def pack(self, parts: Sequence[Lora | int]) -> LowRank:
-        """On the host. `parts` cover the outputs in order, and a number stands for so many with no LoRA."""
-        loras = [part for part in parts if isinstance(part, Lora)]
-        ranks = sum(len(lora.down) for lora in loras)
+    def pack(self, parts: Sequence[Lora | None]) -> LowRank:
+        """On the host. `parts` go with the first of `sizes`."""
+        ranks = sum(len(part.down) for part in parts if part)
         up = torch.zeros(self.halves * self.width, ranks, dtype=self.dtype)
         spans = torch.tensor([-ranks, 0]).repeat(len(up), 1)
-        downs, scales, row, rank = [], [], 0, 0
-        for part in parts:
-            if isinstance(part, int):
-                row += part
+        downs, scales, rank = [], [], 0
+        for part, row in zip(parts, accumulate(self.sizes, initial=0), strict=False):
+            if part is None:
                 continue
             rows, end = slice(row, row + len(part.up)), rank + len(part.down)
             (down, down_scale), (own, up_scale) = _near_one(part.down), _near_one(part.up)
             up[rows, rank:end], spans[rows] = own, torch.tensor([-rank, end])
             downs.append(down.to(self.dtype))
             scales += [part.scale * down_scale * up_scale] * len(down)
-            row, rank = rows.stop, end
+            rank = end
         before, ends = self._grouped(spans, -ranks).amax(1).T
         run = int((ends + before).max())
         firsts = (-before).clamp(max=ranks - run)

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from upwell_engine.kernels.adapters import Adapted, AdapterTable
 from upwell_engine.kernels.quantization import Matrix
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
@@ -40,6 +41,9 @@ class Batch:
     state_reads: Tensor | None = None  # [S] the slot of each one's recurrent state so far; -1 for zeros
     state_writes: Tensor | None = None  # [T] the slot that receives the state after the token; -1 for none
     """No slot is written twice, nor read by one sequence and written by another."""
+    adapters: Tensor | None = None  # [T] the slot of each token's LoRA adapter; -1 for none
+    logit_adapters: Tensor | None = None  # [R] adapters[logit_rows]
+    """Both are None if no token has one."""
 
     def for_window(self, window: int | None) -> "Batch":
         """With the slots and the table of a layer that has this window."""
@@ -55,6 +59,7 @@ class BatchLimits:
     pages_per_sequence: int
     has_window_table: bool = False
     has_states: bool = False
+    has_adapters: bool = False
 
 
 @dataclass(frozen=True)
@@ -240,6 +245,12 @@ class Kernels(Protocol):
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         """Zeros of `cache_dtype`, shaped [layers, *Attention.cache]."""
 
+    def new_adapter_table(self, sizes: list[int], inputs: int, gated: bool) -> AdapterTable:
+        """An empty one, for a linear layer that joins projections of so many outputs each."""
+
+    def new_adapter_memory(self, size: int) -> Tensor:
+        """Bytes on the device."""
+
     def embed(self, ids: Tensor, table: Packed) -> Tensor:
         """[T] to [T, hidden]."""
 
@@ -251,8 +262,11 @@ class Kernels(Protocol):
     ) -> Tensor:
         """(x + residual) * factor, in x's type, and capped as `Attention.softcap` says."""
 
-    def linear(self, x: Tensor, weights: Packed) -> Tensor:
-        """[T, inputs] to [T, outputs], with the bias and activation that were packed."""
+    def linear(self, x: Tensor, weights: Packed, adapted: Adapted | None = None) -> Tensor:
+        """[T, inputs] to [T, outputs], with the bias and activation that were packed.
+
+        Each row's adapter is added before the activation. A row with none is the same as without `adapted`.
+        """
 
     def experts(self, x: Tensor, scores: Tensor, experts: Packed, shared: Tensor | None = None) -> Tensor:
         """Routes each row of x [T, hidden] by its `scores`, and sums its experts' weighted results.

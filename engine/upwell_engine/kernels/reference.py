@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from upwell_engine.kernels.adapters import Adapted, AdapterTable, add_adapters
 from upwell_engine.kernels.delta_rule import delta_rule
 from upwell_engine.kernels.experts import Stacked, StackedExperts, clamped_swiglu, mix
 from upwell_engine.kernels.interface import (
@@ -34,6 +35,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 # Weights stay in their stored type and are widened this many at a time, which bounds the memory it takes.
 WIDEN_AT_ONCE = 1 << 20
+ADAPTER_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,12 @@ class ReferenceKernels:
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
         return zeros_on_demand(shape, self.cache_dtype, self.device)
 
+    def new_adapter_table(self, sizes: list[int], inputs: int, gated: bool) -> AdapterTable:
+        return AdapterTable(sizes, inputs, gated, ADAPTER_GROUP, self.dtype, self.device)
+
+    def new_adapter_memory(self, size: int) -> Tensor:
+        return zeros_on_demand((size,), torch.uint8, self.device)
+
     def embed(self, ids: Tensor, table: Matrix) -> Tensor:
         return table[ids.long()].to(self.dtype)
 
@@ -118,7 +126,7 @@ class ReferenceKernels:
             return (y * (factor / softcap)).tanh_().mul_(softcap).to(x.dtype)
         return (y * factor).clamp_(-largest, largest).to(x.dtype)
 
-    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+    def linear(self, x: Tensor, weights: Linear, adapted: Adapted | None = None) -> Tensor:
         outputs, inputs = weights.weight.shape
         ready = isinstance(weights.weight, Tensor) and weights.weight.dtype == x.dtype
         stride = outputs if ready else max(1, WIDEN_AT_ONCE // inputs)
@@ -126,6 +134,8 @@ class ReferenceKernels:
         y = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
         if weights.bias is not None:
             y = y + weights.bias
+        if adapted:
+            add_adapters(x, y, adapted)
         if weights.activation:
             y = self.activate(y, weights.activation, weights.gated)
         return y.float() if weights.float32_output else y

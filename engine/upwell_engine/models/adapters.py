@@ -37,10 +37,10 @@ class Piece(NamedTuple):
             return self._replace(rows=self.rows[start : start + length])
         return self._replace(columns=slice(start, start + length))
 
-    def of(self, loras: Mapping[str, Lora]) -> Lora | int:
+    def of(self, loras: Mapping[str, Lora]) -> Lora | None:
         lora = loras.get(plain_name(self.module))
         if lora is None or len(self.rows) == 0:
-            return len(self.rows)
+            return None
         return Lora(lora.down[:, self.columns], lora.up[self.rows], lora.scale)
 
 
@@ -57,7 +57,8 @@ class AdapterSites:
 
     def add(self, pieces: Sequence[Piece], gated: bool = False, padding: int = 0) -> AdapterTable:
         """A layer whose outputs are those of `pieces`, and then `padding` more."""
-        table = self._kernels.new_adapter_table(sum(len(each.rows) for each in pieces) + padding, gated)
+        sizes, inputs = [len(each.rows) for each in pieces], range(pieces[0].shape[1])[pieces[0].columns]
+        table = self._kernels.new_adapter_table([*sizes, padding] if padding else sizes, len(inputs), gated)
         self._sites.append((table, pieces))
         self.shapes |= {plain_name(each.module): each.shape for each in pieces}
         return table
@@ -69,7 +70,7 @@ class AdapterSites:
     def install(self, slot: int, loras: Mapping[str, Lora], room: float) -> int:
         """Takes plain names. Returns the bytes used. Steps may run meanwhile, if none uses `slot`."""
         parts = ((table, [piece.of(loras) for piece in pieces]) for table, pieces in self._sites)
-        packed = {table: table.pack(own) for table, own in parts if any(isinstance(x, Lora) for x in own)}
+        packed = {table: table.pack(own) for table, own in parts if any(own)}
         if (size := bytes_of([*packed.values()])) > room:
             raise LoadError(
                 f"it takes {size / 2**20:.1f} MiB, and only {room / 2**20:.1f} of lora_memory_gb are free; "

@@ -45,6 +45,10 @@ class Embeddings(Part):
             tied = torch.equal(*(loader.read(name, *shape).to(loader.dtype) for name in (HEAD, self._tokens)))
         table = self._own_rows(loader, self._tokens if tied else HEAD)
         self.head = kernels.pack_head(table, self._model.family.head_bears_int8)
+        head = loader.piece(HEAD.removesuffix(".weight"), *shape).narrow(
+            0, self.group.rank * self.rows, self.rows
+        )
+        self._adapters = self.adapters.add([head], padding=self.rows - len(head.rows))
         if not tied:
             del table
             table = self._own_rows(loader, self._tokens)
@@ -72,7 +76,7 @@ class Embeddings(Part):
         return x, None if self.positions is None else self.kernels.embed(batch.positions, self.positions)
 
     def logits(self, x: Tensor) -> Tensor:
-        model, logits = self._model, self.kernels.linear(x, self.head)
+        model, logits = self._model, self.kernels.linear(x, self.head, self.adapters.at(self._adapters))
         if model.logit_scale != 1 or model.logit_softcap:
             logits = self.kernels.add_scale(logits, None, model.logit_scale, model.logit_softcap)
         return self.group.join_columns(logits, model.vocab_size)
@@ -132,6 +136,7 @@ class Decoder(Part):
             layer.attention.cache_scales = scales[layer.cache_index]
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
+        self.adapters.slots = batch.adapters
         embedded, residual = self.embeddings(batch)
         x = embedded
         for layer in self.layers:

@@ -49,6 +49,8 @@ class GatedDeltaNet(Part):
         self._gates = self.kernels.pack_head(
             torch.cat([each.to(loader.dtype) for each in gates]), quantize=False
         )
+        pieces = [loader.piece(PROJECTION + each, heads, self._hidden) for each in "ba"]
+        self._gate_adapters = self.adapters.add([self._heads.shard(each, 0, self.group) for each in pieces])
         widths = self.qkvz.widths[:3]
         sizes = [width.per_rank() for width in widths]
         stored = loader.read("linear_attn.conv1d.weight", sum(sizes), 1, self._taps)[:, 0].split(sizes)
@@ -77,5 +79,5 @@ class GatedDeltaNet(Part):
         return loader
 
     def mix(self, x: Tensor, batch: Batch, states: Tensor) -> Tensor:
-        gates = self.kernels.linear(x, self._gates)
+        gates = self.kernels.linear(x, self._gates, self.adapters.at(self._gate_adapters))
         return self.kernels.delta_rule(self.qkvz(x), gates, self._over(states), batch)

@@ -42,9 +42,11 @@ class Router(Part):
         super().load(loader)
         weight = torch.cat([loader.read(name, *shape) for name, shape in self.shapes().items()])
         self.packed = self.kernels.pack_head(loader.cast(F.pad(weight, (0, 0, 0, self._padding))), False)
+        pieces = [loader.piece(name, rows, self._hidden_size) for name, rows in self._rows.items()]
+        self._adapters = self.adapters.add(pieces, padding=self._padding)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.kernels.linear(x, self.packed)
+        return self.kernels.linear(x, self.packed, self.adapters.at(self._adapters))
 
 
 class Experts(Linear):
@@ -157,7 +159,7 @@ class SharedExpert(Part):
 
     def __call__(self, x: Tensor) -> Tensor:
         """Not yet summed over the ranks: one sum serves it and the other experts."""
-        return self.kernels.linear(self.up(x), self.down.packed)
+        return self.down.own_part(self.up(x))
 
 
 class SparseMlp(Part):

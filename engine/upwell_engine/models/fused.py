@@ -18,8 +18,11 @@ def unfused(
         torch.arange(len(sizes)).repeat_interleave(torch.tensor([*sizes.values()]) // heads).repeat(heads)
     )
     rows = {loader.prefix + part: (owners == index).nonzero()[:, 0] for index, part in enumerate(sizes)}
+    whole = loader.piece(name, len(owners), inputs)
     return replace(
-        loader, checkpoint=_Unfused(loader.checkpoint, loader.prefix + name, len(owners), inputs, rows)
+        loader,
+        checkpoint=_Unfused(loader.checkpoint, loader.prefix + name, len(owners), inputs, rows),
+        pieces=loader.pieces | {part: whole._replace(rows=own) for part, own in rows.items()},
     )
 
 

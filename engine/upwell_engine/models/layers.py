@@ -168,4 +168,7 @@ class DecoderLayer(Part):
 
     def needed_rows(self, x: Tensor, batch: Batch) -> Tensor:
         """Once the last layer has written its K and V, only the rows that give logits still matter."""
-        return self.kernels.take_rows(x, batch.logit_rows) if self._is_last else x
+        if not self._is_last:
+            return x
+        self.adapters.slots = batch.logit_adapters
+        return self.kernels.take_rows(x, batch.logit_rows)

@@ -1,16 +1,20 @@
 """Linear layers, and how tensor parallel splits them."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
+from upwell_engine.kernels.adapters import AdapterTable
 from upwell_engine.kernels.interface import Activation, Packed
 from upwell_engine.kernels.memory import zeros_on_demand
 from upwell_engine.kernels.quantization import Matrix, Quantized, stack
+from upwell_engine.models.adapters import Piece
 from upwell_engine.models.part import Part, WeightLoader
 from upwell_engine.parallel.group import Group
+
+Sliced = TypeVar("Sliced", Matrix, Piece)
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Width:
     def first(self, group: Group) -> int:
         return group.rank * self.count // group.size * self.size
 
-    def shard(self, matrix: Matrix, dimension: int, group: Group) -> Matrix:
+    def shard(self, matrix: Sliced, dimension: int, group: Group) -> Sliced:
         return matrix.narrow(dimension, self.first(group), self.per_rank(group.size))
 
 
@@ -86,7 +90,8 @@ class ColumnParallelLinear(Linear):
         stored = self._stored
         weights = self._shards([loader.matrix(name, *shape) for name, shape in stored])
         biases = self._shards([loader.read(f"{name}.bias", rows) for name, (rows, _) in stored if self.bias])
-        self.packed = _pack(loader, weights, biases, self.activation, self.gated)
+        pieces = self._shards([loader.piece(name, *shape) for name, shape in stored])
+        self.packed, self._adapters = _pack(loader, weights, biases, pieces, self.activation, self.gated)
 
     def _shards(self, tensors: list[Any]) -> list[Any]:
         if not tensors or len(tensors) == 1 == self.group.size:
@@ -97,13 +102,16 @@ class ColumnParallelLinear(Linear):
         return [width.shard(each, 0, self.group) for each, width in zip(tensors, self.widths, strict=True)]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._project(x, self.packed)
+        return self._project(x, self.packed, self._adapters)
 
-    def _project(self, x: Tensor, packed: Packed) -> Tensor:
+    def _project(self, x: Tensor, packed: Packed, tables: list[AdapterTable]) -> Tensor:
         if isinstance(packed, Joined):
-            left, right = self._project(x, packed.left), self._project(x, packed.right)
+            left, right = (
+                self._project(x, packed.left, tables[:-1]),
+                self._project(x, packed.right, tables[-1:]),
+            )
             return self.kernels.join(left, right, packed.multiply)
-        return self.kernels.linear(x, packed)
+        return self.kernels.linear(x, packed, self.adapters.at(tables[0]))
 
 
 class RowParallelLinear(Linear):
@@ -126,23 +134,32 @@ class RowParallelLinear(Linear):
         bias = loader.read(f"{self.name}.bias", self.hidden_size) if self.bias else None
         own = loader.cast(self.widths[0].shard(weight, 1, self.group))
         self.packed = self.kernels.pack_linear(own, bias if self.group.rank == 0 else None)
+        piece = loader.piece(self.name, *self.matrices[self.name])
+        self._adapters = self.adapters.add([self.widths[0].shard(piece, 1, self.group)])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.group.sum(self.kernels.linear(x, self.packed))
+        return self.group.sum(self.own_part(x))
+
+    def own_part(self, x: Tensor) -> Tensor:
+        return self.kernels.linear(x, self.packed, self.adapters.at(self._adapters))
 
 
 def _pack(
     loader: WeightLoader,
     weights: list[Matrix],
     biases: list[Tensor],
+    pieces: list[Piece],
     activation: Activation | None = None,
     gated: bool = False,
-) -> Packed:
+) -> tuple[Packed, list[AdapterTable]]:
+    """With a table for each matrix that results."""
     if all(_can_stack(weights[0], other) for other in weights[1:]):
         weight, bias = loader.cast(stacked(weights)), stacked(biases) if biases else None
-        return loader.kernels.pack_linear(weight, bias, activation=activation, gated=gated)
-    left = _pack(loader, weights[:-1], biases[:-1], activation)
-    return Joined(left, _pack(loader, weights[-1:], biases[-1:]), multiply=gated)
+        packed = loader.kernels.pack_linear(weight, bias, activation=activation, gated=gated)
+        return packed, [loader.adapters.add(pieces, gated)]
+    left, tables = _pack(loader, weights[:-1], biases[:-1], pieces[:-1], activation)
+    right, last = _pack(loader, weights[-1:], biases[-1:], pieces[-1:])
+    return Joined(left, right, multiply=gated), tables + last
 
 
 def _can_stack(top: Matrix, bottom: Matrix) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from upwell_engine.kernels.interface import Kernels
 from upwell_engine.kernels.quantization import Matrix, Quantized
+from upwell_engine.models.adapters import AdapterSites, Piece
 from upwell_engine.parallel.group import ALONE, Group
 
 Kind = TypeVar("Kind", bound="Part")
@@ -35,6 +36,18 @@ class WeightLoader:
     inputs_first: bool = False
     shared: dict[Any, Any] = field(default_factory=dict)
     """Tables that several layers use, by what they are made from."""
+    pieces: dict[str, Piece] = field(default_factory=dict)
+    """Where the projections lie that `unfused` has added."""
+
+    @property
+    def adapters(self) -> AdapterSites:
+        sites: AdapterSites = self.shared.setdefault(AdapterSites, AdapterSites(self.kernels))
+        return sites
+
+    def piece(self, name: str, outputs: int, inputs: int) -> Piece:
+        """What an adapter knows `matrix` as."""
+        module = self.prefix + name
+        return self.pieces.get(module) or Piece(module, (outputs, inputs), torch.arange(outputs))
 
     def read(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.read(self.prefix + name, *shape)
@@ -64,6 +77,6 @@ class Part:
         return {name: shape for child in self.children() for name, shape in child.shapes().items()}
 
     def load(self, loader: WeightLoader) -> None:
-        self.kernels, self.group = loader.kernels, loader.group
+        self.kernels, self.group, self.adapters = loader.kernels, loader.group, loader.adapters
         for child in self.children():
             child.load(loader)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from upwell_engine.errors import EngineError, LoadError
 from upwell_engine.parallel import group
+from upwell_engine.parallel.adapters import AdaptersOnAllRanks
 from upwell_engine.settings import EngineSettings
 
 # A collective can fail a moment before the exit that caused it is seen.
@@ -33,25 +34,30 @@ class Followers:
         self._in_use, self._closing = threading.Lock(), threading.Lock()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Any] = []
+        self._adapter_pipes: list[Any] = []
+        self._steps_sent = 0
         for rank in range(1, settings.tensor_parallel_size):
             self._start(rank)
 
     def _start(self, rank: int) -> None:
         ours, theirs = multiprocessing.Pipe()
+        our_adapters, their_adapters = multiprocessing.Pipe()
         errors, reporter = os.pipe()
-        arguments = [rank, self._store.port, theirs.fileno(), reporter]
-        with theirs:
+        descriptors = [theirs.fileno(), their_adapters.fileno(), reporter]
+        arguments = [rank, self._store.port, *descriptors]
+        with theirs, their_adapters:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "upwell_engine.runtime.worker", *map(str, arguments)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno(), reporter],
+                pass_fds=descriptors,
                 # Out of the reach of Ctrl-C. It ends when its pipe closes.
                 start_new_session=True,
             )
         os.close(reporter)
         self._processes.append(process)
         self._pipes.append(ours)
+        self._adapter_pipes.append(our_adapters)
         threading.Thread(target=self._watch, args=(rank, process, errors), daemon=True).start()
 
     def join(self, device: torch.device) -> group.Group:
@@ -66,6 +72,11 @@ class Followers:
     def send(self, packet: NDArray[Any]) -> None:
         for pipe in self._pipes:
             pipe.send_bytes(packet)
+        self._steps_sent += 1
+
+    def sharing(self, sites: Any) -> AdaptersOnAllRanks:
+        """Takes rank 0's `AdapterSites`."""
+        return AdaptersOnAllRanks(sites, self._adapter_pipes, lambda: self._steps_sent)
 
     @contextmanager
     def needed(self, kind: type[EngineError] = EngineError) -> Iterator[None]:

@@ -2,7 +2,8 @@
 
 import reprlib
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -38,6 +39,14 @@ class AdapterLoader:
     memory: float
 
 
+@contextmanager
+def naming(adapter: str) -> Iterator[None]:
+    try:
+        yield
+    except (EngineError, OSError, torch.OutOfMemoryError) as error:
+        raise LoadError(f"cannot load the adapter {adapter}: {error}") from None
+
+
 class Adapters:
     """Safe on any thread. The name None is for requests that name none."""
 
@@ -54,14 +63,12 @@ class Adapters:
 
     def load(self, name: str | None, path: str) -> str:
         """Adds or replaces, and returns the digest. If it fails, nothing has changed."""
-        try:
+        with naming(name or path):
             if self._loader is None:
                 raise LoadError("on a GPU, the engine must start with enable_lora to keep room for adapters")
             folder = fetch_adapter(path)
             with self._one_load_at_a_time:
                 adapter = self._hold(self._loader, self._loader.read(folder))
-        except (EngineError, OSError, torch.OutOfMemoryError) as error:
-            raise LoadError(f"cannot load the adapter {name or path}: {error}") from None
         with self._lock:
             replaced, self._by_name[name] = self._by_name.get(name), adapter
             self.release(replaced)

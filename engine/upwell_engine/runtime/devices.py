@@ -113,7 +113,7 @@ def place_on_gpu(
 ) -> Placement:
     # Imported late: a CPU build of PyTorch comes without the Triton language.
     from upwell_engine.kernels.gpu.kernels import GpuKernels
-    from upwell_engine.kernels.gpu.self_check import Fallbacks, check_kernels
+    from upwell_engine.kernels.gpu.self_check import Fallbacks, check_adapters, check_kernels
 
     dtype = _gpu_dtype(settings, stored_dtype, gpu)
     fallbacks = Fallbacks(group.all, settings.allow_kernel_fallback, group.size)
@@ -125,10 +125,13 @@ def place_on_gpu(
         deterministic=settings.deterministic,
         graphs=not settings.enforce_eager,
         offload_bytes=int(settings.cpu_offload_gb * 2**30),
+        max_lora_rank=settings.max_lora_rank,
         fallbacks=fallbacks,
     )
     for model in models:
         check_kernels(kernels, model.kernel_shapes)
+    if settings.enable_lora:
+        check_adapters(kernels)
     warnings = []
     if dtype == "float16" and stored_dtype == "bfloat16":
         warnings.append("this bfloat16 model runs in float16, which clips activations at 65504")

@@ -11,6 +11,7 @@ from upwell_engine.checkpoints.source import Source
 from upwell_engine.kernels.cpu import CpuKernels
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import BatchLimits, Forward
+from upwell_engine.models.adapters import AdapterSites
 from upwell_engine.models.part import WeightLoader
 from upwell_engine.models.protocol import Model
 from upwell_engine.parallel.group import Group
@@ -49,6 +50,8 @@ class ModelLoader:
 
     placement: Placement
     models: list[LoadedModel]
+    adapters: AdapterSites
+    """Of the first model."""
 
     def __init__(
         self, settings: EngineSettings, sources: list[Source], gpu: Gpu | None, group: Group
@@ -105,7 +108,10 @@ class ModelLoader:
         for index in range(len(trials)):
             self._run_largest_step(trials[index])
         least = planner.least()
-        pool_bytes = budget.pool_bytes(least.pages, planner.bytes_of(least))
+        for_adapters = int((settings.lora_memory_gb or 0) * 2**30) if settings.enable_lora else 0
+        pool_bytes = budget.pool_bytes(least.pages, planner.bytes_of(least)) - for_adapters
+        if pool_bytes < planner.bytes_of(least):
+            raise budget.refusal(f"and lora_memory_gb keeps {settings.lora_memory_gb:.2f} GiB for adapters")
         del trials
         gpu.release_unused_memory()
         self._open_pools(*self._pool_sizes(planner, pool_bytes))
@@ -114,7 +120,9 @@ class ModelLoader:
         kernels, dtype = self.placement.kernels, getattr(torch, self.placement.weight_dtype)
         for source, model in zip(self._sources, self._models, strict=True):
             positions = min(context, model.context)
-            model.load(WeightLoader(source.checkpoint, kernels, dtype, positions, self._group))
+            model.load(loader := WeightLoader(source.checkpoint, kernels, dtype, positions, self._group))
+            if model is self._models[0]:
+                self.adapters = loader.adapters
             source.checkpoint.refuse_unread()
             if self._settings.kv_cache_dtype == "fp8":
                 model.scale_cache(cache_scales(source, model, kernels.device, dtype, positions))
@@ -149,7 +157,9 @@ class ModelLoader:
         forward: Forward = partial(model.forward, cache=caches.layers)
         if placement.accelerate and model.accelerates:
             most = placement.max_num_batched_tokens, placement.max_num_seqs, self._pages_for(context)
-            forward = kernels.accelerate(forward, BatchLimits(*most, bool(layout.window), layout.has_states))
+            has_adapters = self._settings.enable_lora and model is self._models[0]
+            limits = BatchLimits(*most, bool(layout.window), layout.has_states, has_adapters)
+            forward = kernels.accelerate(forward, limits)
         runner = Runner(kernels, forward, caches.pools, page_size, self._group, caches.window_pools)
         return LoadedModel(self._scheduler(layout, sizes), runner, context, layout, model)
 
@@ -214,6 +224,8 @@ class ModelLoader:
             page_table=[bytes(4 * self._pages_for(length)) for length in lengths],
             copies=[(0, 0)] * limits.max_num_seqs,
         )
+        # An empty slot takes a step's memory as any other does.
+        step.sequences[0].adapter = 0 if self._settings.enable_lora else -1
         if model.layout.window:
             step = replace(step, window_table=step.page_table, window_copies=step.copies)
         if model.layout.has_states:

@@ -24,7 +24,7 @@ Packet = NDArray[np.int32]
 The header says whether any id is still being sampled, the page table's width, and each other part's length.
 The table's rows lie end to end, so that one long sequence costs the host only its own pages.
 """
-HEADER_LENGTH = 17
+HEADER_LENGTH = 19
 NOTHING = np.empty(0, np.int32)
 
 
@@ -118,6 +118,9 @@ class Runner:
             *map(integers, (step.state_reads, step.state_writes)),
         ]
         parts += paging(step.page_table, step.copies) + paging(step.window_table, step.window_copies)
+        slots = [sequence.adapter for sequence in step.sequences]
+        adapters = integers(slots)[owner] if max(slots, default=-1) >= 0 else NOTHING
+        parts += [adapters, adapters[logit_rows] if len(adapters) else NOTHING]
         header = [int(ids.min() < 0), width, *map(len, parts)]
         return np.concatenate([header, *parts], dtype=np.int32), positions[logit_rows]
 
@@ -132,10 +135,12 @@ class Runner:
         slots, table = _open_pages(self._pools, width, *parts[7:11])
         batch = Batch(ids, positions, slots, offsets, ends, table, logit_rows)
         if parts[11].numel():
-            slots, table = _open_pages(self._window_pools, width, *parts[11:])
+            slots, table = _open_pages(self._window_pools, width, *parts[11:15])
             batch = replace(batch, window_slots=slots, window_table=table)
         if reads.numel():
             batch = replace(batch, state_reads=reads, state_writes=writes)
+        if parts[15].numel():
+            batch = replace(batch, adapters=parts[15], logit_adapters=parts[16])
         return self._forward(batch)
 
 

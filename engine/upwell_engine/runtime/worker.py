@@ -1,4 +1,4 @@
-"""A rank other than 0. Arguments: the rank, the rendezvous's port, and descriptors for steps and errors."""
+"""A rank other than 0. Arguments: the rank, the rendezvous's port, and descriptors for three pipes."""
 
 import json
 import os
@@ -14,12 +14,13 @@ import numpy as np
 from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import EngineError
 from upwell_engine.parallel import group
+from upwell_engine.parallel.adapters import AdapterFollower
 from upwell_engine.runtime.devices import device_of, find_gpu, using
 from upwell_engine.runtime.loader import ModelLoader
 from upwell_engine.settings import EngineSettings
 
 
-def follow(rank: int, port: int, leader: Connection) -> None:
+def follow(rank: int, port: int, leader: Connection, adapters: Connection) -> None:
     messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(leader, messages), daemon=True).start()
     settings = EngineSettings.from_dict(json.loads(messages.get()))
@@ -30,9 +31,11 @@ def follow(rank: int, port: int, leader: Connection) -> None:
         store = group.reach_rendezvous(port, size)
         leader.send_bytes(b"ready")
         ranks = group.join(store, rank, size, device, settings.deterministic)
-        runner = ModelLoader(settings, [source], gpu, ranks).models[0].runner
+        loaded = ModelLoader(settings, [source], gpu, ranks)
+        follower = AdapterFollower(loaded.adapters, adapters)
         while True:
-            runner.follow(np.frombuffer(messages.get(), np.int32))
+            loaded.models[0].runner.follow(np.frombuffer(messages.get(), np.int32))
+            follower.count_step()
 
 
 def _receive(leader: Connection, messages: "queue.SimpleQueue[bytes]") -> None:
@@ -44,9 +47,9 @@ def _receive(leader: Connection, messages: "queue.SimpleQueue[bytes]") -> None:
 
 
 if __name__ == "__main__":
-    rank, port, steps, errors = map(int, sys.argv[1:])
+    rank, port, steps, adapters, errors = map(int, sys.argv[1:])
     try:
-        follow(rank, port, Connection(steps))
+        follow(rank, port, Connection(steps), Connection(adapters))
     except EngineError as error:
         os.write(errors, str(error).encode())
     except Exception as error:

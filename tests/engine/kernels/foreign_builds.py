@@ -118,8 +118,9 @@ def _regions(value, seen):
     if isinstance(value, torch.Tensor):
         if value.numel():
             last = sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
-            yield value.data_ptr(), value.data_ptr() + (last + 1) * value.itemsize, False
-        return
+            end = value.data_ptr() + (last + 1) * value.itemsize
+            yield value.data_ptr(), end, hasattr(value, "referents")
+        value = getattr(value, "referents", None)
     if isinstance(value, calls.Structure | ctypes.Array):
         yield ctypes.addressof(value), ctypes.addressof(value) + ctypes.sizeof(value), True
         value = getattr(value, "referents", None)

@@ -1,6 +1,7 @@
 """A GGUF file's tensors, under the names and in the order that Hugging Face gives them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,10 @@ class GgufCheckpoint(Checkpoint):
 
     def __contains__(self, name: str) -> bool:
         return self._layout.place(name).name in self._entries
+
+    def floats_of_shape(self, shape: Sequence[int]) -> list[str]:
+        """None, since they have other names here."""
+        return []
 
     def dtype_name(self, name: str) -> str:
         return self._dtype_name

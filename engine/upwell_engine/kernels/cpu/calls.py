@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 8
+INTERFACE_VERSION = 9
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,
@@ -91,6 +91,10 @@ class Grouped(Structure):
     )
 
 
+class Adapters(Structure):
+    _fields_ = _fields(table=Address, capacity=Integer, type=Integer, slots=Address)
+
+
 class Norm(Structure):
     _fields_ = _fields(weight=Address, bias=Address, eps=ctypes.c_double)
 
@@ -110,6 +114,7 @@ class Attention(Structure):
         value_norm=Norm,
         softcap=ctypes.c_double,
         sinks=Address,
+        horizons=Address,
         stores=Integer,
         cache=Address,
         cache_type=Integer,
@@ -139,7 +144,7 @@ class AddNorm(Arguments):
 
 class Linear(Arguments):
     kind = 3
-    _fields_ = _fields(rows=Address, weights=Weights, x=Address, y=Address)
+    _fields_ = _fields(rows=Address, weights=Weights, x=Address, y=Address, adapters=Adapters)
 
 
 class RopeAndStore(Arguments):
@@ -185,7 +190,7 @@ class EmbedGrouped(Arguments):
 
 class LinearGrouped(Arguments):
     kind = 10
-    _fields_ = _fields(rows=Address, weights=Grouped, x=Address, y=Address)
+    _fields_ = _fields(rows=Address, weights=Grouped, x=Address, y=Address, adapters=Adapters)
 
 
 class Join(Arguments):

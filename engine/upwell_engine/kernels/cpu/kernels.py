@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from upwell_engine.kernels.adapters import SLOTS, Adapted, AdapterTable
 from upwell_engine.kernels.cpu import calls
-from upwell_engine.kernels.cpu.buffers import Arena
+from upwell_engine.kernels.cpu.buffers import Arena, huge_zeros
 from upwell_engine.kernels.cpu.library import Library, load_library
 from upwell_engine.kernels.cpu.logits import mask, penalize
 from upwell_engine.kernels.cpu.prebuilt import NativeBatches, Prebuilt
@@ -33,6 +34,7 @@ from upwell_engine.kernels.quantization import Matrix, Quantized
 # A larger step is recorded again when one comes, so a huge token budget reserves nothing until it is used.
 FIRST_CAPACITY = 2048
 PAGE_MULTIPLE = 16
+ADAPTER_GROUP = 16
 
 Panels = calls.Weights | calls.Grouped
 
@@ -163,6 +165,14 @@ class CpuKernels:
         # In huge pages, the first token would make 2 MB of every layer resident.
         return zeros_on_demand(shape, self.cache_dtype, self.device)
 
+    def new_adapter_table(self, sizes: list[int], inputs: int, gated: bool) -> AdapterTable:
+        # Decoding with many adapters is bound by reading them.
+        dtype = torch.float32 if self.cache_dtype == torch.float32 else torch.float16
+        return AdapterTable(sizes, inputs, gated, ADAPTER_GROUP, dtype, self.device)
+
+    def new_adapter_memory(self, size: int) -> Tensor:
+        return huge_zeros((size,), torch.uint8)
+
     def embed(self, ids: Tensor, table: Panels) -> Tensor:
         rows = self._mode.indices(ids)
         result, y = self._mode.output(rows, _sizes(table).inputs)
@@ -194,13 +204,20 @@ class CpuKernels:
         self._mode.submit(call)
         return result
 
-    def linear(self, x: Tensor, weights: Panels) -> Tensor:
+    def linear(self, x: Tensor, weights: Panels, adapted: Adapted | None = None) -> Tensor:
         sizes = _sizes(weights)
         _require_shape("a linear layer's input", x, len(x), sizes.inputs)
         rows, source = self._mode.input(x)
         result, y = self._mode.output(rows, sizes.outputs)
         kernel = calls.LinearGrouped if isinstance(weights, calls.Grouped) else calls.Linear
-        self._mode.submit(kernel(rows=rows, weights=weights, x=source, y=y))
+        call = kernel(rows=rows, weights=weights, x=source, y=y)
+        if adapted:
+            table, slots = adapted.table, self._mode.indices(adapted.slots)
+            if (table.halves, table.width, table.inputs) != (1 + sizes.gated, sizes.outputs, sizes.inputs):
+                raise ValueError("the adapters are for a linear layer of another shape")
+            form = {"capacity": SLOTS, "type": calls.TYPES[table.dtype]}
+            call.update(adapters=calls.Adapters(table=table.entries, slots=slots, **form))
+        self._mode.submit(call)
         return result
 
     def experts(

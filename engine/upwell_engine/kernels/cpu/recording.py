@@ -12,13 +12,18 @@ from upwell_engine.kernels.cpu.buffers import Arena
 from upwell_engine.kernels.cpu.library import Library
 from upwell_engine.kernels.interface import Batch
 
+INDICES = ("ids", "positions", "logit_rows", "adapters", "logit_adapters")
+
 
 def dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype and tensor.is_contiguous() else tensor.to(dtype).contiguous()
 
 
-def _point_rows(rows: calls.Rows, indices: Tensor) -> None:
-    rows.update(indices=dense(indices, torch.int32), count=indices.numel())
+def _point_rows(rows: calls.Rows, indices: Tensor | None) -> None:
+    if indices is None:
+        rows.count = 0
+    else:
+        rows.update(indices=dense(indices, torch.int32), count=indices.numel())
 
 
 def _point_batch(native: calls.Batch, batch: Batch, tokens: int) -> None:
@@ -76,7 +81,7 @@ class Recording:
         self.capacity = capacity
         self.stand_in_batch = Batch(*(torch.empty(capacity, device="meta") for _ in fields(Batch)))
         self._library = library
-        self._indices = {name: calls.Rows() for name in ("ids", "positions", "logit_rows")}
+        self._indices = {name: calls.Rows() for name in INDICES}
         self._batches: dict[int | None, calls.Batch] = defaultdict(calls.Batch)
         self._arena = Arena()
         self._live: dict[int, tuple[calls.Rows, Tensor]] = {}

@@ -14,6 +14,7 @@ MOST_TOKENS = 512
 # Room for drafts, and for a short prompt among the decodes.
 TOKENS_PER_SEQUENCE = 8
 PADDING = {"ids": 0, "positions": 0, "slots": -1, "context_lengths": 0, "logit_rows": 0}
+ADAPTERS = ("adapters", "logit_adapters")
 
 
 def padded_sizes(limits: BatchLimits) -> list[int]:
@@ -47,12 +48,14 @@ class StaticBatch:
         self._offsets = self._counting[: largest + 1].clone()
         self._padding = torch.tensor(values, dtype=torch.int32, device=device)[:, None]
         self._vectors = self._padding.repeat(1, largest)
+        self._adapters = torch.full((2, largest), -1, dtype=torch.int32, device=device)
         # Never cleared: no kernel reads past a sequence's context.
         self._page_table = torch.zeros(largest, pages_per_sequence, dtype=torch.int32, device=device)
         self._window_table = self._page_table.clone() if has_window_table else None
 
-    def view(self, size: int) -> Batch:
+    def view(self, size: int, has_adapters: bool = False) -> Batch:
         return Batch(
+            **(dict(zip(ADAPTERS, self._adapters[:, :size], strict=True)) if has_adapters else {}),
             **dict(zip(self._names, self._vectors[:, :size], strict=True)),
             query_offsets=self._offsets[: size + 1],
             page_table=self._page_table[:size],
@@ -67,6 +70,10 @@ class StaticBatch:
         for index, name in enumerate(self._names):
             vector = windowed.slots if name == "window_slots" else getattr(batch, name)
             self._vectors[index, : len(vector)] = vector
+        if batch.adapters is not None:
+            for own, name in zip(self._adapters.fill_(-1), ADAPTERS, strict=True):
+                slots = getattr(batch, name)
+                own[: len(slots)] = slots
         self._page_table[:sequences, :width] = batch.page_table
         if self._window_table is not None:
             self._window_table[:sequences, :width] = windowed.page_table
@@ -85,16 +92,25 @@ class GraphedForward:
         # One buffer takes every graph's logits, which would otherwise add up to gigabytes.
         logits = self._logits = forward(static.view(self.sizes[-1]))
 
-        def run(size: int) -> None:
-            logits[:size] = forward(static.view(size))
+        def run(size: int, has_adapters: bool) -> None:
+            logits[:size] = forward(static.view(size, has_adapters))
 
-        # The largest goes first, so that the others fit in the memory that it has freed.
-        self._replays = gpu.capture([functools.partial(run, size) for size in reversed(self.sizes)])[::-1]
+        # The largest goes first, so that the others fit in the memory that it has freed. Steps with
+        # adapters have graphs of their own, so that the rest pay nothing for them.
+        kinds = [
+            (size, each) for size in reversed(self.sizes) for each in sorted({False, limits.has_adapters})
+        ]
+        self._replays = dict(
+            zip(kinds, gpu.capture([functools.partial(run, *each) for each in kinds]), strict=True)
+        )
 
     def __call__(self, batch: Batch) -> Tensor:
         index = bisect_left(self.sizes, len(batch.ids))
-        if index == len(self.sizes):
+        replay = index < len(self.sizes) and self._replays.get(
+            (self.sizes[index], batch.adapters is not None)
+        )
+        if not replay:
             return self._forward(batch)
         self._static.fill(batch, self.sizes[index])
-        self._replays[index]()
+        replay()
         return self._logits[: len(batch.logit_rows)]

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from upwell_engine.kernels.adapters import Adapted, add_adapters
 from upwell_engine.kernels.experts import StackedExperts
+from upwell_engine.kernels.gpu import adapters, recurrent, rowwise, sampling
 from upwell_engine.kernels.gpu import attention as paged
-from upwell_engine.kernels.gpu import recurrent, rowwise, sampling
 from upwell_engine.kernels.gpu.experts import mix
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.hardware import Gpu
@@ -53,6 +54,7 @@ class GpuKernels(ReferenceKernels):
         deterministic: bool = False,
         graphs: bool = True,
         offload_bytes: int = 0,
+        max_lora_rank: int = 16,
         fallbacks: Fallbacks | None = None,
     ) -> None:
         super().__init__(gpu.device, dtype, cache_dtype, quantization)
@@ -60,7 +62,7 @@ class GpuKernels(ReferenceKernels):
         self.fallbacks = fallbacks or Fallbacks()
         # A step that streams weights waits for the bus, not for Python.
         self._graphs = graphs and not offload_bytes
-        self._bytes_to_offload = offload_bytes
+        self._bytes_to_offload, self._max_lora_rank = offload_bytes, max_lora_rank
         self._checked_forms: set[tuple[Any, ...]] = set()
         self._plans: dict[paged.Launch, Tensor] | None = None
 
@@ -103,18 +105,22 @@ class GpuKernels(ReferenceKernels):
             return super().add_norm(x, residual, norm)
         return rowwise.add_norm(x, residual, norm)
 
-    def linear(self, x: Tensor, weights: Linear) -> Tensor:
+    def linear(self, x: Tensor, weights: Linear, adapted: Adapted | None = None) -> Tensor:
         weight = weights.weight
         if isinstance(weights, Offloaded):
             weight = moved(weight, lambda tensor: tensor.to(self.device, non_blocking=True))
         if isinstance(weight, Tensor) and not self.deterministic:
             y = F.linear(x, weight, weights.bias)
         elif "matmul" in self.fallbacks:
-            return super().linear(x, replace(weights, weight=weight))
+            return super().linear(x, replace(weights, weight=weight), adapted)
         else:
             y = matmul(x, weight, self.gpu, self.tiles, self.deterministic)
             if weights.bias is not None:
                 y += weights.bias
+        if adapted and "adapters" in self.fallbacks:
+            add_adapters(x, y, adapted)
+        elif adapted:
+            adapters.add_adapters(x, y, adapted, self._max_lora_rank, self.gpu)
         if weights.activation:
             y = self.activate(y, weights.activation, weights.gated)
         return y.float() if weights.float32_output else y
@@ -182,6 +188,9 @@ class GpuKernels(ReferenceKernels):
             fallbacks.add("cuda_graphs", "the reference's delta rule waits for the GPU")
         if "experts" in fallbacks:
             fallbacks.add("cuda_graphs", "the reference's experts wait for the GPU")
+        if "adapters" in fallbacks or "matmul" in fallbacks:
+            # The reference's adapters wait for the GPU, so only steps without any are graphed.
+            limits = replace(limits, has_adapters=False)
         graphed = fallbacks.attempt("cuda_graphs", lambda: GraphedForward(forward, limits, self.gpu))
         if graphed:
             fallbacks.attempt("cuda_graphs", lambda: check_replay(self, graphed, forward))

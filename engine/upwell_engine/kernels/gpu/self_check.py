@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from upwell_engine.errors import LoadError
+from upwell_engine.kernels.adapters import Adapted, Lora, placed_together
 from upwell_engine.kernels.experts import StackedExperts
 from upwell_engine.kernels.gpu.graphs import GraphedForward
 from upwell_engine.kernels.gpu.samples import Samples
@@ -112,6 +113,10 @@ def check_experts(kernels: FastKernels, experts: StackedExperts) -> None:
     _check(kernels, "experts", functools.partial(_mixtures, kernels, experts))
 
 
+def check_adapters(kernels: FastKernels) -> None:
+    _check(kernels, "adapters", functools.partial(_adapted_products, kernels))
+
+
 def _check(kernels: FastKernels, part: str, cases: Callable[[Samples], Iterator[Tensor]]) -> None:
     kernels.fallbacks.attempt(part, functools.partial(_compare, kernels, cases))
 
@@ -175,6 +180,19 @@ def _products(kernels: FastKernels, matrix: Matrix, samples: Samples) -> Iterato
             # The reference does not round its inputs, so they are ones that rounding leaves alone.
             x = quantize(x, "fp8", x.device)[:].to(x.dtype)
         yield kernels.linear(x, Linear(matrix))
+
+
+def _adapted_products(kernels: FastKernels, samples: Samples) -> Iterator[Tensor]:
+    """The base is zero, so that it hides no error."""
+    sizes, inputs, slots = [80, 80], 144, samples.integers([1, -1, 0, 1, 2, *[1] * 12])
+    for gated in (False, True):
+        table = kernels.new_adapter_table(sizes, inputs, gated)
+        for slot in range(2):
+            down, up = (samples.normal(*shape).cpu() / 8 for shape in ((1, inputs), (80, 1)))
+            packed = table.pack([Lora(down, up, 2.0) if slot else None, Lora(-down, up.flip(0), 0.5)])
+            table.set(slot, placed_together([packed], kernels.new_adapter_memory)[0])
+        base = Linear(0 * samples.normal(sum(sizes), inputs))
+        yield kernels.linear(samples.normal(len(slots), inputs), base, Adapted(table, slots))
 
 
 def _mixtures(kernels: FastKernels, experts: StackedExperts, samples: Samples) -> Iterator[Tensor]:

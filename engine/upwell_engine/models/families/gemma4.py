@@ -53,6 +53,8 @@ class LayerInput(Part):
         rows, width = model.config.vocab_size_per_layer_input, model.layers * size
         projection = _read_once(loader, "per_layer_model_projection", width, model.hidden_size)
         self._projection = kernels.pack_linear(loader.cast(projection.narrow(0, self._first, size)))
+        piece = loader.piece("per_layer_model_projection", width, model.hidden_size)
+        self._adapters = self.adapters.add([piece.narrow(0, self._first, size)])
         table = _read_once(loader, "embed_tokens_per_layer", rows, width)
         if isinstance(table, Quantized) and not table.can_split_inputs(size):
             table = table.dense()
@@ -63,9 +65,10 @@ class LayerInput(Part):
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         kernels = self.kernels
         looked_up = kernels.add_scale(kernels.embed(batch.ids, self._table), None, self._size**0.5)
-        return kernels.add_scale(
-            self.norm.of(kernels.linear(embedded, self._projection)), looked_up, 0.5**0.5
+        projected = kernels.linear(
+            embedded, self._projection, self.adapters.at(self._adapters, batch.adapters)
         )
+        return kernels.add_scale(self.norm.of(projected), looked_up, 0.5**0.5)
 
 
 def _read_once(loader: WeightLoader, name: str, outputs: int, inputs: int) -> Matrix:

@@ -12,6 +12,7 @@ from upwell_engine.kernels.interface import Batch, Shapes
 from upwell_engine.models.decoder import BYTES_PER_WEIGHT
 from upwell_engine.models.part import WeightLoader
 from upwell_engine.models.protocol import CacheSpec, StateSpec
+from upwell_engine.models.wrapped.adapters import adapt, watching_rows
 from upwell_engine.models.wrapped.check import choose_path, short_run
 from upwell_engine.models.wrapped.config import WrappedArchitecture, quietly
 from upwell_engine.models.wrapped.invariance import Seamless, replace_rowwise_modules
@@ -33,7 +34,8 @@ class WrappedModel:
         self.context = min([model.context, *_position_limits(module)])
         with quietly(), torch.no_grad():
             self._weights = Weights(module)
-            self._runs, self._why_not_paged = choose_path(model, self._network, self._weights)
+            with watching_rows(module) as self._has_token_rows:
+                self._runs, self._why_not_paged = choose_path(model, self._network, self._weights)
         self._mode: AbstractContextManager[Any] = nullcontext()
         self._is_invariant = False
         self.cache_specs: Sequence[CacheSpec | StateSpec]
@@ -58,6 +60,9 @@ class WrappedModel:
         if kernels.cache_dtype.itemsize == 1:
             raise LoadError(f"{self._model.name} runs through transformers, which rules out an fp8 KV cache")
         self._weights.pack(kernels, loader.dtype)
+        for name, module in self._network.module.named_modules():
+            if self._has_token_rows.get(module) and module in self._weights.packed:
+                adapt(self._network, name, module, self._weights.packed[module], loader)
         if kernels.device.type != "cpu":
             return
         replace_rowwise_modules(self._network.module, kernels)

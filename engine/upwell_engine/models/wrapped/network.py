@@ -17,6 +17,8 @@ class Network:
     def __init__(self, module: Any, vocab_size: int) -> None:
         self.module, self.vocab_size = module, vocab_size
         self._takes = inspect.signature(module.forward).parameters
+        self.adapters: tuple[Tensor, ...] = ()
+        """The slots of the next call's tokens and of its logit rows, or one slot for all."""
         # Remote code still has the older name.
         self._cache_name = "past_key_values" if "cache" not in self._takes else "cache"
 

@@ -48,6 +48,7 @@ class OwnCache:
                 fresh = None if self.feeding is Feeding.NOTHING else self._network.new_cache()
                 state = State(fresh, batch.ids[:0])
             self.states[writes[end - 1]] = state
+            self._network.adapters = () if batch.adapters is None else (batch.adapters[start : start + 1],)
             rows = batch.logit_rows[(batch.logit_rows >= start) & (batch.logit_rows < end)] - start
             if self.feeding is Feeding.TOKENS and len(state.ids):
                 for at in range(end - start):

@@ -146,6 +146,7 @@ class Paged:
             qkv = torch.cat([query, key, value], dim=1).transpose(1, 2).reshape(tokens, -1)
             return next(layers)(qkv, batch).view(1, tokens, heads, size)
 
+        self._network.adapters = tuple(x for x in (batch.adapters, batch.logit_adapters) if x is not None)
         with _attending(attend):
             return self._network(batch.ids, batch.positions, batch.logit_rows)[0]
 

@@ -105,6 +105,8 @@ class Weights:
                 matrix.is_multiplied |= module in self._linears
         self._matrices = list(by_tensor.values())
         self._host = InPlaceKernels()
+        self.packed: dict[nn.Module, Packed] = {}
+        """Of each linear module that `pack` has moved to the kernels."""
         for matrix in self._matrices:
             self._use_in_place(matrix)
         for experts in self._experts:
@@ -196,6 +198,7 @@ class Weights:
                 packed = kernels.pack_head(weight, bears_int8)
             else:
                 packed = kernels.pack_head(weight, False) if is_router else kernels.pack_linear(weight)
+            self.packed |= dict.fromkeys(self._linears.intersection(matrix.modules), packed)
             multiply = _multiplying(kernels, packed, width)
             if like.dtype != torch.float32 and self._head not in matrix.modules:
                 multiply = partial(_in_type, multiply, like.dtype)

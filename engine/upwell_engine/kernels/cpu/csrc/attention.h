@@ -69,9 +69,10 @@ template <class T> class Attend {
   Partials partials(char* memory) const { return {(Floats*)memory, width_}; }
 
   Range seen_by(const Task& task, i64 row) const {
-    i64 later_tokens = batch_.query_offsets[task.sequence + 1] - 1 - (task.first_row + row) / group_;
-    i64 end = batch_.context_lengths[task.sequence] - later_tokens;
-    return {attention_.window ? std::max<i64>(end - attention_.window, 0) : 0, end};
+    i64 token = (task.first_row + row) / group_, length = batch_.context_lengths[task.sequence];
+    i64 end = length - (batch_.query_offsets[task.sequence + 1] - 1 - token);
+    return {attention_.window ? std::max<i64>(end - attention_.window, 0) : 0,
+            attention_.horizons ? std::clamp<i64>(attention_.horizons[token], end, length) : end};
   }
 
   i64 offset_of(const Task& task, i64 row) const {

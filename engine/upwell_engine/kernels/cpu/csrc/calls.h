@@ -4,7 +4,7 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 8;
+constexpr i64 kInterfaceVersion = 9;
 
 // kRoundingBFloat16 is for weights that may round their inputs to bfloat16 too.
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kRoundingBFloat16 };
@@ -43,6 +43,22 @@ struct Grouped {
   const int32_t* order;
 };
 
+// An entry of AdapterTable, in kernels/adapters.py.
+struct LowRank {
+  const void* down;
+  const float* scales;
+  const void* up;
+  const int32_t* firsts;
+  i64 ranks, run;
+};
+
+struct Adapters {
+  const LowRank* table;  // null for none
+  i64 capacity;
+  Type type;
+  const Rows* slots;  // each row's entry, or -1; empty if all are
+};
+
 struct Norm {
   const float *weight, *bias;  // no weight: no norm; no bias: RMS norm
   double eps;
@@ -56,6 +72,7 @@ struct Attention {
   Norm query_norm, key_norm, value_norm;
   double softcap;  // 0 for none
   const float* sinks;
+  const int32_t* horizons;  // for each token, where the keys that it sees end; null if just after itself
   i64 stores;
   void* cache;
   Type cache_type;
@@ -88,6 +105,7 @@ struct Linear {
   Weights weights;
   const float* x;
   float* y;
+  Adapters adapters{};
 };
 
 // The arguments of both rope_and_store and attend.
@@ -132,6 +150,7 @@ struct LinearGrouped {
   Grouped weights;
   const float* x;
   float* y;
+  Adapters adapters{};
 };
 
 struct Join {

@@ -123,7 +123,7 @@ template <Codes kCodes, int kRun> struct GroupedProduct {
     for (i64 run = 0; run < panels.runs; run++) to[run * kRows] = source[run * kRows];
   }
 
-  void run(i64 chunk, const Worker& worker) const {
+  void run(i64 chunk, const Worker& worker, const Adaptation& adaptation = {}) const {
     i64 block = chunk / count, panel = chunk % count;
     i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     Ahead ahead{panels.start(panel), divide_up(panels.bytes_each, panels.runs * (end - first)),
@@ -142,6 +142,10 @@ template <Codes kCodes, int kRun> struct GroupedProduct {
       // AMX gives the same integers, always for a full tile.
       if (rows > kGroupedVectorRows) multiply(std::integral_constant<int, kRows>());
       else with_constant<kGroupedVectorRows>(rows, multiply);
+      Floats room[2 * kRows];
+      i64 left = panels.columns.output(panel, 0), right = panels.columns.output(panel, 1);
+      if (adaptation.widen(tile * kRows, rows, left, right, worker, room))
+        for (i64 i = 0; i < 2 * rows; i++) totals[i] += room[i];
       finish(totals, rows, tile, panel);
     }
   }
@@ -181,10 +185,12 @@ template <class Visit> void with_grouped_product(const Grouped& matrix, Visit vi
 inline void plan(const LinearGrouped& call, Schedule& schedule) {
   with_grouped_product(call.weights, [&](auto* type) {
     std::remove_pointer_t<decltype(type)> product{call};
-    schedule.reserve_shared(product.tiles * product.tile_bytes);
+    i64 staged_bytes = product.tiles * product.tile_bytes;
+    schedule.reserve_shared(staged_bytes);
     schedule.reserve_own(call.weights.layer.inputs * sizeof(float));
     schedule.add_rows(call.rows->count, [product](i64 row, const Worker& worker) { product.stage(row, worker); });
-    auto run = [product](i64 chunk, const Worker& worker) { product.run(chunk, worker); };
+    Adaptation adaptation(call.adapters, call.weights.layer, *call.rows, call.x, staged_bytes, schedule);
+    auto run = [product, adaptation](i64 chunk, const Worker& worker) { product.run(chunk, worker, adaptation); };
     schedule.add(product.blocks * product.count, run, {call.weights.layer.data, product.count, product.panels.bytes_each});
   });
 }

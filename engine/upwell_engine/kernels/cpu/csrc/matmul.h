@@ -1,6 +1,7 @@
 // Linear layers. Each output is one running sum over the inputs in order, so no tiling changes its bits.
 #pragma once
 
+#include "adapters.h"
 #include "multiply.h"
 #include "schedule.h"
 
@@ -39,7 +40,7 @@ template <class Format> struct Product {
   i64 blocks = count_blocks(tiles, kRows, staging.tile_bytes);
   i64 chunks = blocks * panels.count;
 
-  void run(i64 chunk, const Worker& worker) const {
+  void run(i64 chunk, const Worker& worker, const Adaptation& adaptation = {}) const {
     i64 block = chunk / panels.count, panel = chunk % panels.count;
     i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     // The next panel's reads are spread over all of this one's tiles, which keeps the memory busy throughout.
@@ -56,11 +57,13 @@ template <class Format> struct Product {
         prefetch_floats<true>(call.y + row * call.weights.outputs + panels.output(panel, 0), panels.outputs_each);
       multiply(rows, staging.inputs(tile), ahead, sums);
       ahead.address += ahead.stride * kPieceSteps * panels.pieces;
-      finish(sums, rows, tile, panel);
+      Floats room[2 * kRows];
+      auto* added = adaptation.widen(tile * kRows, rows, panels.output(panel, 0), panels.output(panel, 1), worker, room);
+      finish(sums, added, rows, tile, panel);
     }
   }
 
-  void finish(const Words* sums, i64 rows, i64 tile, i64 panel) const {
+  void finish(const Words* sums, const Floats* added, i64 rows, i64 tile, i64 panel) const {
     const Weights weights = call.weights;
     i64 output = panels.output(panel, 0), left = weights.outputs - output;
     Floats bias[2] = {}, scales[2] = {};
@@ -73,9 +76,10 @@ template <class Format> struct Product {
     float* y = call.y + tile * kRows * weights.outputs + output;
     for (i64 row = 0; row < rows; row++, y += weights.outputs, sums += 2, scaling++) {
       auto value = [&](int vector) {
-        if constexpr (!Format::kQuantized) return Floats(sums[vector]) + bias[vector];
+        Floats start = added ? bias[vector] + added[2 * row + vector] : bias[vector];
+        if constexpr (!Format::kQuantized) return Floats(sums[vector]) + start;
         Floats sum = to_floats(Ints(sums[vector] - scaling->bias));
-        return multiply_add(sum * scaling->scale, scales[vector], bias[vector]);
+        return multiply_add(sum * scaling->scale, scales[vector], start);
       };
       Floats first = activate(value(0), weights.activation);
       if (weights.gated) {
@@ -92,14 +96,16 @@ inline void plan(const Linear& call, Schedule& schedule) {
   with_format(call.weights.type, [&](auto format) {
     using Format = decltype(format);
     Product<Format> product{call, nullptr};
-    schedule.reserve_shared(product.tiles * product.staging.tile_bytes);
+    i64 staged_bytes = product.tiles * product.staging.tile_bytes;
+    schedule.reserve_shared(staged_bytes);
     schedule.reserve_own(product.panels.padded_inputs * sizeof(float));
     schedule.add_rows(call.rows->count, [&call](i64 row, const Worker& worker) {
       Staging<Format> staging{worker.shared, Panels<Format>{call.weights}.pieces};
       staging.put(row, call.x + row * call.weights.inputs, call.weights.inputs, (float*)worker.own);
     });
-    auto run = [&call](i64 chunk, const Worker& worker) {
-      Product<Format>{call, worker.shared}.run(chunk, worker);
+    Adaptation adaptation(call.adapters, call.weights, *call.rows, call.x, staged_bytes, schedule);
+    auto run = [&call, adaptation](i64 chunk, const Worker& worker) {
+      Product<Format>{call, worker.shared}.run(chunk, worker, adaptation);
     };
     schedule.add(product.chunks, run, {call.weights.data, product.panels.count, product.panels.bytes_each});
   });
