@@ -64,6 +64,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'llm_kv_blocks_total{job="upwell-triton",instance="a",model_name="m"}', values: 64x2 stale}
+      - {series: 'llm_kv_blocks_total{job="upwell-triton",instance="a",model_name="n"}', values: 64x9}
+      - {series: 'llm_kv_blocks_total{job="upwell-triton",instance="alone",model_name="m"}', values: 64x2 stale}
+    alert_rule_test:
+      - {alertname: UpwellLlmMissing, eval_time: 4m}
+      - alertname: UpwellLlmMissing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: upwell-triton, instance: a, model_name: m}
+            exp_annotations: {summary: "m has no engine at a, where another LLM serves."}
+
+  - interval: 1m
+    input_series:
       - {series: 'llm_prompt_tokens_total{instance="a"}', values: 9 0 9 0 9 0}
       - {series: 'llm_prompt_tokens_total{instance="b"}', values: 9 0 9 0 9 9}
     alert_rule_test:

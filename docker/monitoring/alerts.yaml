@@ -35,6 +35,15 @@ groups:
         annotations:
           summary: Triton at {{ $labels.instance }} has no engine.
 
+      - alert: UpwellLlmMissing
+        expr: |
+          (max_over_time(llm_kv_blocks_total[1h]) unless llm_kv_blocks_total)
+          and on (job, instance) llm_kv_blocks_total
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }} has no engine at {{ $labels.instance }}, where another LLM serves."
+
       - alert: UpwellEngineRestarting
         expr: resets(llm_prompt_tokens_total[30m]) >= 3
         labels: {severity: warning}

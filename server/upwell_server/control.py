@@ -35,6 +35,7 @@ class Phase(IntEnum):
 class Orders(Message):
     phase: Phase = Phase.SERVING
     stuck_models: tuple[str, ...] = ()
+    """Those of the child's own LLM."""
 
 
 class Status(Message):
@@ -42,12 +43,14 @@ class Status(Message):
     """The one that the child is in, so that a request is either refused or counted as open."""
     model: str | None = None
     """None for the gateway."""
+    llm: str | None = None
+    """The served name of the model's engine."""
     has_open_requests: bool = False
     is_well: bool = True
     timeout: int = 0
     """Seconds for which it may be silent or unwell. 0 means no limit."""
     failure: str | None = None
-    """Why the server cannot go on."""
+    """Why its engine cannot come back."""
 
 
 class Heartbeat:

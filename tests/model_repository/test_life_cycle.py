@@ -201,7 +201,7 @@ def test_a_count_that_would_still_give_one_engine_is_refused(server):
     server.unload("generation")
     body = {"parameters": {"config": json.dumps(config | {"instance_group": [{"count": 2}]})}}
     response = HTTP.post(f"{server.http_url}/v2/repository/models/generation/load", json=body)
-    assert "upwell: generation has 2 instances, but a server has one engine" in response.json()["error"]
+    assert "upwell: generation has 2 instances, but an LLM has one engine" in response.json()["error"]
 
 
 def test_shared_memory_levels_off_and_goes_with_the_model(server):

@@ -41,7 +41,7 @@ def test_nvidias_sample_keys_are_taken(llm, encoding):
         (None, "cannot read"),
         ("", "Expecting value"),
         ("[]", "JSON object"),
-        ('{"enable_lora": true}', "enable_lora"),
+        ('{"enable_lora": "maybe"}', "enable_lora must be"),
         ('{"block_size": 7}', "block_size must be"),
     ],
 )

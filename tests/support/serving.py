@@ -132,6 +132,10 @@ class Server:
     def engine(self):
         return self.process_with("upwell_server.engine_process")
 
+    def engines(self):
+        found = (each for each in self.processes() if "upwell_server.engine_process" in _command_line(each))
+        return set(filter(is_alive, found))
+
     def stop(self, number=signal.SIGTERM):
         """Signals the launcher, and returns its exit code."""
         self.process.send_signal(number)

@@ -20,7 +20,7 @@ class MemoryBudget:
         gpu.release_unused_memory()
         self._free, self._total = gpu.memory()
         self._held_before = torch.cuda.memory_reserved(gpu.device)
-        self._share = int(self._total * settings.gpu_memory_utilization)
+        self._share = int(self._total * settings.gpu_memory_utilization * settings.memory_share)
         layers, tables = map(sum, zip(*sizes, strict=True))
         self._weights = tables + max(0, layers - int(settings.cpu_offload_gb * GIB))
         if self._weights >= self._allowed:
@@ -44,10 +44,11 @@ class MemoryBudget:
 
     def refusal(self, what_else: str) -> LoadError:
         settings = self._settings
+        share = f" and --memory-share {settings.memory_share:.2g}" if settings.memory_share < 1 else ""
         return LoadError(
             f"{settings.model} does not fit on {self._gpu.device}: its weights take {_size(self._weights)}, "
             f"{what_else}; but only {_size(self._allowed)} may be used ({_size(self._free)} free of "
-            f"{_size(self._total)}, at --gpu-memory-utilization {settings.gpu_memory_utilization:g}). "
+            f"{_size(self._total)}, at --gpu-memory-utilization {settings.gpu_memory_utilization:g}{share}). "
             "Try --quantization int8 or int4, --tensor-parallel-size, --cpu-offload-gb, --enforce-eager, "
             "--kv-cache-dtype fp8, or a lower --max-model-len, --max-num-batched-tokens or --num-kv-blocks"
         )

@@ -1,5 +1,5 @@
-from upwell_server.triton.vllm_contract import VllmModel
+from upwell_server.named_llm import LlmModel
 
 
-class TritonPythonModel(VllmModel):
-    """NVIDIA's vLLM contract, decoupled."""
+class TritonPythonModel(LlmModel):
+    """NVIDIA's vLLM contract, decoupled. A renamed copy of this folder serves its own model.json's LLM."""

@@ -18,7 +18,7 @@ class Command(NamedTuple):
 # Each has a module of its name in this package, with a function `command`.
 # One whose needs depend on its flags names no extra here, and calls `require_extra` itself.
 COMMANDS = {
-    "serve": Command("Serve a model on Triton Server."),
+    "serve": Command("Serve models on Triton Server."),
     "generate": Command("Stream a completion from a running server."),
     "chat": Command("Chat with a running server."),
     "bench": Command("Measure a server on five standard workloads."),

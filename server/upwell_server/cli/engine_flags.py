@@ -13,7 +13,10 @@ from upwell_engine.options import Options
 from upwell_engine.settings import EngineSettings
 
 Command = Callable[..., None]
-METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "X"}
+METAVARS: dict[object, str] = {int: "N", int | None: "N", float: "X", float | None: "X"}
+SHARED_SETTING = "redis"
+"""One flag serves both the conversations and the gateway."""
+REPEATED = {"lora_modules": "NAME=PATH"}
 
 
 def flag_of(setting: str) -> str:
@@ -24,7 +27,8 @@ def with_flags(options: type[Options], parameter: str, panel: str) -> Callable[[
     """Replaces a command's `parameter` with flags, and passes it a dict of those that were given.
 
     The values are checked, and the dict suits `options.from_dict`. Where the command has a parameter
-    with a field's name, such as a positional `model`, that parameter stands in for the flag.
+    with a field's name, such as a positional `model`, that parameter stands in for the flag. If it is
+    a list, it is left to the command.
     """
     fields = dataclasses.fields(options)
 
@@ -37,7 +41,7 @@ def with_flags(options: type[Options], parameter: str, panel: str) -> Callable[[
             for field in fields:
                 is_own = field.name in own
                 value = arguments[field.name] if is_own else arguments.pop(field.name)
-                if value is not None:
+                if value not in (None, []) and not (is_own and isinstance(value, list)):
                     is_positional = is_own and own[field.name].kind != inspect.Parameter.KEYWORD_ONLY
                     name = field.name if is_positional else flag_of(field.name)
                     given[field.name] = _checked(field, name, value)
@@ -68,10 +72,12 @@ def _parameter(field: dataclasses.Field[Any], panel: str) -> inspect.Parameter:
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if field.default is True else flag,
         help=field.metadata["help"] + (f" Default: {field.default}." if field.default else ""),
-        metavar=None if is_switch else METAVARS.get(field.type, "TEXT"),
+        metavar=None if is_switch else REPEATED.get(field.name) or METAVARS.get(field.type, "TEXT"),
         show_default=False,
         rich_help_panel=panel,
     )
     # Values stay text, because each field casts and checks its own.
-    annotation = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+    annotation: Any = Annotated[bool | None, option] if is_switch else Annotated[str | None, option]
+    if field.name in REPEATED:
+        annotation = Annotated[list[str] | None, option]
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -10,15 +10,12 @@ from upwell_engine.errors import EngineError
 from upwell_engine.settings import DEFAULT_MODEL
 from upwell_server.chat.settings import ChatSettings
 from upwell_server.cli import require_extra
-from upwell_server.cli.engine_flags import flag_of, with_engine_flags, with_flags
+from upwell_server.cli.engine_flags import SHARED_SETTING, flag_of, with_engine_flags, with_flags
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.settings import DEFAULT_PORT, GatewaySettings
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.listeners import Listeners
-from upwell_server.launcher.repository import LlmSettings, packaged_repository
 
-SHARED_SETTING = "redis"
-"""One flag serves both the conversations and the gateway."""
 DRAIN_SETTING = "drain_timeout"
 """One flag serves both Triton and the gateway."""
 
@@ -39,9 +36,19 @@ def command(
     chat: dict[str, Any],
     gateway: dict[str, Any],
     model: Annotated[
-        str | None,
+        list[str] | None,
         typer.Argument(
-            help=f"A Hugging Face name, NAME:Q4_K_M, a folder or a GGUF file. Default: {DEFAULT_MODEL}."
+            help="LLMs, embedders, rerankers and classifiers. Each is a Hugging Face name, NAME:Q4_K_M, a "
+            f"folder or a GGUF file, and NAME=MODEL renames it. Default: {DEFAULT_MODEL}."
+        ),
+    ] = None,
+    multi_lora: Annotated[
+        Path | None,
+        typer.Option(
+            help="A JSON object of adapters' names and paths. Changes to it apply while serving.",
+            metavar="FILE",
+            show_default=False,
+            rich_help_panel="Engine",
         ),
     ] = None,
     host: Annotated[
@@ -68,7 +75,7 @@ def command(
         list[Path] | None,
         _triton(help="Also serve the Triton models in DIR. May be repeated.", metavar="DIR"),
     ] = None,
-    no_llm: Annotated[bool, _triton("--no-llm", help="Serve only the --model-repository models.")] = False,
+    no_llm: Annotated[bool, _triton("--no-llm", help="Do not serve the default LLM.")] = False,
     tritonserver: Annotated[
         str | None, _triton(help="Run this tritonserver, not the bundled one.", metavar="PATH")
     ] = None,
@@ -77,18 +84,23 @@ def command(
     ] = None,
     verbose: Annotated[bool, _triton("--verbose", help="Show Triton's own log.")] = False,
 ) -> None:
-    """Serve a model on Triton Server."""
+    """Serve models on Triton Server."""
     require_extra("engine" if tritonserver else "server", "upwell serve")
     if not no_gateway:
         require_extra("server", "upwell serve, without --no-gateway,")
     # Imported late: the launcher needs the extras, whose absence must be told in one line.
+    from upwell_server.cli.served_models import choose_models
     from upwell_server.launcher.launch import Launch
 
     try:
         has_key = bool(Keys(gateway.get("api_key_file")))
         ports = [http_port, grpc_port, metrics_port, gateway_port]
+        if no_llm and not model and not model_repository:
+            raise LaunchError("--no-llm leaves nothing to serve; add --model-repository DIR")
+        llms, exports = choose_models(model or [], engine, chat, multi_lora, no_llm)
         Launch(
-            settings=_settings(engine, chat, no_llm, bool(model_repository)),
+            llms=llms,
+            exports=exports,
             repositories=model_repository or [],
             listeners=Listeners.choose(host, triton_host, has_key, ports),
             gateway=_gateway_settings(gateway, no_gateway),
@@ -99,19 +111,6 @@ def command(
         ).run()
     except (LaunchError, EngineError, OSError) as error:
         sys.exit(f"upwell: {error}")
-
-
-def _settings(
-    engine: dict[str, Any], chat: dict[str, Any], no_llm: bool, has_repositories: bool
-) -> LlmSettings | None:
-    if not no_llm:
-        return LlmSettings.read(packaged_repository(), engine, chat)
-    if not has_repositories:
-        raise LaunchError("--no-llm leaves nothing to serve; add --model-repository DIR")
-    if names := [name for name in engine | chat if name != SHARED_SETTING]:
-        given = ", ".join("MODEL" if name == "model" else flag_of(name) for name in names)
-        raise LaunchError(f"--no-llm starts no engine, so it cannot take {given}")
-    return None
 
 
 def _gateway_settings(gateway: dict[str, Any], no_gateway: bool) -> GatewaySettings | None:

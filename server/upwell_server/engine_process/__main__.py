@@ -16,6 +16,7 @@ from upwell_engine.errors import EngineError
 from upwell_engine.runtime.status import EngineInfo
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
+from upwell_server.engine_process.adapters import AdapterFile
 from upwell_server.engine_process.channel import Channel
 from upwell_server.engine_process.server import EngineServer
 
@@ -33,11 +34,20 @@ def main(descriptor: int, address: Path) -> int:
         gc.disable()  # Collecting would take a tenth of the import's time, and find next to nothing.
         # Imported here so that a missing torch is reported like any other failure to load.
         from upwell_engine.loading import load_engine
+        from upwell_server.engine_process.cores import CoreShare
 
         gc.freeze()
         gc.enable()
-        settings = EngineSettings.from_dict(json.load(sys.stdin))
-        engine = load_engine(settings)
+        given, adapters_file = json.load(sys.stdin)
+        settings = EngineSettings.from_dict(given)
+        adapters = None
+        if adapters_file:
+            adapters = AdapterFile(Path(adapters_file), _record_of(address), settings, _say)
+        engine = load_engine(adapters.settings if adapters else settings)
+        if adapters:
+            adapters.begin(engine)
+            threading.Thread(target=adapters.watch, name="adapters", daemon=True).start()
+        cores = CoreShare(address.parent) if engine.info.device == "cpu" else None
     except Exception as error:
         if not isinstance(error, EngineError):
             traceback.print_exc()
@@ -59,9 +69,17 @@ def main(descriptor: int, address: Path) -> int:
         # A step that never returns must not keep the process alive.
         threading.Timer(CLOSE_SECONDS, _leave, [1]).start()
 
-    EngineServer(engine, settings, load_seconds, on_deserted).run(starter, listener)
+    EngineServer(engine, settings, load_seconds, cores, on_deserted).run(starter, listener)
+    if adapters:
+        adapters.close()
     engine.close()
     return 0
+
+
+def _record_of(address: Path) -> Path:
+    """Under `upwell serve` it outlasts a restart of Triton too, which changes the socket's folder."""
+    folder = address.parent
+    return Path(os.environ.get("UPWELL_RUN_DIRECTORY", folder), f"adapters-{folder.name}.json")
 
 
 def _announce(info: EngineInfo, seconds: float) -> None:

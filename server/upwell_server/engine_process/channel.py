@@ -9,11 +9,13 @@ from typing import Any
 
 import msgspec
 
-from upwell_server.engine_process.protocol import Message
+from upwell_server.engine_process.protocol import Message, Question
 
 LENGTH = struct.Struct("<I")
 GATHER_SECONDS = 0.04
 """Messages that are not urgent travel together this often, so a fast engine wakes its peer seldom."""
+FRAME_BYTES = 2**20
+"""A frame ends with the request that passes this, so a queue of images is neither copied nor sent whole."""
 
 
 class Channel:
@@ -78,9 +80,15 @@ class Channel:
         self._posted.wait()
         self._posted.clear()
         self._urgent.clear()
-        taken = [self._outbox.popleft() for _ in range(len(self._outbox))]
-        messages = [message for message in taken if message is not None]
-        if messages:
-            frame = msgspec.msgpack.encode(messages)
-            self._connection.sendall(LENGTH.pack(len(frame)) + frame, socket.MSG_NOSIGNAL)
-        return len(messages) == len(taken)
+        messages, size, is_open = [], 0, True
+        for left in reversed(range(len(self._outbox))):
+            if (message := self._outbox.popleft()) is None:
+                is_open = False
+            else:
+                messages.append(message)
+                size += len(message.request) if isinstance(message, Question) else 0
+            if messages and (size > FRAME_BYTES or not left):
+                frame = msgspec.msgpack.encode(messages)
+                self._connection.sendall(LENGTH.pack(len(frame)) + frame, socket.MSG_NOSIGNAL)
+                messages, size = [], 0
+        return is_open

@@ -6,6 +6,7 @@ import traceback
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +15,7 @@ from upwell_engine.errors import EngineError, LoadError, Unavailable, from_code
 from upwell_engine.settings import EngineSettings
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.channel import Channel
-from upwell_server.engine_process.rendezvous import attach
+from upwell_server.engine_process.rendezvous import attach, attach_if_held
 from upwell_server.engine_process.watchdog import Watchdog, restart_limit
 
 CLOSE_SECONDS = 10
@@ -25,16 +26,26 @@ Event = protocol.Accepted | protocol.Deltas | protocol.Failed | Unavailable
 """The last means that the engine is gone, and every request that was sent to it."""
 
 
+class Unloaded(EngineError):
+    code = "NOT_FOUND"
+
+
 class EngineLink:
-    """The callbacks run on the link's thread, and must be quick. `on_report` gets None on a loss."""
+    """The callbacks run on the link's thread, and must be quick. `on_report` gets None on a loss.
+
+    A guest does not keep the engine: it lets go with the last model that does, and comes back with the next.
+    """
 
     def __init__(
         self,
         settings: EngineSettings,
         on_events: Callable[[list[Event]], None],
         on_report: Callable[[protocol.Report | None], None],
+        adapters_file: Path | None = None,
+        is_guest: bool = False,
     ) -> None:
-        self._settings = settings
+        self._settings, self._adapters_file, self._is_guest = settings, adapters_file, is_guest
+        self._is_dismissed = False
         self._on_events = on_events
         self._on_report = on_report
         self._changed = threading.Condition()
@@ -54,8 +65,12 @@ class EngineLink:
         return self._channel is not None
 
     def is_ready(self) -> bool:
-        """Whether the engine is up and stepping. Never blocks."""
-        return self.connected and not self._watchdog.is_half_way()
+        """Whether the engine is up and stepping, or was unloaded on purpose. Never blocks."""
+        return self._is_dismissed or (self.connected and not self._watchdog.is_half_way())
+
+    def refuse_if_unloaded(self) -> None:
+        if self._is_dismissed:
+            raise Unloaded(f"{self.info.model} has been unloaded")
 
     def is_alive(self) -> bool:
         return self._thread.is_alive()
@@ -71,6 +86,7 @@ class EngineLink:
 
     def ask(self, question: protocol.Question, timeout: float) -> Any:
         """Blocks for the answer. Raises EngineError."""
+        self.refuse_if_unloaded()
         id = uuid.uuid4().hex
         answer = self._questions[id] = Future()
         try:
@@ -95,7 +111,11 @@ class EngineLink:
         self._thread.join(CLOSE_SECONDS)
 
     def _attach(self) -> Channel:
-        channel, ready = attach(self._settings, self._restart_limit)
+        find = attach_if_held if self._is_dismissed else attach
+        channel, ready = find(self._settings, self._restart_limit, self._adapters_file)
+        self._is_dismissed = False
+        if not self._is_guest:
+            channel.post(protocol.Hold())
         self._restart_limit = restart_limit(self._settings.watchdog_timeout, ready.load_seconds)
         self.info, self._restart_failure, self.lasting_failure = ready.info, None, None
         # A process that is stuck in a driver closes no socket, even when it is killed.
@@ -119,6 +139,8 @@ class EngineLink:
         for message in messages:
             if isinstance(message, protocol.Pulse):
                 self._watchdog.feed()
+            elif isinstance(message, protocol.Dismissed):
+                self._is_dismissed = self._is_guest
             elif isinstance(message, protocol.Report):
                 self._on_report(message)
             elif isinstance(message, protocol.Answer):
@@ -148,8 +170,9 @@ class EngineLink:
             try:
                 channel = self._attach()
             except LoadError as error:
-                self._restart_failure = f"the engine stopped, and could not restart: {error}"
-                self._lose(self._restart_failure)
+                if not self._is_dismissed:
+                    self._restart_failure = f"the engine stopped, and could not restart: {error}"
+                self._lose(self._restart_failure or f"{self.info.model} has been unloaded")
                 if 0 < self._settings.watchdog_timeout < time.monotonic() - lost:
                     self.lasting_failure = self._restart_failure
                 with self._changed:

@@ -19,6 +19,14 @@ class Cancel(Message):
     id: str
 
 
+class Hold(Message):
+    """The engine is this model's. When the last such model leaves, the others are dismissed."""
+
+
+class Dismissed(Message):
+    """Send no more requests. The engine closes the connection once those that are open have ended."""
+
+
 class Question(Message):
     """Answered by `Answer` or `Failed`."""
 
@@ -40,6 +48,13 @@ class GetTokenizer(Question):
 
 class EncodeChat(Question):
     """For the token ids of a request's `Chat`, or None if it is far too long."""
+
+
+class Decode(Question):
+    """For the text of each sequence."""
+
+    sequences: list[list[int]] = []
+    skip_special_tokens: bool = True
 
 
 def pack(request: Request) -> bytes:
@@ -68,6 +83,7 @@ class Ready(Message):
     info: EngineInfo
     pid: int
     load_seconds: float
+    is_held: bool
 
 
 class Pulse(Message):
@@ -107,5 +123,5 @@ class Report(Message):
     model_name: str
 
 
-ToEngine = Submit | Cancel | Describe | GetTokenizer | EncodeChat | Finished
-FromEngine = Ready | Pulse | Accepted | Deltas | Failed | Answer | Report
+ToEngine = Submit | Cancel | Describe | GetTokenizer | EncodeChat | Decode | Finished | Hold
+FromEngine = Ready | Dismissed | Pulse | Accepted | Deltas | Failed | Answer | Report

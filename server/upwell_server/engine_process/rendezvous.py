@@ -1,4 +1,4 @@
-"""Finds this Triton server's engine, or starts it. Triton loads models in any order, so none owns it."""
+"""Finds one of this Triton server's engines, or starts it. Triton loads models in any order, so any may."""
 
 import fcntl
 import hashlib
@@ -13,7 +13,8 @@ import sys
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -47,9 +48,35 @@ def server_folder() -> Path:
     return folder
 
 
-def attach(settings: EngineSettings, limit: float | None = None) -> tuple[Channel, protocol.Ready]:
+def attach(
+    settings: EngineSettings, limit: float | None = None, adapters_file: Path | None = None
+) -> tuple[Channel, protocol.Ready]:
     """Blocks until the engine with these settings is ready, or has loaded for `limit` s. Raises LoadError."""
-    spelled = json.dumps(settings.to_dict(), sort_keys=True).encode()
+    spelled = _spell(settings, adapters_file)
+    with _meeting_place(spelled) as (folder, address):
+        return _join(address, limit) or _start_once(folder, address, spelled, limit)
+
+
+def attach_if_held(
+    settings: EngineSettings, limit: float | None, adapters_file: Path | None
+) -> tuple[Channel, protocol.Ready]:
+    """Starts nothing. Raises LoadError unless another model holds that engine."""
+    with _meeting_place(_spell(settings, adapters_file)) as (_, address):
+        if attached := _join(address, limit):
+            if attached[1].is_held:
+                return attached
+            attached[0].close()
+    raise LoadError("no model holds the engine")
+
+
+def _spell(settings: EngineSettings, adapters_file: Path | None) -> bytes:
+    """What the engine's process is given, and known by."""
+    return json.dumps([settings.to_dict(), adapters_file], sort_keys=True, default=str).encode()
+
+
+@contextmanager
+def _meeting_place(spelled: bytes) -> Iterator[tuple[Path, str]]:
+    """The engine's folder, locked, and the address of its socket."""
     try:
         folder = server_folder() / hashlib.sha256(spelled).hexdigest()[:16]
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -57,8 +84,7 @@ def attach(settings: EngineSettings, limit: float | None = None) -> tuple[Channe
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             # A socket's path may hold 107 bytes, and TMPDIR alone can be longer.
-            address = f"/proc/self/fd/{descriptor}/socket"
-            return _join(address, limit) or _start_once(folder, address, spelled, limit)
+            yield folder, f"/proc/self/fd/{descriptor}/socket"
         finally:
             os.close(descriptor)
     except OSError as error:

@@ -11,10 +11,12 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from upwell_engine.chat.messages import Chat
+from upwell_engine.chat.messages import Chat, image_urls
 from upwell_engine.errors import Cancelled, Unavailable, as_engine_error
+from upwell_engine.options import integer
 from upwell_engine.request import Delta, Failure, Request
 from upwell_engine.settings import EngineSettings
+from upwell_engine.text.stream import TextStream
 from upwell_server.engine_process import protocol
 from upwell_server.engine_process.admission import Lane
 from upwell_server.engine_process.channel import Channel
@@ -23,6 +25,7 @@ from upwell_server.engine_process.watchdog import PULSES_PER_TIMEOUT
 
 if TYPE_CHECKING:
     from upwell_engine.engine import Engine
+    from upwell_server.engine_process.cores import CoreShare
 
 REPORT_SECONDS = 0.2
 QUICK_PROMPT_LENGTH = 16_384
@@ -34,21 +37,30 @@ class EngineServer:
     """The calling thread steps the engine; a thread for each model reads that model's messages."""
 
     def __init__(
-        self, engine: "Engine", settings: EngineSettings, load_seconds: float, on_deserted: Callable[[], None]
+        self,
+        engine: "Engine",
+        settings: EngineSettings,
+        load_seconds: float,
+        cores: "CoreShare | None",
+        on_deserted: Callable[[], None],
     ) -> None:
         self._engine = engine
+        self._cores = cores
         self._settings = settings
         self._load_seconds = load_seconds
         self._last_turn = time.monotonic()
         self._on_deserted = on_deserted
         self._lock = threading.Lock()
         self._models: list[Channel] = []
+        self._holders: set[Channel] = set()
+        self._dismissed: set[Channel] = set()
         self._deserted = False
         self._owners: dict[str, Channel] = {}
         self._awaiting_first: set[str] = set()
         most = max(256, engine.capacity)
         self._long_prompts, self._new_grammars = Lane("long prompts", 4, most), Lane("grammars", 4, most)
         self._cheap_grammars, self._costly_grammars = Lane("grammars", 4, most), Lane("grammars", 1, most)
+        self._images = Lane("requests with images", 2, most)
         self._known_cheap: deque[int] = deque(maxlen=128)
         self._finished: deque[protocol.Finished] = deque()
 
@@ -61,8 +73,19 @@ class EngineServer:
             _in_background(self._pulse)
         while not self._deserted:
             self._last_turn = time.monotonic()
-            if self._engine.wait(0.1):
+            has_work = self._engine.wait(0.1)
+            if self._cores:
+                self._cores.update(has_work)
+            if has_work:
                 self._route(self._engine.step())
+            if self._dismissed:
+                self._see_off()
+
+    def _see_off(self) -> None:
+        with self._lock:
+            for model in self._dismissed - set(self._owners.copy().values()):
+                self._dismissed.remove(model)
+                model.post(None)
 
     def _route(self, outputs: list[Delta | Failure]) -> None:
         batches: defaultdict[Channel, list[Delta]] = defaultdict(list)
@@ -91,7 +114,9 @@ class EngineServer:
                 connection.close()
                 return
             model = Channel(connection, protocol.ToEngine)
-            model.post(protocol.Ready(self._engine.info, os.getpid(), self._load_seconds))
+            model.post(
+                protocol.Ready(self._engine.info, os.getpid(), self._load_seconds, bool(self._holders))
+            )
             self._models.append(model)
         _in_background(self._listen, model)
 
@@ -114,11 +139,19 @@ class EngineServer:
                 self._deserted = True
                 return
             self._models.remove(model)
+            if self._holders == {model}:
+                for guest in self._models:
+                    guest.post(protocol.Dismissed())
+                self._dismissed.update(self._models)
+            self._holders.discard(model)
         model.close()
 
     def _handle(self, model: Channel, message: protocol.ToEngine) -> None:
         if isinstance(message, protocol.Finished):
             self._finished.append(message)
+        elif isinstance(message, protocol.Hold):
+            with self._lock:
+                self._holders.add(model)
         elif isinstance(message, protocol.Cancel):
             self._cancel(message.id)
         else:
@@ -157,7 +190,12 @@ class EngineServer:
                 if self._engine.processor.has_costly_grammar(request):
                     return self._costly_grammars
                 self._known_cheap.append(grammar)
-            return self._long_prompts if _is_long(message, request) else self._cheap_grammars
+            return self._lane_for_prompt(message, request) or self._cheap_grammars
+        return self._lane_for_prompt(message, request)
+
+    def _lane_for_prompt(self, message: protocol.Question, request: Request | None) -> Lane | None:
+        if request and _has_images(request):
+            return self._images
         return self._long_prompts if _is_long(message, request) else None
 
     def _submit(self, model: Channel, request: Request) -> None:
@@ -188,10 +226,21 @@ class EngineServer:
             return self._engine.tokenizer.render(request.prompt, self._engine.info.max_model_len)
         if isinstance(question, protocol.GetTokenizer):
             return self._engine.tokenizer.to_json()
+        if isinstance(question, protocol.Decode):
+            return [self._decode(ids, question.skip_special_tokens) for ids in question.sequences]
         # This is the readiness check, so traffic turns away before the watchdog fires.
         if 0 < self._settings.watchdog_timeout / 2 < (seconds := time.monotonic() - self._last_turn):
             raise Unavailable(f"the engine has been in one step for {seconds:.0f} s")
         return json.dumps(asdict(self._engine.info) | {"max_answer_tokens": self._settings.max_answer_tokens})
+
+    def _decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        for id in (min(ids, default=0), max(ids, default=0)):
+            integer(0, self._engine.info.vocab_size - 1)("a token id", id)
+        if skip_special_tokens or len(ids) != 1:
+            return self._engine.tokenizer.decode(ids, skip_special_tokens)
+        # A lone token keeps its space.
+        stream = TextStream(self._engine.tokenizer, (), True, False)
+        return stream.push(ids[0], True) + stream.flush()
 
     def _cancel(self, id: str) -> None:
         self._fail(id, Cancelled.code, str(Cancelled()))
@@ -234,7 +283,15 @@ def _grammar_hash(request: Request) -> int | None:
     return hash((repr(functions), repr(params.structured_outputs), params.n))
 
 
+def _has_images(request: Request) -> bool:
+    if isinstance(request.prompt, Chat):
+        return any(image_urls(request.prompt.messages))
+    return bool(request.images)
+
+
 def _is_long(message: protocol.Question, request: Request | None) -> bool:
+    if isinstance(message, protocol.Decode):
+        return sum(map(len, message.sequences)) > QUICK_PROMPT_LENGTH
     if request and not isinstance(request.prompt, Chat):
         return len(request.prompt) > QUICK_PROMPT_LENGTH
     return len(message.request) > QUICK_PROMPT_LENGTH or isinstance(message, protocol.GetTokenizer)

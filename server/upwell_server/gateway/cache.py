@@ -32,9 +32,9 @@ log = logging.getLogger(__name__)
 def cache_key(request: ApiRequest, variant: str, info: Info) -> str:
     # Nothing is sorted: the order of a schema's or a tool's keys changes the answer.
     sampling = [item for item in request.params.to_dict().items() if item[0] not in SCHEDULING]
-    spelled = msgspec.json.encode(
-        [request.context.caller, variant, info["model"], info["revision"], request.prompt, sampling]
-    )
+    # An adapter has a revision of its own, and a chat's images are in its messages.
+    asked = [request.prompt, sampling, *(image.digest for image in request.images)]
+    spelled = msgspec.json.encode([request.context.caller, variant, info["model"], info["revision"], *asked])
     return KEY_PREFIX + hashlib.sha256(spelled).hexdigest()
 
 

@@ -3,7 +3,7 @@
 import json
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -28,6 +28,7 @@ class _Table(BaseModel):
 
 class _Variant(_Table):
     urls: Annotated[list[str], Field(min_length=1)]
+    model: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
 
 
 class Route(_Table):
@@ -56,6 +57,8 @@ class FleetConfig:
     """Without any, there is one variant, whose servers answer to the names that they report."""
     shared_conversations: bool = False
     state_file: Path | None = None
+    models: dict[str, str] = field(default_factory=dict)
+    """The LLM or adapter of each variant that names one. The others are their servers' first LLM."""
 
     @classmethod
     def of_urls(cls, urls: Sequence[str]) -> Self:
@@ -76,6 +79,7 @@ class FleetConfig:
             file.routes,
             file.shared_conversations,
             state_file or path.with_name(path.name + STATE_SUFFIX),
+            {name: variant.model for name, variant in file.variants.items() if variant.model},
         )
 
 
@@ -104,6 +108,8 @@ def _parse(text: str) -> _File:
 def _check_routes(file: _File) -> None:
     if len(file.variants) > 1 and not file.routes:
         raise ValueError("it has several variants, so it needs [[routes]] to choose among them")
+    if not file.routes and any(variant.model for variant in file.variants.values()):
+        raise ValueError("a variant names a model, so it needs [[routes]] that lead to it")
     for index, route in enumerate(file.routes):
         if unknown := [name for name in route.split if name not in file.variants]:
             raise ValueError(f"routes[{index}].split names {unknown[0]!r}, which is not under [variants]")

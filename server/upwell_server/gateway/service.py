@@ -9,7 +9,15 @@ import time
 from contextlib import aclosing, nullcontext
 from typing import Any
 
-from upwell_client import Completion, Embeddings, InvalidArgument, Ranked, Unreachable, UpwellError
+from upwell_client import (
+    Completion,
+    Embeddings,
+    InvalidArgument,
+    Ranked,
+    UnknownModel,
+    Unreachable,
+    UpwellError,
+)
 from upwell_client.protocol import is_grpc
 from upwell_engine.chat.messages import Message
 from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
@@ -18,9 +26,9 @@ from upwell_server.chat.store import RESPONSE_PREFIX
 from upwell_server.gateway import metrics
 from upwell_server.gateway.cache import MAX_ENTRY_BYTES, ResponseCache, cache_key, least_bytes
 from upwell_server.gateway.config import FleetConfig
-from upwell_server.gateway.fleet.backend import Backend
-from upwell_server.gateway.fleet.fleet import MAX_ATTEMPTS, Fleet, Pool
+from upwell_server.gateway.fleet.fleet import MAX_ATTEMPTS, Fleet, Pool, Target
 from upwell_server.gateway.fleet.meter import Meter
+from upwell_server.gateway.fleet.splits import without_images
 from upwell_server.gateway.quota import Quota, max_connections
 from upwell_server.gateway.ratings import Ratings
 from upwell_server.gateway.settings import GatewaySettings
@@ -41,7 +49,7 @@ class Gateway:
         self.exported_names = self.fleet.exported_names
         self.ratings = Ratings(config, settings.redis)
         self._cache = ResponseCache(settings) if settings.cache_ttl else None
-        has_http_servers = not all(is_grpc(backend.client.url) for backend in self.fleet.backends)
+        has_http_servers = not all(is_grpc(server.client.url) for server in self.fleet.servers)
         self.max_connections = max_connections(has_http_servers)
         # The rest are for probes and refusals.
         self.requests = Quota(self.max_connections * 15 // 16)
@@ -108,7 +116,7 @@ class Gateway:
 
     async def generate(self, request: ApiRequest) -> Chunks:
         if self.settings.log_prompts:
-            log.info("prompt: %s", json.dumps(getattr(request.prompt, "messages", request.prompt)))
+            log.info("prompt: %s", json.dumps(without_images(request.prompt)))
         pools, was_refused = await self.fleet.pools(request), False
         with self._http_calls.hold(request.context.caller) if self._http_calls else nullcontext():
             for pool in pools:
@@ -144,37 +152,42 @@ class Gateway:
         balancer = self.fleet.balancer
         if has_fallback and not balancer.usable(pool.backends, request):
             raise Unreachable(f"no server of {pool.variant} is ready")
-        untried = balancer.order(pool.backends, request)[:MAX_ATTEMPTS]
+        untried = self.fleet.order(pool, request)[:MAX_ATTEMPTS]
         while True:
-            backend = untried.pop(0)
-            chunks = self._ask(backend, request, meter)
+            target = untried.pop(0)
+            chunks = self._ask(target, request, meter)
             try:
                 # A server may only be very busy, so it is left so soon only if there is another.
-                async with backend.until_silent() if untried or has_fallback else nullcontext():
+                async with target.backend.until_silent() if untried or has_fallback else nullcontext():
                     return await anext(chunks, None), chunks
             except UpwellError as error:
                 if not untried or not balancer.may_move(request, error):
                     raise
                 metrics.VARIANT_RETRIES.labels(pool.variant).inc()
 
-    async def _ask(self, backend: Backend, request: ApiRequest, meter: Meter) -> Chunks:
+    async def _ask(self, target: Target, request: ApiRequest, meter: Meter) -> Chunks:
+        backend, adapter, client = target
         with backend.busy():
             cache = self._cache if request.repeatable else None
             # A remembered revision could file a new model's answer under the old one.
-            if cache or not backend.llm.value:
+            if cache:
+                await backend.llm.refresh_from_now()
+            elif not backend.llm.value:
                 await backend.llm.refresh()
             elif backend.llm.is_old:
                 backend.llm.refresh()
-            request.engine = backend.llm.value or {}
+            info = request.engine = backend.describe(adapter)
+            if adapter and adapter not in backend.names:
+                raise UnknownModel(f"the adapter {adapter} has been removed")
             if cache:
                 if backend.llm.error or not backend.llm.value:
                     cache = None
-                elif answer := await cache.get(key := cache_key(request, meter.variant, backend.llm.value)):
+                elif answer := await cache.get(key := cache_key(request, meter.variant, info)):
                     meter.was_cached = True
                     yield answer
                     return
             kept, size = [], 0
-            async with aclosing(backend.client.send(request, request.stream, request.session_id)) as chunks:
+            async with aclosing(client.send(request, request.stream, request.session_id)) as chunks:
                 async for chunk in chunks:
                     if cache and (size := size + least_bytes(chunk)) <= MAX_ENTRY_BYTES:
                         kept.append(chunk)
@@ -182,6 +195,10 @@ class Gateway:
                         cache = None
                     yield chunk
         if cache:
+            # New weights may have come under the name since it was asked.
+            await backend.llm.refresh_from_now()
+            if backend.llm.error or backend.describe(adapter).get("revision") != info["revision"]:
+                return
             await cache.put(key, Completion.join(kept))
 
 

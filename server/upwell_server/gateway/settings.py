@@ -44,7 +44,7 @@ class GatewaySettings(Options):
     cors_origins: str | None = option(
         None, _origins, "Let web pages of these origins, separated by commas, call the gateway. * is any."
     )
-    max_body_mb: int = option(4, integer(1, 64), "MiB in a request's body.")
+    max_body_mb: int = option(4, integer(1, 64), "MiB in a request's body, apart from its images.")
     client_timeout: int = option(
         60,
         integer(1, 86400),

@@ -3,7 +3,7 @@
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from upwell_server.control import SOCKET_VARIABLE, Orders, Phase, Status
 from upwell_server.engine_process.channel import Channel
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.supervisor import IDLE_POLL_SECONDS
+from upwell_server.launcher.triton_log import show
 
 QUIET_SECONDS = 0.25
 """Between two steps of an ensemble, no model has the request."""
@@ -28,6 +29,7 @@ class Controller:
         self.environment = {SOCKET_VARIABLE: str(run_directory / "control")}
         self._orders = Orders()
         self._channels: set[Channel] = set()
+        self._failed: set[str | None] = set()
         self._peers: dict[Channel, _Peer] = {}
         # So that no child hears older orders after newer ones.
         self._telling = threading.Lock()
@@ -37,28 +39,28 @@ class Controller:
     def statuses(self) -> list[Status]:
         return [peer.status for peer in self._peers.copy().values()]
 
-    def tell(self, phase: Phase, stuck_models: tuple[str, ...] = ()) -> None:
+    def tell(self, phase: Phase, stuck: Sequence[Status] = ()) -> None:
         with self._telling:
-            self._orders = Orders(phase, stuck_models)
+            self._orders = Orders(phase)
             for channel in self._channels:
-                channel.post(self._orders)
+                llm = peer.status.llm if (peer := self._peers.get(channel)) else None
+                channel.post(Orders(phase, tuple(str(each.model) for each in stuck if each.llm == llm)))
 
     def find_stuck_model(self) -> str | None:
         """Call it every IDLE_POLL_SECONDS. Half a timeout fails readiness, and a whole one is returned."""
+        self._require_an_engine()
         stuck, fault = [], None
         for peer in self._peers.copy().values():
             status, seconds = peer.status, peer.silent_seconds
-            if status.failure:
-                raise LaunchError(status.failure)
             if status.model and 0 < status.timeout / 2 <= seconds:
-                stuck.append(status.model)
+                stuck.append(status)
             if 0 < status.timeout <= seconds:
                 fault = (
                     f"the process of the model {status.model} has been stuck for {status.timeout} s "
                     "(--watchdog-timeout)"
                 )
             peer.silent_seconds += IDLE_POLL_SECONDS
-        self.tell(Phase.SERVING, tuple(stuck))
+        self.tell(Phase.SERVING, stuck)
         return fault
 
     def models_have_finished(self, phase: Phase) -> Callable[[], bool]:
@@ -74,6 +76,16 @@ class Controller:
             return time.monotonic() - last_busy > QUIET_SECONDS
 
         return condition
+
+    def _require_an_engine(self) -> None:
+        """While another LLM serves, one that cannot restart only goes on trying."""
+        models = [each for each in self.statuses() if each.model]
+        failures = {each.llm: each.failure for each in models if each.failure}
+        if failures and all(each.llm in failures for each in models):
+            raise LaunchError(next(iter(failures.values())))
+        for llm in failures.keys() - self._failed:
+            show(f"upwell: {llm}: {failures[llm]}")
+        self._failed = set(failures)
 
     def _accept(self, listener: socket.socket) -> None:
         while True:

@@ -13,15 +13,18 @@ from pathlib import Path
 
 from upwell_server.control import Phase
 from upwell_server.gateway.settings import GatewaySettings
-from upwell_server.launcher import repository
+from upwell_server.launcher import llms, repository
 from upwell_server.launcher.controller import Controller
+from upwell_server.launcher.exports import Export
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.listeners import Listeners
 from upwell_server.launcher.services import FAILING_SECONDS, Gateway, Service, Triton
 from upwell_server.launcher.supervisor import GRACE_SECONDS, Supervisor
 from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, show
+from upwell_server.triton.packaged import packaged_repository
+from upwell_server.triton.settings_file import ADAPTERS_NAME
 
-DOWNLOAD_SCRIPT = "upwell_server.launcher.download"
+OWN_REPOSITORY = "model_repository"
 EXAMPLE_REQUEST = {
     "text_input": "The three laws of motion are",
     "stream": True,
@@ -32,8 +35,8 @@ EXAMPLE_REQUEST = {
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    settings: repository.LlmSettings | None
-    """None serves the user's repositories alone."""
+    llms: Sequence[repository.LlmSettings]
+    exports: Sequence[Export]
     repositories: Sequence[Path]
     listeners: Listeners
     gateway: GatewaySettings | None
@@ -55,7 +58,7 @@ class Launch:
             services: list[Service] = [gateway, triton] if gateway else [triton]
             for service in services:
                 service.wait_until_ready()
-            print(self._welcome(), flush=True)
+            print(self._welcome(supervisor.directory / OWN_REPOSITORY), flush=True)
 
             def keep_alive() -> None:
                 for service in services:
@@ -75,7 +78,9 @@ class Launch:
                 if triton.is_serving:
                     triton.child.process.terminate()
                     # Only Triton knows of the requests to the user's models.
-                    end = max(deadline if self.repositories else 0, time.monotonic() + GRACE_SECONDS)
+                    end = max(
+                        deadline if self.repositories or self.exports else 0, time.monotonic() + GRACE_SECONDS
+                    )
                     supervisor.linger(triton.child.has_ended, end)
 
     def _start_triton(self, supervisor: Supervisor, controller: Controller) -> Triton:
@@ -92,23 +97,27 @@ class Launch:
         if not any("metrics" in argument for argument in self.triton_arguments):
             probes[str(self.listeners.metrics)] = "/metrics"
         triton = Triton(supervisor, controller, command, environment, probes, self.verbose)
-        if self.settings:
-            triton.timeout = self.settings.engine.watchdog_timeout
+        if self.llms:
+            triton.timeout = self.llms[0].engine.watchdog_timeout
         return triton
 
     def _prepare_repositories(self, supervisor: Supervisor) -> list[Path]:
-        ours = [repository.packaged_repository()] if self.settings else []
-        repository.require_distinct_models([*ours, *self.repositories])
-        links = repository.link_repositories(supervisor.directory, self.repositories)
-        if self.settings is None:
-            return links
-        # Downloading ahead of Triton lets the progress bar reach the terminal.
-        model, draft = self.settings.engine.model, self.settings.engine.draft_model
-        checkpoints = [model, self.settings.engine.revision or ""]
-        checkpoints += [draft, ""] if draft else []
-        supervisor.run_step("the download", [sys.executable, "-P", "-m", DOWNLOAD_SCRIPT, *checkpoints])
-        print(f"upwell: loading {model}", file=sys.stderr, flush=True)
-        return [repository.write_repository(supervisor.directory / "model_repository", self.settings), *links]
+        packaged = [packaged_repository()] if self.llms else []
+        # Also asked before the downloads, so that a mistake does not wait for them.
+        repository.require_distinct_models([*packaged, *self.repositories])
+        ours = supervisor.directory / OWN_REPOSITORY
+        if self.llms:
+            repository.write_repository(ours, *llms.prepare(supervisor, self.llms))
+        ours.mkdir(exist_ok=True)
+        for export in self.exports:
+            export.install(supervisor, ours)
+        repository.require_distinct_models([ours, *self.repositories])
+        if names := [*(llm.engine.model for llm in self.llms), *(each.source for each in self.exports)]:
+            show(f"upwell: loading {', '.join(names)}")
+        return [
+            *([ours] if names else []),
+            *repository.link_repositories(supervisor.directory, self.repositories),
+        ]
 
     def _triton_flags(self, shared_memory_prefix: str) -> list[str]:
         return [
@@ -116,7 +125,7 @@ class Launch:
             f"--backend-config=python,shm-region-prefix-name={shared_memory_prefix}",
             # When to give up is the launcher's decision.
             f"--exit-timeout-secs={self.drain_timeout + 30}",
-            # Every model waits for the one engine, so they might as well all start at once.
+            # Every model waits for an engine, so they might as well all start at once.
             "--model-load-thread-count=16",
             # Completing a configuration starts its model twice. Ours are complete; the user's may not be.
             *([] if self.repositories else ["--disable-auto-complete-config"]),
@@ -124,7 +133,7 @@ class Launch:
             f"--log-warning={self.verbose}",
         ]
 
-    def _welcome(self) -> str:
+    def _welcome(self, ours: Path) -> str:
         http, grpc, metrics, gateway = vars(self.listeners).values()
         lines = [
             "Upwell is ready. Ctrl-C stops it.",
@@ -138,11 +147,28 @@ class Launch:
             lines.append(f"Warning: HTTP and gRPC ask for no key, and are open on {http.address}.")
         elif not gateway.is_loopback:
             lines.append("HTTP and gRPC ask for no key, so they are on loopback. --triton-host moves them.")
-        if self.settings:
+        lines += self._listing(ours)
+        if self.llms:
             url = f"http://{http}/v2/models/llm/generate_stream"
             curl = shlex.join(["curl", "-N", url, "-d", json.dumps(EXAMPLE_REQUEST)])
             lines += ["Stream an answer:", f"  {curl}"]
         return "\n".join(lines)
+
+    def _listing(self, ours: Path) -> list[str]:
+        names = {llm.name: llm.triton_name for llm in self.llms}
+        for export in self.exports:
+            ensembles = (f"{export.triton_name}_{kind}" for kind in ("pair", "text", "image"))
+            names[export.name] = next(
+                (each for each in ensembles if (ours / each).is_dir()), export.triton_name
+            )
+        lines = []
+        if len(names) > 1 or self.exports:
+            lines += ["Models, with their names on Triton's ports:"]
+            lines += [f"  {name}  ({in_triton})" for name, in_triton in names.items()]
+        for llm in self.llms:
+            if (file := ours / llm.triton_name / "1" / ADAPTERS_NAME).exists():
+                lines += [f"To change the adapters of {llm.name}, edit {llm.adapters_file or file}"]
+        return lines
 
 
 def _drain(supervisor: Supervisor, controller: Controller, gateway: Gateway | None, deadline: float) -> None:

@@ -75,14 +75,15 @@ class Supervisor:
         janitor.kill(self.directory, child.name)
         child.reader.join(GRACE_SECONDS)
 
-    def run_step(self, name: str, command: Sequence[str]) -> None:
-        """Runs a child to its end, on our stderr. If it fails, its last line of stdout says why."""
+    def run_step(self, name: str, command: Sequence[str]) -> str:
+        """Runs a child to its end, on our stderr. Its last line of stdout is its result, or why it failed."""
         lines: list[str] = []
         step = self.start(name, command, {}, lines.append, None)
         self.wait_until(step.has_ended)
-        if step.process.returncode:
-            step.reader.join(GRACE_SECONDS)
+        step.reader.join(GRACE_SECONDS)
+        if step.process.returncode or not lines:
             raise LaunchError(lines[-1] if lines else step.ending())
+        return lines[-1]
 
     def wait_until(self, condition: Callable[[], bool | None], poll_seconds: float = POLL_SECONDS) -> None:
         while not self._signals:

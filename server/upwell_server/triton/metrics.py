@@ -1,10 +1,11 @@
 """Publishes the engine's reports on Triton's metrics port.
 
 When two models hold the same series and one unloads, Triton frees it under the other. So one model
-at a time publishes everything: the engine picks it, and a lock covers the moments with two engines.
+at a time publishes an LLM's series: its engine picks it, and a lock covers the moments with two engines.
 """
 
 import fcntl
+import hashlib
 import os
 import queue
 import threading
@@ -21,6 +22,7 @@ OUTCOMES = {
     "CANCELLED": "cancelled",
     "INVALID_ARG": "invalid",
     "CONTEXT_LENGTH_EXCEEDED": "invalid",
+    "NOT_FOUND": "unavailable",
     "UNAVAILABLE": "unavailable",
     "OVERLOADED": "unavailable",
     "CONVERSATION_FULL": "unavailable",
@@ -56,8 +58,9 @@ BUCKETS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1
 class Metrics:
     """Each update is a round trip to Triton, so they run on a thread of their own."""
 
-    def __init__(self) -> None:
-        self._lock = os.open(server_folder(), os.O_RDONLY | os.O_DIRECTORY)
+    def __init__(self, llm: str) -> None:
+        lock = server_folder() / f"metrics-{hashlib.sha256(llm.encode()).hexdigest()[:16]}"
+        self._lock = os.open(lock, os.O_RDONLY | os.O_CREAT, 0o600)
         self._reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
         self._closed = False
         self._families: dict[str, Any] = {}

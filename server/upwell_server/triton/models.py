@@ -1,4 +1,4 @@
-"""The life cycle that the LLM models share: each links to the one engine, and may publish its metrics."""
+"""The life cycle that the LLM models share: each links to its LLM's engine, and may publish its metrics."""
 
 import json
 import queue
@@ -14,7 +14,7 @@ from upwell_server.engine_process.link import EngineLink, Event
 from upwell_server.triton.metrics import Metrics
 from upwell_server.triton.open_requests import OpenRequests
 from upwell_server.triton.responder import Inbox, Responder
-from upwell_server.triton.settings_file import check_instances, read_settings
+from upwell_server.triton.settings_file import check_instances, find_llm
 from upwell_server.triton.tensors import Inputs, Outputs, error_response, response
 
 
@@ -23,11 +23,14 @@ class LinkedModel:
         self.name = args["model_name"]
         self.config = json.loads(args["model_config"])
         try:
-            self.settings = read_settings(Path(args["model_repository"]).parent)
+            llm = find_llm(Path(args["model_repository"], args["model_version"]))
+            self.settings, self._llm_name = llm.settings, llm.name
             self.check_config()
             self.open_requests = OpenRequests()
-            self._metrics = Metrics()
-            self.link = EngineLink(self.settings, self.on_events, self._metrics.publish)
+            self._metrics = Metrics(llm.name)
+            self.link = EngineLink(
+                llm.settings, self.on_events, self._metrics.publish, llm.adapters_file, llm.is_guest
+            )
             self.start()
             self.heartbeat = Heartbeat(self._obey)
         except (EngineError, OSError) as error:
@@ -62,6 +65,7 @@ class LinkedModel:
         return Status(
             phase,
             model=self.name,
+            llm=self._llm_name,
             has_open_requests=bool(self.open_requests),
             is_well=self.is_well(),
             timeout=self.settings.watchdog_timeout,
@@ -121,6 +125,7 @@ class GeneratingModel(LinkedModel, ABC):
             sender = self.open_requests.sender_of(request)
             try:
                 self.open_requests.refuse_if_draining()
+                self.link.refuse_if_unloaded()
                 inputs = Inputs(request, self.config)
                 if not self.decoupled and "stream" in inputs.tensors and inputs.tensors["stream"].any():
                     raise InvalidArgument(

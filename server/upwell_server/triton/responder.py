@@ -154,6 +154,9 @@ class Responder:
                     found[1].add(delta)
                     touched[found[0]] = None
         elif isinstance(event, Unavailable):
+            # Those whose last tokens came just before it are whole.
+            for call in touched:
+                self._schedule(call)
             self._fail_all(event)
         elif found := self._submissions.get(event.id):
             call, submission = found

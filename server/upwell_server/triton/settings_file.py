@@ -1,9 +1,10 @@
-"""Reads the engine's settings, which every LLM model takes from the `llm` model's folder."""
+"""Finds a Triton model's LLM: that of its own model.json, or else that of the `llm` model."""
 
 import dataclasses
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from upwell_engine.errors import LoadError
 from upwell_engine.options import json_object
@@ -11,18 +12,69 @@ from upwell_engine.settings import EngineSettings
 
 LOGGING_KEYS = ("disable_log_requests", "enable_log_requests", "disable_log_stats")
 """vLLM's, and in NVIDIA's sample model.json. They change no answer, so they are ignored."""
+SETTINGS_NAME, ADAPTERS_NAME = "model.json", "multi_lora.json"
+FIRST_LLM = "llm/1"
+GUEST_KEY = "engine_of"
+"""The only key of a model.json whose model uses another folder's engine, and lets it be unloaded."""
+
+
+class Llm(NamedTuple):
+    settings: EngineSettings
+    adapters_file: Path | None
+    is_guest: bool
+
+    @property
+    def name(self) -> str:
+        return self.settings.served_model_name or self.settings.model
+
+
+def find_llm(version_folder: Path) -> Llm:
+    first = version_folder.parents[1] / FIRST_LLM
+    home = version_folder if _has_own_llm(version_folder) else first
+    if (host := (values := _read(home)).get(GUEST_KEY)) is not None:
+        if len(values) > 1 or not isinstance(host, str):
+            raise LoadError(f"{home / SETTINGS_NAME}: {GUEST_KEY} must be a model's name, and the only key")
+        home = first.parents[1] / host / "1"
+    settings = _settings_in(home)
+    if home != first and not settings.served_model_name and not _is_copy_of(first, settings):
+        settings = dataclasses.replace(settings, served_model_name=home.parent.name)
+    return Llm(settings, home / ADAPTERS_NAME if settings.enable_lora else None, host is not None)
 
 
 def read_settings(repository: Path) -> EngineSettings:
-    path = repository / "llm" / "1" / "model.json"
+    return find_llm(repository / FIRST_LLM).settings
+
+
+def _has_own_llm(folder: Path) -> bool:
+    """The model.json of `chat`, and of its copies, is for conversations."""
+    if folder.parent.name in ("llm", "chat") or not (folder / SETTINGS_NAME).exists():
+        return False
+    return any(key != "redis" and not key.startswith("session_") for key in _read(folder))
+
+
+def _is_copy_of(first: Path, settings: EngineSettings) -> bool:
+    """Then it is only a second name for that LLM, and loads nothing twice."""
+    with suppress(LoadError):
+        return settings == _settings_in(first) and not settings.enable_lora
+    return False
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    path = folder / SETTINGS_NAME
     try:
-        values = json_object("the file", path.read_bytes())
-        settings = EngineSettings.from_dict({k: v for k, v in values.items() if k not in LOGGING_KEYS})
+        return json_object("the file", path.read_bytes())
     except OSError as error:
         raise LoadError(f"cannot read the engine's settings from {path}: {error.strerror}") from None
     except ValueError as error:
         raise LoadError(f"{path}: {error}") from None
-    if settings.device == "auto" and (gpu := _instance_gpu(repository / "llm" / "config.pbtxt")) is not None:
+
+
+def _settings_in(folder: Path) -> EngineSettings:
+    try:
+        settings = EngineSettings.from_dict({k: v for k, v in _read(folder).items() if k not in LOGGING_KEYS})
+    except ValueError as error:
+        raise LoadError(f"{folder / SETTINGS_NAME}: {error}") from None
+    if settings.device == "auto" and (gpu := _instance_gpu(folder.parent / "config.pbtxt")) is not None:
         return dataclasses.replace(settings, device=f"cuda:{gpu}")
     return settings
 
@@ -40,22 +92,22 @@ def check_instances(model: str, groups: list[dict[str, Any]], settings: EngineSe
     gpus = sorted(gpu for gpu in copies if gpu is not None)
     if max(copies.values(), default=1) > 1 or (gpus and None in copies):
         raise LoadError(
-            f"{model} has {copies.total()} instances, but a server has one engine, which batches every "
+            f"{model} has {copies.total()} instances, but an LLM has one engine, which batches every "
             "request. Keep one instance group with count: 1, and raise max_num_seqs or run more servers"
         )
     index = settings.device.removeprefix("cuda:")
     first, size = int(index) if index.isdecimal() else 0, settings.tensor_parallel_size
     if len(gpus) == 1 and settings.device != "cpu" and gpus != [first]:
         raise LoadError(
-            f"{model}'s instance group has GPU {gpus[0]}, but a server has one engine, whose device "
-            f"{settings.device} means GPU {first}. Set device to cuda:{gpus[0]} in llm/1/model.json, or make "
+            f"{model}'s instance group has GPU {gpus[0]}, but an LLM has one engine, whose device "
+            f"{settings.device} means GPU {first}. Set device to cuda:{gpus[0]} in its model.json, or make "
             "the group KIND_CPU"
         )
     if len(gpus) > 1 and (settings.device == "cpu" or gpus != list(range(first, first + size))):
         raise LoadError(
-            f"{model}'s instance group has the GPUs {gpus}, but a server has one engine, with device "
+            f"{model}'s instance group has the GPUs {gpus}, but an LLM has one engine, with device "
             f"{settings.device} and tensor_parallel_size {size}. To split the model over consecutive GPUs, "
-            f"set tensor_parallel_size to {len(gpus)} in llm/1/model.json. For copies of it, name one GPU "
+            f"set tensor_parallel_size to {len(gpus)} in its model.json. For copies of it, name one GPU "
             "in `gpus` and run a server for each"
         )
 

@@ -16,6 +16,7 @@ from upwell_server.apis.common.request import ApiRequest
 from upwell_server.gateway.config import FleetConfig, Route
 from upwell_server.gateway.fleet import backend, splits
 from upwell_server.gateway.fleet.balancer import Balancer
+from upwell_server.model_client import ModelClient
 
 MANUAL = Path(__file__).parents[3] / "docs/guides/fleet.md"
 USERS = [f"user-{index}" for index in range(4000)]
@@ -40,11 +41,11 @@ def request(prompt="a", messages=None, tools=(), **fields):
 
 @pytest.fixture
 def replicas():
-    return [backend.Backend(f"grpc://127.0.0.1:{port}") for port in (1, 2, 3)]
+    return [backend.Backend(ModelClient(f"grpc://127.0.0.1:{port}")) for port in (1, 2, 3)]
 
 
 def test_the_manuals_config_is_read_as_windows_saves_it(tmp_path):
-    (example,) = re.findall(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    example, _ = re.findall(r"```toml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     config = read(tmp_path, example.replace("\n", "\r\n"), "utf-8-sig")
     assert config == read(tmp_path, example)
     assert [len(urls) for urls in config.variants.values()] == [2, 1, 1, 1]

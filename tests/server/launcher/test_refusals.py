@@ -9,7 +9,7 @@ import pytest
 from tests.support.serving import free_ports, serve
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.installation import find_libpython, require_supported
-from upwell_server.launcher.repository import packaged_repository
+from upwell_server.triton.packaged import packaged_repository
 
 
 def only_line(log):

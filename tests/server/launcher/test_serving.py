@@ -13,7 +13,8 @@ from tests.support.serving import START_SECONDS, UPWELL, ended_if_we_die, free_p
 from upwell_server import network
 from upwell_server.launcher.installation import find_installation
 from upwell_server.launcher.listeners import Listeners
-from upwell_server.launcher.repository import SETTINGS_FILE, packaged_repository
+from upwell_server.launcher.repository import SETTINGS_FILE
+from upwell_server.triton.packaged import packaged_repository
 
 
 def listeners(server):

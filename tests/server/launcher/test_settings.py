@@ -13,9 +13,9 @@ from upwell_server.cli.engine_flags import with_engine_flags
 from upwell_server.launcher.repository import (
     SETTINGS_FILE,
     LlmSettings,
-    packaged_repository,
     write_repository,
 )
+from upwell_server.triton.packaged import packaged_repository
 
 MANUAL = Path(__file__).parents[3] / "docs/reference/configuration.md"
 

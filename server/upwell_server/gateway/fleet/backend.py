@@ -1,12 +1,13 @@
-"""One Triton server, and what it was last seen to hold."""
+"""One LLM on one Triton server, and what was last seen of it."""
 
 import asyncio
+import hashlib
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Generic, Literal, TypeVar
+from typing import Literal
 
 from upwell_client import (
     DeadlineExceeded,
@@ -17,57 +18,29 @@ from upwell_client import (
 )
 from upwell_client.errors import Overloaded, unreachable
 from upwell_server.apis.common.service import Info
-from upwell_server.model_client import ModelClient, Task
+from upwell_server.gateway.fleet.remembered import Remembered
+from upwell_server.llm_client import LlmClient
+from upwell_server.model_client import ModelClient
 
 PROBE_SECONDS = 5.0
 CHECK_EVERY_SECONDS = 1.0
-REMEMBER_SECONDS = 5.0
 # A server that passes its checks, but fails this many requests in a row, is the last choice for this long.
 FAILURES_IN_A_ROW, LAST_CHOICE_SECONDS = 3, 5.0
 
 Health = Literal["ready", "restarting", "down"]
-Value = TypeVar("Value")
 
 log = logging.getLogger(__name__)
 
 
-class Remembered(Generic[Value]):
-    """Asked for again only when someone wants it, and once for all who want it together."""
-
-    def __init__(self, fetch: Callable[[], Awaitable[Value]], value: Value) -> None:
-        self.value = value
-        self.error: UpwellError | None = None
-        """Why the last fetch failed. `value` is then an earlier one's."""
-        self._fetch = fetch
-        self._fetched = -math.inf
-        self._fetching: asyncio.Task[None] | None = None
-
-    @property
-    def is_old(self) -> bool:
-        return time.monotonic() - self._fetched > REMEMBER_SECONDS
-
-    def refresh(self) -> Awaitable[None]:
-        """Joins the fetch under way, or starts one. It goes on whether or not anyone waits."""
-        self._fetching = self._fetching or asyncio.create_task(self._run())
-        return asyncio.shield(self._fetching)
-
-    async def _run(self) -> None:
-        try:
-            self.value, self.error = await self._fetch(), None
-        except UpwellError as error:
-            self.error = error
-        finally:
-            self._fetched, self._fetching = time.monotonic(), None
-
-
 class Backend:
-    def __init__(self, url: str) -> None:
-        self.client = ModelClient(url)
+    def __init__(self, client: ModelClient, model: str | None = None) -> None:
+        """`model` is its Triton model, unless it has `llm`, `chat` and the rest."""
+        self.client, self.model = client, model
+        self.may_leave = model is not None
+        """Whether being unloaded is no fault, as it is on a server that has no other LLM."""
         self.llm: Remembered[Info | None] = Remembered(self._fetch_llm, None)
-        self.exported: Remembered[dict[str, Task]] = Remembered(
-            lambda: self.client.text_models(PROBE_SECONDS), {}
-        )
         self.state: Remembered[Health] = Remembered(self._check, "ready")
+        self._logged: Health = "ready"
         self.open_requests = 0
         self._failures, self._last_failure = 0, -math.inf
         self._impatient: set[asyncio.Timeout] = set()
@@ -78,16 +51,23 @@ class Backend:
         is_recent = time.monotonic() - self._last_failure < LAST_CHOICE_SECONDS
         return self._failures >= FAILURES_IN_A_ROW and is_recent
 
-    async def watch(self, is_alone: bool) -> None:
-        """A lone server gets every request anyway, so it is left in peace while it is well."""
-        logged = "ready"
-        while True:
-            if not is_alone or self.state.value != "ready":
-                await self.state.refresh()
-            if self.state.value != logged:
-                logged = self.state.value
-                log.info("%s is %s", self.client.url, logged)
-            await asyncio.sleep(CHECK_EVERY_SECONDS)
+    @property
+    def names(self) -> list[str]:
+        """The LLM's, and then its adapters'."""
+        return [info["model"], *info.get("adapters", ())] if (info := self.llm.value) else []
+
+    def describe(self, adapter: str | None = None) -> Info:
+        """An adapter looks like a model, whose revision changes with its own weights too."""
+        info = self.llm.value or {}
+        if adapter is None or adapter not in info.get("adapters", ()):
+            return info
+        revision = hashlib.sha256(f"{info['revision']} {info['adapters'][adapter]}".encode()).hexdigest()[:16]
+        return info | {"model": adapter, "parent": info["model"], "revision": revision, "adapters": {}}
+
+    def log_change(self) -> None:
+        if self.state.value != self._logged:
+            self._logged = self.state.value
+            log.info("%s%s is %s", f"{self.model} on " if self.model else "", self.client.url, self._logged)
 
     @contextmanager
     def busy(self) -> Iterator[None]:
@@ -131,14 +111,15 @@ class Backend:
         if self.llm.error:
             return "restarting" if isinstance(self.llm.error, Unavailable) else "down"
         with suppress(UpwellError):
-            if await self.client.is_ready("llm" if self.llm.value else None, timeout=PROBE_SECONDS):
+            model = self.model or ("llm" if self.llm.value else None)
+            if await self.client.is_ready(model, timeout=PROBE_SECONDS):
                 return "ready"
         return "down"
 
     async def _fetch_llm(self) -> Info | None:
         try:
-            return await self.client.info(timeout=PROBE_SECONDS)
+            return await LlmClient(self.client, self.model).info(timeout=PROBE_SECONDS)
         except UnknownModel:
-            if self.llm.value:
+            if self.llm.value and not self.may_leave:
                 raise
-            return None  # A server of exported models only.
+            return None  # Unloaded, or a server of other models only.

@@ -5,7 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from upwell_engine.chat.messages import Chat
+from upwell_engine.chat.messages import Chat, text_of
+from upwell_engine.request import Prompt
 from upwell_server.apis.common.request import ApiRequest
 from upwell_server.apis.common.service import CHARACTERS_PER_TOKEN
 from upwell_server.gateway.config import Route
@@ -22,9 +23,15 @@ def route_for(routes: Sequence[Route], request: ApiRequest) -> Route:
 def prompt_characters(request: ApiRequest) -> int:
     if not isinstance(prompt := request.prompt, Chat):
         return len(prompt) * (1 if isinstance(prompt, str) else CHARACTERS_PER_TOKEN)
-    return _characters(
-        [[[each["content"], each.get("tool_calls")] for each in prompt.messages], prompt.tools]
-    )
+    messages = [[text_of(each, image=""), each.get("tool_calls")] for each in prompt.messages]
+    return _characters([messages, prompt.tools])
+
+
+def without_images(prompt: Prompt) -> Any:
+    """As JSON data, with a word in the place of each image."""
+    if not isinstance(prompt, Chat):
+        return prompt
+    return [each | {"content": text_of(each)} for each in prompt.messages]
 
 
 def ranked(route: Route, user: str) -> list[str]:

@@ -32,8 +32,8 @@ async def start_canary(gateway: Gateway, body: CanaryBody) -> JsonObject:
     fleet, plan = gateway.fleet, Plan(**body.options_given())
     if body.variant not in fleet.variants:
         raise invalid("variant", f"must be one of those in the gateway's config: {', '.join(fleet.variants)}")
-    backends = fleet.variants[body.variant]
-    await asyncio.gather(*(backend.health() for backend in backends))
+    await asyncio.gather(*fleet.probes([body.variant]))
+    backends = fleet.pool_of(body.variant).backends
     if not any(backend.state.value == "ready" and backend.llm.value for backend in backends):
         raise HttpError(409, f"{body.variant} has no server whose LLM is ready")
     await fleet.rollout.start(body.variant, body.replaces, plan)

@@ -33,9 +33,8 @@ async def greet(request: object) -> Response:
 
 async def _require(gateway: Gateway, *wanted: Health) -> JsonObject:
     fleet = gateway.fleet
-    serving = {each for name in filter(fleet.has_traffic, fleet.variants) for each in fleet.variants[name]}
     # The first good answer decides, so that one hung server does not fail a probe by its slowness.
-    probes = [asyncio.ensure_future(backend.health()) for backend in serving]
+    probes = [asyncio.ensure_future(each) for each in fleet.probes(filter(fleet.has_traffic, fleet.variants))]
     try:
         for probe in asyncio.as_completed(probes):
             if (state := await probe) in wanted:

@@ -56,15 +56,15 @@ async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
     limit = body.limit_given().get("max_tokens") or (DEFAULT_MAX_TOKENS if body.prompt else None)
     asked = ApiRequest(prompt, sampling_params(body.options_given(), limit), model=body.model)
     request: JsonObject = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
-    request["sampling"] = spelled(asked.params)
     task_id = secrets.token_hex(16)
-    requests = {_stored_id(task_id): json.dumps(request)}
     with _reaching(gateway.settings.redis) as store:
         staffed = {model.name for model in await asyncio.to_thread(store.models)}
-    names = await _model_names(gateway, asked)
-    if not staffed.intersection(names):
-        log.warning("A task waits, as no worker has the model %s.", names[0])
-    stream = task_stream(next((name for name in names if name in staffed), names[0]))
+    models = await _models(gateway, asked)
+    name, adapter = next((each for each in models if each[0] in staffed), models[0])
+    if name not in staffed:
+        log.warning("A task waits, as no worker has the model %s.", name)
+    request["sampling"] = spelled(asked.params) | ({"lora_name": adapter} if adapter else {})
+    stream, requests = task_stream(name), {_stored_id(task_id): json.dumps(request)}
     with _reaching(gateway.settings.redis) as store:
         await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL, asked.context.caller)
     return {"id": task_id, "status": "queued", "result": None, "error": None}
@@ -79,13 +79,13 @@ async def read_task(gateway: Gateway, task_id: str) -> JsonObject:
     return asdict(task) | {"id": task_id}
 
 
-async def _model_names(gateway: Gateway, asked: ApiRequest) -> list[str]:
-    """Those of the servers that would answer it now, best first. Workers do not know a route's name."""
-    known = [backend.llm for pool in await gateway.fleet.pools(asked) for backend in pool.backends]
-    if not any(each.value for each in known):
-        await asyncio.gather(*(each.refresh() for each in known))
-    if names := [each.value["model"] for each in known if each.value]:
-        return names
+async def _models(gateway: Gateway, asked: ApiRequest) -> list[tuple[str, str | None]]:
+    """The LLMs and adapters that would answer it now, best first. Workers do not know a route's name."""
+    targets = [each for pool in await gateway.fleet.pools(asked) for each in pool.targets.values()]
+    if not any(each.backend.names for each in targets):
+        await asyncio.gather(*(each.backend.llm.refresh() for each in targets))
+    if models := [(each.backend.names[0], each.adapter) for each in targets if each.backend.names]:
+        return models
     raise HttpError(503, "no server has said yet which model this task is for")
 
 
