@@ -1,6 +1,8 @@
 """Learns by experiment what a server may do to a model's requests without changing an answer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -8,6 +10,7 @@ from upwell_export.errors import ExportError, explained
 from upwell_export.source import MASK, Arrays, Source, Tensor
 
 Case = tuple[Arrays, Arrays]  # Inputs, and the source's outputs for them.
+Agree = Callable[[Arrays, Arrays, Arrays], bool]  # On inputs, expected and actual outputs.
 ROUNDING = 1e-4  # Of an output's largest value.
 
 
@@ -19,7 +22,7 @@ class Layout:
 
 
 def run_probes(source: Source) -> list[Case]:
-    with explained("The model fails in PyTorch, before any export."):
+    with explained("The source model fails, before any export."):
         cases = [(probe, source.run(probe)) for probe in (source.example, *source.probes)]
     for axis, traced in source.axis_sizes(source.example).items():
         if all(source.axis_sizes(probe)[axis] == traced for probe in source.probes):
@@ -42,7 +45,14 @@ def find_layout(source: Source, cases: list[Case]) -> Layout:
         (case for case in cases if source.axis_sizes(case[0]).get("batch", 1) > 1),
         key=lambda case: source.axis_sizes(case[0])["batch"],
     )[:3]
-    if not (has_rows and all(_rows_are_independent(source, case, outputs) for case in small_batches)):
+    # Over every case, since an output of one number may happen to lie near 0.
+    allowed = {
+        tensor.name: ROUNDING
+        * max(_largest(unmasked(tensor, out[tensor.name], given)) for given, out in cases)
+        for tensor in outputs
+    }
+    agree = partial(_agree, outputs, allowed)
+    if not (has_rows and all(_rows_are_independent(source, case, agree) for case in small_batches)):
         source.notes.append("Requests run one at a time: the model has no first axis of independent rows.")
         return Layout(outputs, False, [])
     mask = next((tensor for tensor in source.inputs if tensor.name == MASK and tensor.default), None)
@@ -51,7 +61,7 @@ def find_layout(source: Source, cases: list[Case]) -> Layout:
     known = set(source.axis_sizes(source.example))
     can_cut = all(set(tensor.dynamic_axes.values()) <= known for tensor in outputs)
     if axes and not (
-        can_cut and all(_ignores_padding(source, case, outputs, axes) for case in small_batches)
+        can_cut and all(_ignores_padding(source, case, outputs, axes, agree) for case in small_batches)
     ):
         source.notes.append("Padding changes this model's answers, so only equal lengths share a batch.")
         axes = []
@@ -71,19 +81,21 @@ def _describe_output(name: str, source: Source, cases: list[Case]) -> Tensor:
     return Tensor(name, arrays[0].dtype.name, shape)
 
 
-def _rows_are_independent(source: Source, case: Case, outputs: list[Tensor]) -> bool:
+def _rows_are_independent(source: Source, case: Case, agree: Agree) -> bool:
     for rows in (slice(1), slice(1, None)):
         inputs, expected = ({name: array[rows] for name, array in side.items()} for side in case)
         try:
             actual = source.run(inputs)
         except Exception:
             return False
-        if not _agree(outputs, inputs, expected, actual):
+        if not agree(inputs, expected, actual):
             return False
     return True
 
 
-def _ignores_padding(source: Source, case: Case, outputs: list[Tensor], axes: list[str]) -> bool:
+def _ignores_padding(
+    source: Source, case: Case, outputs: list[Tensor], axes: list[str], agree: Agree
+) -> bool:
     inputs, expected = case
     sizes = source.axis_sizes(inputs)
     extra = min([3, *(max(0, limit - sizes[axis]) for axis, limit in source.max_sizes.items())])
@@ -98,16 +110,21 @@ def _ignores_padding(source: Source, case: Case, outputs: list[Tensor], axes: li
     for tensor in outputs:
         cut = tuple(slice(sizes[str(axis)] if axis in axes else None) for axis in tensor.shape)
         actual[tensor.name] = actual[tensor.name][cut]
-    return _agree(outputs, inputs, expected, actual)
+    return agree(inputs, expected, actual)
 
 
-def _agree(outputs: list[Tensor], inputs: Arrays, expected: Arrays, actual: Arrays) -> bool:
+def _largest(values: np.ndarray) -> float:
+    return np.abs(values[np.isfinite(values)]).max(initial=0)
+
+
+def _agree(
+    outputs: list[Tensor], allowed: dict[str, float], inputs: Arrays, expected: Arrays, actual: Arrays
+) -> bool:
     for tensor in outputs:
         if expected[tensor.name].shape != actual[tensor.name].shape:
             return False
         want, got = (unmasked(tensor, side[tensor.name], inputs) for side in (expected, actual))
-        scale = np.abs(want[np.isfinite(want)]).max(initial=0)
-        if not np.allclose(got, want, rtol=0, atol=ROUNDING * scale, equal_nan=True):
+        if not np.allclose(got, want, rtol=0, atol=allowed[tensor.name], equal_nan=True):
             return False
     return True
 
