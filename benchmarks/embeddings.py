@@ -1,12 +1,11 @@
-"""Served MiniLM against ONNX Runtime in one process. Run: python -m benchmarks.embeddings
+"""Served MiniLM embeddings and reranking against sentence-transformers. Run: python -m benchmarks.embeddings
 
-The baseline gets every advantage: texts that are already tokenized and sorted by length, and its best
-batch size and threading. The server gets one text a request from 32 clients, which share its cores.
+sentence-transformers runs in this process, on every core, with all the texts at once and its best batch size.
+The server has 32 clients, which share its cores. Each sends one text to embed, or four documents to rerank.
 """
 
 import argparse
 import asyncio
-import itertools
 import json
 import os
 import random
@@ -14,58 +13,51 @@ import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnxruntime
-import tokenizers
+import torch
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.serving import serve
+from upwell_client import Client
+from upwell_export import export
 
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+MODELS = {"embed": "sentence-transformers/all-MiniLM-L6-v2", "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2"}
+PRECISIONS = {"float32": None, "int8": "dynamic"}
+PROSE = Path(__file__).parents[1] / "export/upwell_export/compression/manual-1.txt"
+QUERY = "How does the server restart after a crash?"
 CLIENTS = 32
-BAR = 0.85
-BATCH_SIZES = (2, 4, 16, 32)
+DOCUMENTS = 4
+BAR = 1.5
+BATCH_SIZES = (8, 16, 32, 64)
 
 
-def make_texts(tokenizer: tokenizers.Tokenizer, count: int, shortest: int, longest: int) -> list[str]:
-    """Texts of one-token words, whose lengths are spread evenly over the range, in random order."""
-    rng = random.Random(0)
-    words = sorted(word for word in tokenizer.get_vocab() if word.isascii() and word.isalpha())
+def make_texts(tokenizer: Any, count: int, shortest: int, longest: int) -> list[str]:
+    """Stretches of prose, whose lengths in tokens are spread evenly over the range, in random order."""
+    rng, prose = random.Random(0), PROSE.read_text("utf-8")
+    spans = tokenizer(prose, return_offsets_mapping=True, verbose=False).offset_mapping[1:-1]
     lengths = np.linspace(shortest, longest, count).round().astype(int).tolist()
     rng.shuffle(lengths)
-    return [" ".join(rng.choices(words, k=length - 2)) for length in lengths]
+    starts = [rng.randrange(len(spans) - longest) for _ in lengths]
+    return [prose[spans[at][0] : spans[at + size - 3][1]] for at, size in zip(starts, lengths, strict=True)]
 
 
-def pad(rows: list[list[int]]) -> dict[str, np.ndarray]:
-    ids = np.zeros((len(rows), max(map(len, rows))), np.int64)
-    for index, row in enumerate(rows):
-        ids[index, : len(row)] = row
-    return {"input_ids": ids, "attention_mask": (ids > 0).astype(np.int64), "token_type_ids": ids * 0}
+def encode_request(model: str, **columns: list[str]) -> bytes:
+    inputs = [
+        {"name": name, "shape": [len(texts), 1], "datatype": "BYTES", "data": texts}
+        for name, texts in columns.items()
+    ]
+    body = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
 
 
-def in_process(artifact: Path, rows: list[list[int]], batch_size: int, workers: int) -> float:
-    """Texts a second, with the cores divided among `workers` threads that each run their own batches."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = len(os.sched_getaffinity(0)) // workers
-    options.enable_mem_pattern = False  # As in the server: it does not suit changing shapes.
-    run = partial(
-        onnxruntime.InferenceSession(artifact, options, ["CPUExecutionProvider"]).run, ["embedding"]
-    )
-    rows = sorted(rows, key=len, reverse=True)
-    batches = [pad(rows[start : start + batch_size]) for start in range(0, len(rows), batch_size)]
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(run, batches[:workers]))
-        start = time.perf_counter()
-        list(pool.map(run, batches))
-        return len(rows) / (time.perf_counter() - start)
-
-
-def served(port: int, texts: list[str], passes: int) -> float:
-    """Texts a second, from an idle server until the last answer."""
-    waiting = iter([encode_request(text) for text in texts] * passes)
+def send(port: int, requests: list[bytes]) -> None:
+    waiting = iter(requests)
 
     # Bare sockets, because a client library's time would come out of the server's cores.
     async def client() -> None:
@@ -78,60 +70,88 @@ def served(port: int, texts: list[str], passes: int) -> float:
                 raise RuntimeError(body.decode())
         writer.close()
 
-    async def all_clients() -> float:
-        start = time.perf_counter()
+    async def all_clients() -> None:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
-        return len(texts) * passes / (time.perf_counter() - start)
 
-    return asyncio.run(all_clients())
-
-
-def encode_request(text: str) -> bytes:
-    inputs = [{"name": "text", "shape": [1, 1], "datatype": "BYTES", "data": [text]}]
-    body = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}})
-    head = f"POST /v2/models/minilm_text/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}"
-    return f"{head}\r\n\r\n{body}".encode()
+    asyncio.run(all_clients())
 
 
-def measure(repository: Path, arguments: argparse.Namespace) -> float:
-    if not (repository / "minilm").exists():
-        from upwell_export import export
+def timed(work: Callable[[], object], count: int, server: Any = None) -> tuple[float, float]:
+    """Texts a second, and milliseconds of CPU for each, with the server's."""
+    processes = server.processes() if server else []
 
-        export(MODEL, name="minilm", repository=repository, optimize=True, provider="cpu")
-    tokenizer = tokenizers.Tokenizer.from_file(str(repository / "minilm_tokenize/1/tokenizer.json"))
-    texts = make_texts(tokenizer, arguments.texts, *arguments.tokens)
-    rows = [encoding.ids for encoding in tokenizer.encode_batch(texts)]
-    baseline = partial(in_process, repository / "minilm/1/model.onnx", rows)
-    print(f"{len(texts)} texts of {min(map(len, rows))} to {max(map(len, rows))} tokens")
+    def cpu() -> float:
+        return time.process_time() + sum(sum(process.cpu_times()[:2]) for process in processes)
 
-    rates = {}
-    for setting in itertools.product(BATCH_SIZES, {1, len(os.sched_getaffinity(0))}):
-        rates[setting] = baseline(*setting)
-        print(f"in process, batch {setting[0]}, {setting[1]} workers: {rates[setting]:.0f} texts/s")
+    used, start = cpu(), time.perf_counter()
+    work()
+    return count / (time.perf_counter() - start), (cpu() - used) / count * 1000
+
+
+def cosine(task: str, client: Client, name: str, texts: list[str], expected: np.ndarray) -> float:
+    """With sentence-transformers: the lowest of any text's vector, or that of all the scores about their mean."""
+    if task == "embed":
+        found = client.embed(f"{name}_text", texts).vectors
+        return float((found * expected).sum(axis=1).min())
+    ranked = sorted(client.rerank(f"{name}_pair", QUERY, texts), key=lambda each: each.index)
+    return float(np.corrcoef([each.score for each in ranked], expected)[0, 1])
+
+
+def measure(task: str, server: Any, arguments: argparse.Namespace) -> float:
+    library = (SentenceTransformer if task == "embed" else CrossEncoder)(MODELS[task], device="cpu")
+    texts = make_texts(library.tokenizer, arguments.texts, *arguments.tokens)
+    if task == "embed":
+        run = partial(library.encode, texts)
+    else:
+        run = partial(library.predict, [(QUERY, text) for text in texts])
+
+    def requests(name: str) -> list[bytes]:
+        if task == "embed":
+            return [encode_request(f"{name}_text", text=[text]) for text in texts]
+        parts = [texts[start : start + DOCUMENTS] for start in range(0, len(texts), DOCUMENTS)]
+        return [encode_request(f"{name}_pair", query=[QUERY] * len(part), document=part) for part in parts]
+
+    expected = run()
+    rates = {size: timed(partial(run, batch_size=size), len(texts))[0] for size in BATCH_SIZES}
     best = max(rates, key=rates.__getitem__)
+    print(f"{task} in process, texts/s by batch size:", {size: round(rate) for size, rate in rates.items()})
+    with Client(server.grpc_url) as client:  # This warms the server up too.
+        cosines = {each: cosine(task, client, f"{task}_{each}", texts, expected) for each in PRECISIONS}
 
-    ratios = []
-    with serve("--no-llm", "--model-repository", repository) as server:
-        served(server.http_port, texts[: 2 * CLIENTS], passes=1)
-        # Taking turns keeps a change in the machine's speed out of the ratio.
-        for _ in range(arguments.rounds):
-            ours, theirs = served(server.http_port, texts, passes=2), baseline(*best)
-            ratios.append(ours / theirs)
-            print(f"served {ours:.0f} texts/s, best in process {theirs:.0f} texts/s: {ratios[-1]:.0%}")
-    return statistics.median(ratios)
+    ratios: dict[str, list[float]] = {each: [] for each in PRECISIONS}
+    # Taking turns keeps a change in the machine's speed out of the ratio.
+    for _ in range(arguments.rounds):
+        theirs, cpu = timed(partial(run, batch_size=best), len(texts))
+        line = f"  in process {theirs:.0f}/s ({cpu:.1f} ms of CPU each)"
+        for each in PRECISIONS:
+            ours, cpu = timed(partial(send, server.http_port, requests(f"{task}_{each}")), len(texts), server)
+            ratios[each].append(ours / theirs)
+            line += f", {each} {ours:.0f}/s ({cpu:.1f} ms)"
+        print(line)
+    for each in PRECISIONS:
+        print(f"{task}, served in {each}: {statistics.median(ratios[each]):.2f}x, cosine {cosines[each]:.6f}")
+    return statistics.median(ratios["float32"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repository", type=Path, help="keep the export here, and use it again")
+    parser.add_argument("--repository", type=Path, help="keep the exports here, and use them again")
     parser.add_argument("--texts", type=int, default=256)
     parser.add_argument("--tokens", type=int, nargs=2, default=(8, 128), metavar=("SHORTEST", "LONGEST"))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="PyTorch's")
     arguments = parser.parse_args()
+    torch.set_num_threads(arguments.threads)
     with tempfile.TemporaryDirectory() as scratch:
-        ratio = measure(arguments.repository or Path(scratch), arguments)
-    print(f"Served at {CLIENTS} clients: {ratio:.0%} of the best in process. The bar is {BAR:.0%}.")
-    sys.exit(ratio < BAR)
+        repository = arguments.repository or Path(scratch)
+        for task, model in MODELS.items():
+            for precision, quantize in PRECISIONS.items():
+                if not (repository / (name := f"{task}_{precision}")).exists():
+                    export(model, name=name, repository=repository, provider="cpu", quantize=quantize)
+        with serve("--no-llm", "--model-repository", repository) as server:
+            ratios = [measure(task, server, arguments) for task in MODELS]
+    print(f"In float32, embedding {ratios[0]:.2f}x and reranking {ratios[1]:.2f}x. The bar is {BAR}x.")
+    sys.exit(min(ratios) < BAR)
 
 
 if __name__ == "__main__":

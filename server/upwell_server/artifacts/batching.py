@@ -51,6 +51,8 @@ class Batcher:
         groups = self._group([piece for each in work if isinstance(each, list) for piece in each])
         # Where there are enough groups, giving each a core beats dividing every operator among the cores.
         if self._runtime.lanes > 1 and len(groups) > self._runtime.lanes // 2:
+            # The batch ends with its last group, so the small ones go last and no core waits long.
+            groups.sort(key=lambda group: -group[0].length * sum(piece.rows for piece in group))
             list(self._pool.map(lambda group: self._run(group, outputs, in_lane=True), groups))
         else:
             for group in groups:
@@ -132,7 +134,9 @@ def _stack(parts: list[Arrays], tensors: list[Tensor], sizes: Sizes) -> Arrays:
     for tensor in tensors:
         arrays = [part[tensor.name] for part in parts]
         rows, *others = zip(*(array.shape for array in arrays), strict=True)
-        widths = [sizes.get(str(axis), max(each)) for axis, each in zip(tensor.shape[1:], others, strict=True)]
+        widths = [
+            sizes.get(str(axis), max(each)) for axis, each in zip(tensor.shape[1:], others, strict=True)
+        ]
         whole = np.full((sum(rows), *widths), tensor.pad, tensor.dtype)
         row = 0
         for array in arrays:

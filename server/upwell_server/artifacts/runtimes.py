@@ -1,6 +1,7 @@
 """ONNX Runtime and TorchScript behind one call. Each is imported only by the model that needs it."""
 
 from abc import ABC, abstractmethod
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +62,22 @@ class OnnxRuntime(Runtime):
             if network.provider == "tensorrt":
                 providers.append(("TensorrtExecutionProvider", {"device_id": gpu}))
             providers.append(("CUDAExecutionProvider", {"device_id": gpu}))
-        self._session = onnxruntime.InferenceSession(path, options, [*providers, "CPUExecutionProvider"])
+        start = partial(
+            onnxruntime.InferenceSession,
+            path,
+            options,
+            providers=[*providers, "CPUExecutionProvider"],
+            # On the CPU, the fused operator takes four times as long as its parts.
+            disabled_optimizers=[] if providers else ["SkipLayerNormFusion"],
+        )
+        self._session = start()
         self.device = self._session.get_providers()[0].removesuffix("ExecutionProvider").lower()
         if network.provider not in ("auto", self.device):
             raise LoadError(f"ONNX Runtime could not start {network.provider}. The log above says why.")
         weights = sum(file.stat().st_size for file in path.parent.glob(f"{path.name}*"))
         if self.device == "cpu" and cores > 1 and weights <= MAX_DOUBLED_BYTES:
             options.intra_op_num_threads, self.lanes = 1, cores
-            self._lane_session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+            self._lane_session = start(providers=["CPUExecutionProvider"])
 
     def run(self, inputs: Arrays, outputs: list[str], in_lane: bool = False) -> Arrays:
         session = self._lane_session if in_lane else self._session
