@@ -45,7 +45,7 @@ class AsyncClient:
         return self._chunks(model, generation.chat_inputs(messages, options), options, timeout, stream=True)
 
     async def read_session(self, session_id: str, **options: Any) -> list[dict[str, Any]]:
-        return generation.read_history(await self._act_on_session(session_id, "read", **options))
+        return generation.read_json(await self._act_on_session(session_id, "read", **options))
 
     async def reset_session(self, session_id: str, **options: Any) -> None:
         await self._act_on_session(session_id, "reset", **options)
@@ -103,8 +103,12 @@ class AsyncClient:
     async def metadata(self, model: str, *, timeout: float | None = None) -> dict[str, Any]:
         return await self._run(plans.metadata(self._codec, model), timeout)
 
-    async def info(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._run(plans.info(self._codec), timeout)
+    async def info(self, model: str | None = None, *, timeout: float | None = None) -> dict[str, Any]:
+        if model is None:
+            return await self._run(plans.info(self._codec), timeout)
+        exchange = self._codec.generate(model, generation.INFO_INPUTS)
+        responses = self._transport.stream(exchange, checked_timeout(timeout) or self._timeout)
+        return generation.read_json([outputs async for outputs in responses])
 
     async def close(self) -> None:
         await self._transport.close()

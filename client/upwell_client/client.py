@@ -49,7 +49,7 @@ class Client:
         return self._chunks(model, generation.chat_inputs(messages, options), options, timeout, stream=True)
 
     def read_session(self, session_id: str, **options: Any) -> list[dict[str, Any]]:
-        return generation.read_history(self._act_on_session(session_id, "read", **options))
+        return generation.read_json(self._act_on_session(session_id, "read", **options))
 
     def reset_session(self, session_id: str, **options: Any) -> None:
         self._act_on_session(session_id, "reset", **options)
@@ -114,9 +114,14 @@ class Client:
         """A Triton model's `versions`, and the name, datatype and shape of its `inputs` and `outputs`."""
         return self._run(plans.metadata(self._codec, model), timeout)
 
-    def info(self, *, timeout: float | None = None) -> dict[str, Any]:
-        """Describes the served LLM: `model`, `revision`, `max_model_len`, `vocab_size` and more."""
-        return self._run(plans.info(self._codec), timeout)
+    def info(self, model: str | None = None, *, timeout: float | None = None) -> dict[str, Any]:
+        """Describes the first LLM, or the one of a Triton model: `model`, `revision`, `adapters` and more."""
+        if model is None:
+            return self._run(plans.info(self._codec), timeout)
+        exchange = self._codec.generate(model, generation.INFO_INPUTS)
+        return generation.read_json(
+            list(self._transport.stream(exchange, checked_timeout(timeout) or self._timeout))
+        )
 
     def close(self) -> None:
         self._transport.close()

@@ -88,7 +88,7 @@ def takes_token_ids(metadata: dict[str, Any]) -> bool:
     match metadata:
         case {
             "inputs": [{"datatype": "INT32" | "INT64", "shape": [-1, _]}],
-            "outputs": [{"datatype": "FP16" | "FP32" | "FP64", "shape": [-1, int(classes)]}, *_],
+            "outputs": [{"datatype": "FP32" | "FP64", "shape": [-1, int(classes)]}, *_],
         }:
             return classes > 0
     return False

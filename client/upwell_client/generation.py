@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from upwell_client.errors import InternalError, InvalidArgument
-from upwell_client.images import file_bytes, in_base64
+from upwell_client.images import file_bytes, in_base64, listed
 from upwell_client.pacing import paced
 from upwell_client.protocol import Inputs, Outputs
 from upwell_client.results import Choice, Completion, Logprob, Position, ToolCall
@@ -20,6 +20,7 @@ from upwell_client.tensors import utf8
 Prompt = str | Sequence[int] | np.ndarray
 Messages = str | Sequence[Mapping[str, Any]]
 
+INFO_INPUTS: Inputs = {"question": "{}"}
 _BEFORE_POSITION = re.compile(r"\s*[\[,]\s*(?=\{|null)")
 _decode = json.JSONDecoder().raw_decode
 
@@ -48,7 +49,7 @@ def chat_inputs(messages: Messages, options: dict[str, Any]) -> Inputs:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if images := in_base64("images", options.pop("images", None)):
-        messages = _with_images(messages, images)
+        messages = with_images(messages, images)
     inputs: Inputs = {"messages": _json("messages", messages)}
     if tools := options.pop("tools", None):
         inputs["tools"] = _json("tools", tools)
@@ -59,12 +60,12 @@ def chat_inputs(messages: Messages, options: dict[str, Any]) -> Inputs:
     return inputs
 
 
-def _with_images(messages: Sequence[Any], images: list[str]) -> list[Any]:
+def with_images(messages: Sequence[Any], images: Sequence[str]) -> list[Any]:
     """They open the last message of the user's."""
     copied = list(messages)
     for index, message in reversed(list(enumerate(copied))):
         if isinstance(message, Mapping) and message.get("role") == "user":
-            copied[index] = {**message, "images": [*images, *(message.get("images") or ())]}
+            copied[index] = {**message, "images": [*images, *listed(message.get("images") or None)]}
             return copied
     raise InvalidArgument("images need a message with the role user")
 
@@ -94,8 +95,8 @@ def sampling_inputs(sampling: Mapping[str, Any], timeout: float | None, stream: 
     return inputs
 
 
-def read_history(responses: list[Outputs]) -> list[dict[str, Any]]:
-    return list(json.loads(responses[0]["text_output"][0]))
+def read_json(responses: list[Outputs]) -> Any:
+    return json.loads(responses[0]["text_output"][0])
 
 
 class ChunkReader:

@@ -55,8 +55,8 @@ class LlmClient(ModelClient):
             request.params = replace(request.params, lora_name=self._adapter)
         return super().send(request, stream, session_id)
 
-    async def info(self, *, timeout: float | None = None) -> dict[str, Any]:
-        return await self._ask({}, timeout) if self._model else await super().info(timeout=timeout)
+    async def info(self, model: str | None = None, *, timeout: float | None = None) -> dict[str, Any]:
+        return await super().info(model or self._model, timeout=timeout)
 
     async def tokenize(self, text: str) -> list[int]:
         if not self._model:

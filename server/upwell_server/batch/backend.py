@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from upwell_client import Completion, UpwellError
 from upwell_client.task_store import Model
 from upwell_engine.chat.messages import Chat
 from upwell_engine.errors import EngineError, InvalidArgument
-from upwell_engine.request import Request, new_id
+from upwell_engine.request import Request, SamplingParams, new_id
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import ApiRequest
 from upwell_server.apis.common.service import Chunks, Info, Service
@@ -23,6 +23,7 @@ from upwell_server.batch.recipe import Recipe, StoredRequest, checked_sampling
 RETRY_SECONDS = 0.25
 Reply = TypeVar("Reply")
 _RECIPE: ContextVar[Recipe] = ContextVar("recipe")
+_ADAPTER: ContextVar[str | None] = ContextVar("adapter", default=None)
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ class Backend(Service):
     """Empty for a server without an LLM."""
     capacity: int
     """The most requests that it sends on at once. More may be asked of it, and wait their turn."""
+    other_names: Collection[str] = ()
+    """Of the server's other LLMs and their adapters."""
 
     @abstractmethod
     async def start(self) -> Model: ...
@@ -49,11 +52,14 @@ class Backend(Service):
     @abstractmethod
     async def complete(self, request: Request) -> Completion: ...
 
+    async def refresh(self) -> None:
+        """Afterwards `info` is no older than this call."""
+
     async def describe(self, model: str | None) -> Info:
-        """Of the one LLM that there is, whatever a row calls it."""
+        """Of the LLM or the adapter that answers the row, whatever the row calls it."""
         if not self.info:
             raise InvalidArgument("the server has no LLM")
-        return self.info
+        return self.info | {"model": _ADAPTER.get() or self.info["model"]}
 
     async def generate(self, request: ApiRequest) -> Chunks:
         """For an OpenAI row, to which it applies --system and --chat."""
@@ -65,11 +71,50 @@ class Backend(Service):
 
     async def answer(self, request: StoredRequest) -> Outcome:
         try:
-            return {"result": await (self._respond(request) if "url" in request else self._result(request))}
+            _ADAPTER.set(adapter := await self._adapter_for(request))
+            if adapter is None:
+                return {"result": await self._run_row(request)}
+            request = request | {"sampling": request["sampling"] | {"lora_name": adapter}}
+            return await self._with_adapter(request, adapter)
         except (UpwellError, EngineError, HttpError) as error:
             return failure(
                 "INVALID_ARG" if isinstance(error, HttpError | InvalidArgument) else error.code, error
             )
+
+    @property
+    def _adapters(self) -> dict[str, str]:
+        return dict(self.info.get("adapters", {}))
+
+    async def _adapter_for(self, request: StoredRequest) -> str | None:
+        given = SamplingParams(lora_name=request["sampling"].get("lora_name")).lora_name
+        if (model := openai_rows.llm_of(request)) is None or model == self.info.get("model"):
+            return given
+        if model in self.other_names:
+            raise InvalidArgument(f"model names {model}, but the job's is {self.model.name}; see --model")
+        # Files made for OpenAI name its models. But among adapters, an unknown name is a slip.
+        return model if model in self._adapters or (self._adapters and not given) else given
+
+    async def _with_adapter(self, request: StoredRequest, name: str) -> Outcome:
+        """An adapter can be replaced at any time. Its digest, before and after, tells which one answered."""
+        if name not in self._adapters:
+            await self.refresh()
+        while digest := self._adapters.get(name):
+            try:
+                result = await self._run_row(request)
+            except (UpwellError, EngineError):
+                await self.refresh()
+                if self._adapters.get(name) == digest:
+                    raise
+            else:
+                await self.refresh()
+                if self._adapters.get(name) == digest:
+                    return {"result": result | {"adapter": name, "adapter_revision": digest}}
+        known = ", ".join(self._adapters) or "none"
+        outcome = failure("INVALID_ARG", f"there is no adapter named {name!r}; {self.model.name} has {known}")
+        return {"error": outcome["error"] | {"adapter": name}}
+
+    async def _run_row(self, request: StoredRequest) -> dict[str, Any]:
+        return await (self._respond(request) if "url" in request else self._result(request))
 
     async def _respond(self, request: StoredRequest) -> dict[str, Any]:
         _RECIPE.set(Recipe(system=request["system"], chat=request["chat"]))

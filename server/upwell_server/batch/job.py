@@ -43,7 +43,7 @@ class Job:
     async def run(self, answerer: Backend | Submitter) -> str:
         """Closes `answerer`, and returns the summary."""
         async with aclosing(answerer):
-            recipe = replace(self.recipe, begun_with=begun_with(self.output))
+            recipe = replace(self.recipe, begun_with=begun_with(self.output), folder=self.input.parent)
             source = Source(self.input, recipe.columns, self.format, self.encoding, self.quotes)
             with closing(source):
                 rows = Rows(source, recipe)
@@ -60,7 +60,7 @@ class Job:
     def _options(self) -> dict[str, object]:
         """All that decides what the output holds, but for the input and the model."""
         recipe = self.recipe
-        wording = {name: getattr(recipe, name) for name in ("column", "template", "system", "chat")}
+        wording = {name: getattr(recipe, name) for name in ("column", "template", "system", "chat", "images")}
         reading = {"format": self.format, "encoding": self.encoding}
         return wording | recipe.sampling | reading | {"data": sorted(map(folded, recipe.data)) or None}
 
@@ -73,6 +73,9 @@ class Job:
         else:
             model, try_out = await answerer.start(), answerer.answer
         output.check_model(model)
+        for name in [name for name, digest in output.adapters.items() if digest]:
+            outcome = await try_out({"prompt": "Hi", "sampling": {"max_tokens": 1, "lora_name": name}})
+            output.check_adapter(name, outcome.get("result", {}).get("adapter_revision"))
         if model == output.model or is_finished:
             return
         # A schema that does not compile, or a missing chat template, would otherwise fail every row.
@@ -112,9 +115,15 @@ class Job:
 
 
 def _columns_told(names: Sequence[str], recipe: Recipe) -> Iterator[str]:
-    applied = [name for name in names if folded(name) in recipe.settings]
+    applied = [
+        name for name in names if folded(name) in {*recipe.settings, folded(recipe.images or "") or None}
+    ]
     yield f"Columns applied as each row's own settings: {', '.join(applied) or 'none'}."
-    if data := [name for name in names if folded(name) in SETTINGS.keys() - recipe.settings]:
+    if not recipe.images and (picture := next((each for each in names if folded(each) == "image"), None)):
+        yield f"The model is not shown the column {picture}. If it should be, add --images {picture}."
+    if data := [
+        name for name in names if folded(name) in SETTINGS.keys() - recipe.settings and name not in applied
+    ]:
         yield f"Columns that stay data in this job: {', '.join(data)}."
 
 

@@ -43,6 +43,14 @@ def read_request(fields: dict[str, Any], recipe: Recipe) -> StoredRequest:
     return {"url": url, "body": body, "sampling": sampling, "system": recipe.system, "chat": recipe.chat}
 
 
+def llm_of(request: StoredRequest) -> str | None:
+    """The `model` of a row that generates."""
+    match request:
+        case {"url": url, "body": {"model": str(model)}} if url != EMBEDDINGS:
+            return model
+    return None
+
+
 async def respond(service: Service, request: StoredRequest) -> dict[str, Any]:
     """The body of the response."""
     if not (handler := _HANDLERS.get(request["url"])):
@@ -67,4 +75,4 @@ def as_cells(response: dict[str, Any]) -> dict[str, Any]:
     choices = [{"text": each.get("message", {}).get("content")} | each for each in response["choices"]]
     first, *others = choices
     has_more = others or first["logprobs"] or {"tool_calls", "reasoning"} & {*first.get("message", ())}
-    return first | {"choices": choices if has_more else None}
+    return first | {"model": response["model"], "choices": choices if has_more else None}

@@ -18,6 +18,7 @@ from typing import Any
 from upwell_client.task_store import Model
 from upwell_server.batch.errors import BatchError, Outcome, difference
 from upwell_server.batch.layouts import layout_for, layout_of_suffix
+from upwell_server.batch.openai_rows import llm_of
 from upwell_server.batch.rows import Row, Rows
 
 FORMAT = "upwell-batch"
@@ -90,6 +91,38 @@ class Output:
             # With a new id, the job collects nothing that the earlier model has left in Redis.
             self._progress["job"] = secrets.token_hex(16)
         self._progress |= {"model": model.name, "revision": model.revision}
+        self._save_progress()
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The digest of each that has answered. An empty one is for a row's `model` that named no adapter."""
+        return dict(self._progress.get("adapters", {})) if self.written else {}
+
+    def check_adapter(self, name: str, digest: str | None) -> None:
+        """`digest` is None if there is no such adapter now."""
+        if (earlier := self.adapters.get(name, digest)) != digest and (earlier or digest):
+            self._progress["job"] = secrets.token_hex(16)  # Or it would collect the same outcome again.
+            self._save_progress()
+            if not digest:
+                raise BatchError(f"{self.path} was begun with the adapter {name}, which is gone")
+            before = f"revision {earlier}" if earlier else "the base model"
+            raise BatchError(
+                f"{self.path} was begun with other weights for the adapter {name} ({before}, not {digest}). "
+                f"{AFRESH}"
+            )
+
+    def _record_adapter(self, row: Row, outcome: Outcome) -> None:
+        if "adapter" in (error := outcome.get("error", {})):
+            self.check_adapter(error["adapter"], None)
+        if not (result := outcome.get("result")) or isinstance(row.request, Exception):
+            return
+        if name := result.get("adapter") or llm_of(row.request):
+            self.check_adapter(name, digest := result.get("adapter_revision", ""))
+            if name not in self.adapters:
+                self._progress["adapters"] = self.adapters | {name: digest}
+                self._save_progress()
+
+    def _save_progress(self) -> None:
         draft = self._progress_path.with_name(f".{self._progress_path.name}.draft")
         # It holds the system message and the template, so it is no more public than the output.
         mode = os.fstat(self._file.fileno()).st_mode & 0o666
@@ -100,6 +133,9 @@ class Output:
         draft.replace(self._progress_path)
 
     def write(self, row: Row, outcome: Outcome) -> None:
+        if not self.written:
+            self._progress.pop("adapters", None)
+        self._record_adapter(row, outcome)
         self._file.write((b"" if self.written else self._layout.header) + self._layout.spell(row, outcome))
         self._file.flush()
         self.written += 1

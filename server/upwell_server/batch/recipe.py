@@ -5,8 +5,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from upwell_client.generation import with_images
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.options import refusal, text
 from upwell_engine.request import SamplingParams
@@ -15,6 +17,7 @@ from upwell_server.apis.common.fields import validated
 from upwell_server.apis.common.request import SCHEDULING
 from upwell_server.apis.openai.shared import GenerationBody
 from upwell_server.batch.errors import BatchError
+from upwell_server.batch.images import read_cell
 from upwell_server.batch.records import find_name, folded, to_json
 
 StoredRequest = dict[str, Any]
@@ -24,6 +27,7 @@ DEFAULT_SAMPLING = {"max_tokens": 256, "temperature": 0}
 _NAMES = {
     *SamplingParams.schema(),
     *("sampling_parameters", "system", "max_completion_tokens", "response_format", "best_of", "tools"),
+    "images",
 } - {"priority", *SCHEDULING}
 """The fields of a row that are applied or refused. Those left out alter no answer, and are common in data."""
 SETTINGS = {name.replace("_", gap): name for name in _NAMES for gap in "_- "}
@@ -49,6 +53,10 @@ class Recipe:
     sampling: dict[str, Any] = field(default_factory=dict)
     data: Sequence[str] = ()
     """Fields that are named like settings, but are not."""
+    images: str | None = None
+    """The field that holds a row's images, if it is not `images`."""
+    folder: Path = Path()
+    """Where their paths start."""
     begun_with: Sequence[str] | None = None
     """The `settings` of the job that this resumes."""
 
@@ -68,12 +76,16 @@ class Recipe:
     def settings(self) -> set[str]:
         if self.begun_with is not None:
             return set(self.begun_with)
-        return SETTINGS.keys() - set(map(folded, [*self.columns, *self.data]))
+        return SETTINGS.keys() - set(
+            map(folded, [*self.columns, *self.data, *([self.images, "images"] if self.images else [])])
+        )
 
     def request(self, fields: dict[str, Any]) -> StoredRequest:
         content, sampling = self._content(fields), DEFAULT_SAMPLING | self.sampling
         names = [name for name in dict.fromkeys(map(folded, fields)) if name in self.settings]
         try:
+            images = self._images(fields, "images" in names)
+            names = [name for name in names if name != "images"]
             cells = ((SETTINGS[name], _setting(SETTINGS[name], _optional(fields, name))) for name in names)
             if len(own := dict(given := [cell for cell in cells if cell[1] is not None])) < len(given):
                 raise InvalidArgument(f"two of the fields {', '.join(names)} name one setting")
@@ -86,25 +98,32 @@ class Recipe:
                 checked_sampling(sampling := sampling | nested | _engine_names(own))
         except (InvalidArgument, HttpError) as error:
             raise Misfit(f"{error}. If a field is not a setting, name it with --data") from None
-        return self.ask(content, sampling, system)
+        return self.ask(content, sampling, system, images)
 
-    def ask(self, content: Any, sampling: dict[str, Any], system: str | None = None) -> StoredRequest:
+    def ask(
+        self, content: Any, sampling: dict[str, Any], system: str | None = None, images: Sequence[str] = ()
+    ) -> StoredRequest:
         """`content` is text, token ids or messages."""
         system = self.system if system is None else system
         if not isinstance(content, str | list):
             raise refusal("the prompt", "text, or a list of messages or of token ids", content)
-        if not (content.strip() if isinstance(content, str) else content):
+        if not (content.strip() or images if isinstance(content, str) else content):
             raise InvalidArgument("the prompt is empty")
-        is_turn = self.chat or system is not None
+        is_turn = self.chat or system is not None or images
         if is_turn and isinstance(content, str):
             content = [{"role": "user", "content": content}]
         if not isinstance(content[0], dict):
             if is_turn:
-                raise InvalidArgument("token ids cannot go with a system message or --chat")
+                raise InvalidArgument("token ids cannot go with a system message, images or --chat")
             return {"prompt": content, "sampling": sampling}
         if system is not None and content[0].get("role") not in ("system", "developer"):
             content = [{"role": "system", "content": system}, *content]
-        return {"messages": content, "sampling": sampling}
+        return {"messages": with_images(content, images) if images else content, "sampling": sampling}
+
+    def _images(self, fields: dict[str, Any], has_setting: bool) -> list[str]:
+        if not (self.images or has_setting):
+            return []
+        return read_cell(_optional(fields, name := self.images or "images"), name, self.folder)
 
     def _content(self, fields: dict[str, Any]) -> Any:
         if self.template is not None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from upwell_engine.errors import InvalidArgument
 
-MAX_ROW_CHARACTERS = 2**24
+MAX_ROW_CHARACTERS = 2**26
 
 
 class Record(NamedTuple):

@@ -4,12 +4,16 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from upwell_client import InvalidArgument as ClientError
 from upwell_engine.errors import InvalidArgument
 from upwell_server.batch import openai_rows
 from upwell_server.batch.errors import BatchError
 from upwell_server.batch.recipe import Misfit, Recipe, StoredRequest
 from upwell_server.batch.records import Record, record_of
 from upwell_server.batch.source import Source
+
+IMAGE_DISCOUNT = 8
+"""An image read from a path counts for less than text, or a job could keep only a few photos open."""
 
 
 class Row(NamedTuple):
@@ -68,7 +72,17 @@ class Rows:
             )
         except InvalidArgument as error:
             request = error.with_traceback(None)
+        except ClientError as error:
+            request = InvalidArgument(str(error))
         if not is_openai:
-            return Row(record, id, len(record.spelled), request, False)
+            return Row(
+                record, id, len(record.spelled) + _image_size(request) // IMAGE_DISCOUNT, request, False
+            )
         kept = record_of(record.line, {"custom_id": fields.get("custom_id")})
         return Row(kept, id, len(record.spelled), request, True)
+
+
+def _image_size(request: StoredRequest | InvalidArgument) -> int:
+    messages = [] if isinstance(request, InvalidArgument) else request.get("messages", [])
+    lists = (each.get("images") for each in messages if isinstance(each, dict))
+    return sum(len(url) for urls in lists if isinstance(urls, list) for url in urls if isinstance(url, str))

@@ -13,10 +13,12 @@ from upwell_client.errors import Overloaded
 from upwell_client.task_store import Model
 from upwell_engine.chat.messages import Chat
 from upwell_engine.request import Prompt, Request, SamplingParams, new_id
-from upwell_server.apis.common.service import whole
+from upwell_server.apis.common.service import Info, whole
 from upwell_server.batch.backend import RETRY_SECONDS, Backend, Reply, patiently
 from upwell_server.batch.errors import BatchError, difference
 from upwell_server.batch.throttle import Throttle
+from upwell_server.llm_client import LlmClient
+from upwell_server.llm_names import Llm, find_llm, llm_names
 from upwell_server.model_client import ModelClient, called
 
 WATCH_SECONDS = 10.0
@@ -30,9 +32,11 @@ _PROBES: dict[str, Prompt] = {"llm": "Hi", "chat": Chat([{"role": "user", "conte
 
 
 class Served(Backend):
-    def __init__(self, url: str, patience: float) -> None:
-        """`patience` is how many seconds the server may stay away."""
-        self._client, self._patience = ModelClient(url), patience
+    def __init__(self, url: str, patience: float, name: str | None = None) -> None:
+        """`patience` is how many seconds the server may stay away. `name` is an LLM's or an adapter's."""
+        self._server, self._patience, self._name = ModelClient(url), patience, name
+        self._client = self._server
+        self._llm: Llm | None = None
         self._timeout = min(max(patience, LEAST_TIMEOUT_SECONDS), 86400)
         self._turns = itertools.count()
         self._probing = asyncio.Lock()
@@ -54,12 +58,18 @@ class Served(Backend):
             await self._confirm_model()
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await self._server.close()
+
+    async def refresh(self) -> None:
+        await self._confirm_working("")
 
     async def complete(self, request: Request) -> Completion:
-        return await self._insist(
+        completion = await self._insist(
             lambda: self._send(request), "chat" if isinstance(request.prompt, Chat) else "llm"
         )
+        if self._llm and self._llm.adapter:  # Its weights can change while the server runs.
+            await self.refresh()
+        return completion
 
     async def tokenize(self, request: Request, text: str) -> list[int]:
         return await self._insist(lambda: self._client.tokenize(text))
@@ -122,8 +132,9 @@ class Served(Backend):
         failed = time.monotonic()
         async with self._probing:
             if self._last_worked[probe] <= failed:
+                began = time.monotonic()
                 await self._wait_for_server(_PROBES.get(probe))
-                self._last_worked[probe] = time.monotonic()
+                self._last_worked[probe] = time.monotonic() if probe else began
 
     async def _wait_for_server(self, probe: Prompt | None = None) -> None:
         if not self._gave_up:
@@ -135,12 +146,32 @@ class Served(Backend):
                 self._gave_up = str(error)
         raise BatchError(self._gave_up)
 
+    async def _describe_llm(self) -> Info:
+        if self._llm is None:
+            llm = await find_llm(self._server, self._name, self._timeout)
+            info = llm.info
+            own = {self._name} if llm.adapter else {info["model"], *info.get("adapters", ())}
+            others = await llm_names(self._server, self._timeout) | {info["model"], *info.get("adapters", ())}
+            self.other_names = others.difference(own)
+            self._llm, self._client = llm, LlmClient(self._server, llm.model, llm.adapter)
+        else:
+            info = await self._client.info(timeout=self._timeout)
+        if not (adapter := self._llm.adapter):
+            return info
+        if adapter not in info["adapters"]:
+            raise UnknownModel(f"the adapter {adapter} has been removed")
+        # It is then a model like any other, with a revision that covers its weights.
+        revision = f"{info['revision']}+{info['adapters'][adapter]}"
+        return info | {"model": adapter, "revision": revision, "adapters": {}}
+
     async def _check_server(self, probe: Prompt | None) -> None:
         try:
-            info = await self._client.info(timeout=self._timeout)
+            info = await self._describe_llm()
             model = Model(info["model"], info["revision"])
-        except UnknownModel:
-            if (self._checked and self.info) or not (names := await self._find_embedders()):
+        except UnknownModel as error:
+            if self._name and not self._checked and await self._server.is_ready(timeout=self._timeout):
+                raise BatchError(str(error)) from None
+            if self._name or (self._checked and self.info) or not (names := await self._find_embedders()):
                 raise
             # A server without an LLM is known by its embedding models.
             versions = [

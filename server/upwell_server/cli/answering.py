@@ -25,18 +25,18 @@ from upwell_server.cli.engine_flags import flag_of
 Url = Annotated[
     str | None, typer.Option(help=f"Triton, as http://host:8000 or grpc://host:8001. Default: {DEFAULT_URL}.")
 ]
-Model = Annotated[str | None, typer.Option(help="Load this model here, and use no server.")]
+Model = Annotated[
+    str | None, typer.Option(help="Load this model here. With --url, the name of one that the server has.")
+]
 FROM_ENVIRONMENT = "env"
 DEFAULT_WAIT = 300.0
 
 
 def open_backend(url: str | None, engine: dict[str, Any], wait: float) -> Backend:
-    if "model" not in engine:
-        if engine:
-            raise BatchError(f"{flag_of(next(iter(engine)))} needs --model: a server has its own settings")
-        return Served(DEFAULT_URL if url is None else url, wait)
-    if url is not None:
-        raise BatchError("--url cannot go with --model")
+    if url is not None or "model" not in engine:
+        if flag := next((flag_of(name) for name in engine if name != "model"), None):
+            raise BatchError(f"{flag} needs --model, and no --url: a server has its own settings")
+        return Served(DEFAULT_URL if url is None else url, wait, engine.get("model"))
     require_extra("engine", "--model")
     return Local(EngineSettings.from_dict(engine))
 

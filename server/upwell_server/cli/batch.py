@@ -38,7 +38,8 @@ def command(
     ],
     url: answering.Url = None,
     model: Annotated[
-        str | None, typer.Option(help="Load this model here. With --redis, the name of the workers' model.")
+        str | None,
+        typer.Option(help="Load this model here. With --url or --redis, the name of one that they have."),
     ] = None,
     redis: Annotated[
         str | None,
@@ -57,23 +58,25 @@ def command(
     data: Annotated[
         list[str] | None, _input("A field that is only named like a setting. Repeatable.")
     ] = None,
+    images: Annotated[str | None, _input("The field with a row's image paths. Default: images.")] = None,
     template: Annotated[str | None, _request("The prompt, with {name} for each field to fill in.")] = None,
     system: Annotated[str | None, _request("A system message. Implies --chat.")] = None,
     chat: Annotated[bool, _request("Send each prompt as a user's message.", "--chat")] = False,
     max_tokens: Annotated[int | None, _request("Most tokens to generate for a row. Default: 256.")] = None,
     temperature: Annotated[float | None, _request("Default: 0, which is greedy.")] = None,
+    lora_name: Annotated[str | None, _request("The adapter for rows that name none.")] = None,
     json_schema: Annotated[Path | None, _request("A file with the schema that answers must follow.")] = None,
     sampling_parameters: Annotated[str | None, _request("Any others, as a JSON object.")] = None,
 ) -> None:
     """Run a file of prompts through a model. The same command resumes a job that was stopped."""
     with answering.reporting():
         sampling = json_object("--sampling-parameters", sampling_parameters or "{}")
-        flags = {"max_tokens": max_tokens, "temperature": temperature}
+        flags = {"max_tokens": max_tokens, "temperature": temperature, "lora_name": lora_name}
         sampling |= {name: value for name, value in flags.items() if value is not None}
         if json_schema:
             sampling["structured_outputs"] = {"json": json_object(str(json_schema), json_schema.read_bytes())}
         checked_sampling(DEFAULT_SAMPLING | sampling)
-        recipe = Recipe(column, template, system, chat, sampling, data or ())
+        recipe = Recipe(column, template, system, chat, sampling, data or (), images)
         job = Job(input, output, recipe, format, encoding, quotes)
         answerer: Backend | Submitter
         if redis is None:

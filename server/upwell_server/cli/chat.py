@@ -1,6 +1,8 @@
 """`upwell chat`."""
 
+import os
 import re
+import shlex
 import sys
 import time
 import uuid
@@ -9,19 +11,29 @@ from typing import Annotated, Any
 
 import typer
 
-from upwell_client import Client, Completion, UpwellError
+from upwell_client import Client, Completion, InvalidArgument, UpwellError
+from upwell_client.images import file_bytes
 from upwell_client.protocol import DEFAULT_URL
-from upwell_server.cli.generate import Url, connected, sampling_flag
+from upwell_server.cli.generate import (
+    CONNECT_SECONDS,
+    ImageFiles,
+    LoraName,
+    Model,
+    Url,
+    chosen_llm,
+    connected,
+    sampling_flag,
+)
 
 HELP = """\
 /history      show what the model remembers
 /reset        forget the turns, and keep the system message
 /system TEXT  set the system message, from the next turn on
+/image PATH   show the model this image with the next message
 /exit         leave; Ctrl-D does too
 End a line with \\ to go on in the next. Ctrl-C stops a reply."""
 ENDINGS = {"length": "cut at the token limit", "content_filter": "ended by the output guard"}
 FALLBACK_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
-CONNECT_SECONDS = 10
 
 # A model's text must not move the cursor or retitle the window.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -30,6 +42,9 @@ _COMMAND = re.compile(r"(/[a-z]+)(?:\s+(.*))?", re.DOTALL)
 
 def command(
     url: Url = DEFAULT_URL,
+    model: Model = None,
+    lora_name: LoraName = None,
+    images: ImageFiles = None,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
     session: Annotated[
         str | None, typer.Option(help="Go on with the conversation of this id, and keep it on leaving.")
@@ -42,37 +57,65 @@ def command(
     seed: Annotated[int | None, sampling_flag("Makes sampling repeatable.")] = None,
 ) -> None:
     """Chat with a running server."""
-    sampling = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    sampling: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "seed": seed,
+    }
     with connected(url) as client:
-        chat = Terminal(client, uuid.uuid4().hex if session is None else session, system, sampling)
+        llm, adapter = chosen_llm(url, model, lora_name)
+        sampling |= {"lora_name": adapter} if adapter else {}
+        chat = Terminal(client, llm, uuid.uuid4().hex if session is None else session, system, sampling)
         chat.greet()
+        for path in images or ():
+            chat.attach(path)
         try:
             chat.run()
         finally:
             if session is None:
                 with suppress(UpwellError):
-                    client.delete_session(chat.session_id)
+                    client.delete_session(chat.session_id, **llm)
 
 
 class Terminal:
     """With piped input there is no one to try again, so it shows only replies and ends at an error."""
 
-    def __init__(self, client: Client, session_id: str, system: str | None, sampling: dict[str, Any]) -> None:
-        self._client, self.session_id = client, session_id
+    def __init__(
+        self,
+        client: Client,
+        llm: dict[str, Any],
+        session_id: str,
+        system: str | None,
+        sampling: dict[str, Any],
+    ) -> None:
+        self._client, self._llm, self.session_id = client, llm, session_id
+        self._images: list[bytes] = []
         self._system, self._sampling = system, sampling
         self._interactive = sys.stdin.isatty()
 
     def greet(self) -> None:
-        info = self._client.info(timeout=CONNECT_SECONDS)
+        info = self._client.info(timeout=CONNECT_SECONDS, **self._llm)
+        self._has_vision = "vision" in info.get("capabilities", ())
         for name, value in FALLBACK_SAMPLING.items():
             if self._sampling[name] is None and name not in info.get("sampling_defaults", {}):
                 self._sampling[name] = value
-        earlier = self._client.read_session(self.session_id)
+        earlier = self._client.read_session(self.session_id, **self._llm)
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives `input` line editing and history.
-            self._note(f"Chatting with {info['model']}. /help lists the commands, and Ctrl-D leaves.")
+            name = self._sampling.get("lora_name", info["model"])
+            self._note(f"Chatting with {name}. /help lists the commands, and Ctrl-D leaves.")
             _show_messages(earlier)
+
+    def attach(self, path: str) -> None:
+        if not self._has_vision:
+            raise InvalidArgument("this model reads only text")
+        # A file that is dragged into a terminal comes quoted, or with its spaces escaped.
+        with suppress(ValueError):
+            if not os.path.exists(os.path.expanduser(path)):
+                (path,) = shlex.split(path)
+        self._images.append(file_bytes("the image", path))
 
     def run(self) -> None:
         while True:
@@ -106,12 +149,16 @@ class Terminal:
             case ("/exit" | "/quit", None):
                 return False
             case ("/history", None):
-                _show_messages(self._client.read_session(self.session_id))
+                _show_messages(self._client.read_session(self.session_id, **self._llm))
             case ("/reset", None):
-                self._client.reset_session(self.session_id)
+                self._client.reset_session(self.session_id, **self._llm)
+                self._images = []
                 self._note("The conversation starts afresh.")
             case ("/system", str(text)):
                 self._system = text
+            case ("/image", str(path)):
+                self.attach(path)
+                self._note("The image goes with your next message.")
             case _:
                 typer.echo(HELP, err=True)
         return True
@@ -120,7 +167,11 @@ class Terminal:
         messages = [] if self._system is None else [{"role": "system", "content": self._system}]
         messages.append({"role": "user", "content": text})
         chunks, began = [], time.monotonic()
-        stream = self._client.stream_chat(messages, session_id=self.session_id, **self._sampling)
+        # Even if the turn fails, or a damaged image would fail every later one.
+        images, self._images = self._images, []
+        stream = self._client.stream_chat(
+            messages, session_id=self.session_id, images=images, **self._llm, **self._sampling
+        )
         try:
             with closing(stream):
                 for chunk in stream:

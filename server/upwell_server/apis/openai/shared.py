@@ -105,6 +105,9 @@ class TextOnly(Body):
     tools: Annotated[Any, Only([])] = None
     tool_choice: Annotated[Any, Only("none", "auto")] = None
     functions: Annotated[Any, Only([])] = None
+    audio: Annotated[Any, Only()] = None
+    modalities: Annotated[Any, Only(["text"])] = None
+    web_search_options: Annotated[Any, Only()] = None
 
     def limit_given(self) -> dict[str, Any]:
         return self.given("max_tokens") | self.given(max_tokens="max_completion_tokens")

@@ -45,6 +45,8 @@ class TaskBody(Sampling, TextOnly):
     reasoning_effort: Annotated[Any, Only()] = None
     continue_final_message: Annotated[Any, Only(False)] = None
     add_generation_prompt: Annotated[Any, Only(True)] = None
+    chat_template: Annotated[Any, Only()] = None
+    documents: Annotated[Any, Only([])] = None
     system: Annotated[Any, Only("")] = None
     images: Annotated[Any, Only([], instead="images go in messages")] = None
 
