@@ -1,5 +1,10 @@
-from tests.server.gateway.support import chunk, events
+import pytest
+
+from tests.server.gateway.support import WEATHER_TOOL, chunk, events
 from upwell_client import Client
+from upwell_server.apis.openai.chat import ChatCompletionBody
+from upwell_server.gateway.http.routes.conversation import TurnBody
+from upwell_server.gateway.http.routes.tasks import TaskBody
 
 GREEDY = {"temperature": 0, "max_tokens": 6}
 
@@ -35,3 +40,25 @@ def test_reasoning_is_a_field_of_its_own(url, http, script):
     script.chunks = [chunk("Hello", "stop", reasoning="Hm.")]
     reply = http.post(f"{url}/conversation", json={"message": "Hi"}).json()
     assert (reply["text"], reply["reasoning"]) == ("Hello", "Hm.")
+
+
+@pytest.mark.parametrize("path", ["/conversation", "/tasks"])
+def test_no_field_of_chat_completions_that_alters_an_answer_is_ignored(path):
+    body = {"/conversation": TurnBody, "/tasks": TaskBody}[path]
+    harmless = {"stream_options", "user", "parallel_tool_calls", "function_call", "echo", "best_of", "store"}
+    harmless |= {"metadata", "safety_identifier", "verbosity", "service_tier", "prediction", "moderation"}
+    ignored = {name for name in ChatCompletionBody.model_fields if name not in body.model_fields}
+    assert {name for name in ignored - harmless if not name.startswith("prompt_cache_")} == set()
+
+
+def test_a_turn_follows_a_format_and_refuses_what_it_has_no_room_for(url, http, script):
+    def turn(**fields):
+        return http.post(f"{url}/conversation", json={"message": "Hi"} | fields)
+
+    for name, value in {"tools": [WEATHER_TOOL], "n": 2, "logprobs": True, "lora_name": "/tmp/a"}.items():
+        assert turn(**{name: value}).json()["error"].startswith(f"{name} is not supported")
+    assert (
+        turn(response_format={"type": "json_object"}, max_completion_tokens=3, min_p=0.5).status_code == 200
+    )
+    (params,) = (request.params for request in script.asked)
+    assert (params.structured_outputs, params.max_tokens, params.min_p) == ({"json_object": True}, 3, 0.5)
