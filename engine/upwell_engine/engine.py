@@ -14,8 +14,10 @@ from upwell_engine.generation.beams import BeamSearch
 from upwell_engine.generation.continuation import Continuation
 from upwell_engine.generation.generation import Generation
 from upwell_engine.generation.job import Job, RequestProcessor
+from upwell_engine.generation.prompt_images import spans_of
 from upwell_engine.request import Delta, Failure, Request
 from upwell_engine.runtime.adapters import Adapters
+from upwell_engine.runtime.image_queue import ImageQueue
 from upwell_engine.runtime.runner import Runner
 from upwell_engine.runtime.status import EngineInfo, Stats
 from upwell_engine.sampling.sampler import SampledTokens
@@ -43,6 +45,7 @@ class Engine:
         plan_ahead: bool = False,
         speculator: "Speculator | None" = None,
         adapters: Adapters | None = None,
+        images: ImageQueue | None = None,
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
         """With `plan_ahead`, each step is planned and queued while the device still runs the one before."""
@@ -63,16 +66,22 @@ class Engine:
         self._open_by_tenant: Counter[str | None] = Counter()
         self._lock = threading.Lock()
         self._woken = threading.Event()
+        self.images, self._encoding = images, set[str]()
+        if images:
+            images.wake = self._woken.set
 
     def submit(self, request: Request) -> int:
         """Checks and tokenises on the caller's thread. Returns the prompt's length in tokens."""
         self._refuse_if_full(request.params.tenant)
         job = self.processor.prepare(request)
+        self._refuse_if_too_wide(job)
         with self._lock:
             self._refuse_if_full(job.params.tenant)
             if job.id in self._open:
                 raise InvalidArgument(f"a request with the id {job.id!r} is already running")
             job = replace(job, adapter=self.adapters.take(job.params.lora_name))
+            if job.images:
+                job = self._queue_images(job)
             self._open.add(job.id)
             self._open_by_tenant[job.params.tenant] += 1
             self._inbox.append(job)
@@ -105,11 +114,15 @@ class Engine:
     def wait(self, timeout: float | None = None) -> bool:
         """Whether `step` has anything to do, after waiting up to `timeout` for that."""
         self._woken.clear()
-        return bool(self._generations or self._inbox or self._in_flight) or self._woken.wait(timeout)
+        is_due = self._deadlines and self._deadlines[0][0] <= time.monotonic()
+        has_work = len(self._generations) > len(self._encoding) or self._inbox or self._in_flight or is_due
+        return bool(has_work or (self.images and self.images.ready)) or self._woken.wait(timeout)
 
     def step(self) -> Outputs:
         outputs: Outputs = []
         self._read_inbox()
+        if self._encoding:
+            self._take_images(outputs)
         self._expire(outputs)
         if self._speculator:
             self._speculator.draft(self.scheduler)
@@ -153,6 +166,36 @@ class Engine:
                 f"the queue is full at {self.capacity} requests (max_num_seqs + max_queue_size); try again"
             )
 
+    def _refuse_if_too_wide(self, job: Job) -> None:
+        if job.images and (windows := self.scheduler.windows) and self.tokenizer.images.two_way:
+            longest = max(len(run) for image in job.images for run in image.runs)
+            if (pages := windows.most_held(len(job.prompt) + job.max_tokens, longest)) > windows.pool.total:
+                raise InvalidArgument(
+                    f"an image's {longest} tokens and the sliding window need {pages} KV pages at once, "
+                    f"but there are {windows.pool.total}; see --num-kv-blocks and --max-num-batched-tokens"
+                )
+
+    def _queue_images(self, job: Job) -> Job:
+        assert self.images
+        try:
+            self.images.add(job.id, job.params.tenant, job.files, [image.rows for image in job.images])
+        except Overloaded:
+            self.adapters.release(job.adapter)
+            raise
+        return replace(job, files=())
+
+    def _take_images(self, outputs: Outputs) -> None:
+        assert self.images
+        for id in [id for id in list(self.images.ready) if id in self._encoding]:
+            generation, encoded = self._generations[id], self.images.ready.pop(id)
+            if isinstance(encoded, Exception):
+                self._fail(generation.job, encoded, outputs)
+                continue
+            self._encoding.remove(id)
+            spans = spans_of(generation.job.images, encoded, self.tokenizer.images.two_way)
+            generation.job = replace(generation.job, spans=spans)
+            _start(generation)
+
     def _read_inbox(self) -> None:
         for _ in range(len(self._inbox)):
             item = self._inbox.popleft()
@@ -160,7 +203,10 @@ class Engine:
                 self._end(item)
                 continue
             generation = self._generations[item.id] = Generation(item, self.scheduler)
-            (BeamSearch if item.params.num_beams > 1 and item.max_tokens else Continuation).start(generation)
+            if item.images:
+                self._encoding.add(item.id)
+            else:
+                _start(generation)
             self._prompt_tokens += len(item.prompt)
             if deadline := _deadline(item):
                 insort(self._deadlines, deadline)
@@ -202,6 +248,9 @@ class Engine:
         if generation is None:
             return
         generation.abort()
+        if self.images and generation.job.images:
+            self._encoding.discard(request_id)
+            self.images.remove(request_id)
         self.adapters.release(generation.job.adapter)
         if deadline := _deadline(generation.job):
             del self._deadlines[bisect_left(self._deadlines, deadline)]
@@ -210,6 +259,11 @@ class Engine:
             self._open_by_tenant[tenant := generation.job.params.tenant] -= 1
             if not self._open_by_tenant[tenant]:
                 del self._open_by_tenant[tenant]
+
+
+def _start(generation: Generation) -> None:
+    job = generation.job
+    (BeamSearch if job.params.num_beams > 1 and job.max_tokens else Continuation).start(generation)
 
 
 def _deadline(job: Job) -> tuple[float, str] | None:

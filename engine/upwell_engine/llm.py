@@ -1,10 +1,10 @@
 """The engine in your own process, for offline work."""
 
-import itertools
 import signal
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,6 +16,8 @@ from upwell_engine.engine import Outputs
 from upwell_engine.loading import load_engine
 from upwell_engine.request import Failure, Prompt, Request, Result, SamplingParams, new_id
 from upwell_engine.settings import DEFAULT_MODEL, EngineSettings
+
+IMAGES_AHEAD = 4
 
 
 class LLM:
@@ -29,17 +31,18 @@ class LLM:
 
     def generate(
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: str | Mapping[str, Any] | Sequence[Prompt | Mapping[str, Any]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
     ) -> list[Result]:
-        """One result per prompt, in order. A prompt is text or token ids.
+        """One result per prompt, in order. A prompt is text, token ids or, with images, as in vLLM:
+        `{"prompt": text, "multi_modal_data": {"image": images}}`.
 
         All prompts are checked first, so a bad one raises before any work is done. If one fails later, the
         others finish. Its error is then raised, and has each prompt's result or error in `results`.
         """
-        listed: list[Prompt] = [prompts] if isinstance(prompts, str) else list(prompts)
+        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
         params = sampling_params or SamplingParams()
         each = [params] * len(listed) if isinstance(params, SamplingParams) else list(params)
         if len(each) != len(listed):
@@ -61,10 +64,11 @@ class LLM:
         with self._one_call_at_a_time:
             self._engine.unload_adapter(name)
 
-    def _checked(self, index: int, prompt: Prompt, params: SamplingParams) -> tuple[Request, Result]:
+    def _checked(self, index: int, given: Any, params: SamplingParams) -> tuple[Request, Result]:
         try:
             self._engine.adapters.require(params.lora_name)
-            request = Request(new_id(), prompt, params)
+            prompt, images = _with_images(given) if isinstance(given, Mapping) else (given, [])
+            request = Request(new_id(), prompt, params, images=images)
             job = self._engine.processor.prepare(request)
         except errors.InvalidArgument as error:
             raise errors.InvalidArgument(f"prompt {index}: {error}") from None
@@ -73,18 +77,24 @@ class LLM:
         encoded = (
             prompt.with_messages(prompt.messages, job.prompt) if isinstance(prompt, Chat) else job.prompt
         )
-        return Request(job.id, encoded, job.params), result
+        return Request(job.id, encoded, job.params, images=request.images), result
 
     def _run(self, requests: list[Request], results: dict[str, Result], bar: Any) -> dict[str, Failure]:
-        engine, unsent, running, tokens = self._engine, iter(requests), set[str](), 0
+        engine, unsent, running, tokens = self._engine, deque(requests), set[str](), 0
         failures: dict[str, Failure] = {}
         try:
             while True:
-                for request in itertools.islice(unsent, engine.capacity - len(running)):
-                    running.add(request.id)
-                    engine.submit(request)
+                # A few images ahead keep the tower busy, and never fill its queue.
+                while (
+                    unsent
+                    and len(running) < engine.capacity
+                    and not (engine.images and engine.images.backlog >= IMAGES_AHEAD)
+                ):
+                    running.add(unsent[0].id)
+                    engine.submit(unsent.popleft())
                 if not running:
                     return failures
+                engine.wait(1)
                 for output in self._step():
                     if isinstance(output, Failure):
                         failures[output.request_id] = output
@@ -111,6 +121,20 @@ class LLM:
             except BaseException as error:
                 self._broken_by = repr(error)
                 raise
+
+
+def _with_images(given: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+    media = given.get("multi_modal_data") or {}
+    if unknown := sorted(
+        {*given} - {"prompt", "prompt_token_ids", "multi_modal_data"} | {*media} - {"image"}
+    ):
+        raise errors.InvalidArgument(
+            f"{unknown[0]} is not supported; give a prompt and multi_modal_data.image"
+        )
+    images = media.get("image", [])
+    return given.get("prompt", given.get("prompt_token_ids")), [*images] if isinstance(
+        images, list | tuple
+    ) else [images]
 
 
 @contextmanager

@@ -23,6 +23,8 @@ from upwell_engine.parallel.followers import Followers
 from upwell_engine.parallel.group import ALONE
 from upwell_engine.runtime.adapters import AdapterLoader, Adapters, Store, naming
 from upwell_engine.runtime.devices import device_of, find_gpu, using
+from upwell_engine.runtime.image_queue import ImageQueue
+from upwell_engine.runtime.image_reader import ImageReader
 from upwell_engine.runtime.loader import ModelLoader
 from upwell_engine.runtime.memory import GIB
 from upwell_engine.runtime.status import EngineInfo
@@ -113,7 +115,15 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
     speculator = _speculator(settings, loaded, warnings)
     eos_token_ids = model.eos_token_ids | tokenizer.eos_token_ids
     tokenizer.eos_token_ids = set(eos_token_ids)  # A reply's format depends on them.
-    kernels = placement.kernels
+    kernels, images = placement.kernels, None
+    tokenizer.images = loaded.images
+    if isinstance(loaded.images, ImageReader):
+        size = (
+            (4 if gpu else 1) * settings.memory_share
+            if settings.image_cache_gb is None
+            else settings.image_cache_gb
+        )
+        images = ImageQueue(loaded.images.encode, loaded.images.row_bytes, int(size * GIB))
     answers_depend_on = (
         source.checkpoint.fingerprint(),
         tokenizer.chat_template,
@@ -122,6 +132,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         (gpu is None, kernels.cache_dtype, placement.weight_dtype, settings.quantization, main.context),
         (settings.tensor_parallel_size, gpu and settings.deterministic, sorted(placement.fallbacks)),
         *([] if isinstance(model, Architecture) else [main.model.path, model.remote_code()]),
+        *filter(None, [settings.mm_processor_kwargs]),
     )
     info = EngineInfo(
         model=settings.served_model_name or settings.model,
@@ -137,7 +148,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         max_num_batched_tokens=main.scheduler.paced_budget,
         vocab_size=model.vocab_size,
         eos_token_ids=sorted(eos_token_ids),
-        capabilities=tokenizer.prompts.capabilities,
+        capabilities=tokenizer.prompts.capabilities + ["vision"] * (images is not None),
         warnings=warnings,
         fallbacks=list(placement.fallbacks),
         sampling_defaults=defaults,
@@ -153,6 +164,7 @@ def load_engine(settings: EngineSettings, source: Source | None = None) -> Engin
         plan_ahead=gpu is not None,
         speculator=speculator,
         adapters=adapters,
+        images=images,
     )
     try:
         if own_adapter:

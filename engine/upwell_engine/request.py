@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from upwell_engine.chat.messages import Chat, Events, ToolCall
 from upwell_engine.errors import InvalidArgument
-from upwell_engine.images import Image
+from upwell_engine.images import Image, read_images
 from upwell_engine.options import (
     Options,
     boolean,
@@ -181,6 +181,10 @@ class Request:
         if isinstance(self.prompt, Chat) and self.prompt.must_call and self.params.stop_token_ids:
             problem = "cannot go with a forced tool call, which it could cut short"
             raise InvalidArgument(f"stop_token_ids {problem}", "stop_token_ids")
+        if self.images:
+            if isinstance(self.prompt, Chat):
+                raise InvalidArgument("a chat's images go in its messages, as image_url parts", "images")
+            self.images = read_images("images", self.images)
         if self.tokenize_only and self.params.n > 1:
             raise refusal("n", "1 with tokenize_only", self.params.n)
 

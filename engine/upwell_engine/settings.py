@@ -141,6 +141,18 @@ class EngineSettings(Options):
         "GiB for all adapters. Default: the files of those given at start, plus 2 on a CPU or 1 on a GPU.",
     )
 
+    language_model_only: bool = option(
+        False, boolean, "Refuse images. On a GPU, saves the vision tower's memory."
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = option(
+        None,
+        json_object,
+        "JSON that replaces settings of the checkpoint's image processor, such as max_pixels.",
+    )
+    image_cache_gb: float | None = option(
+        None, number(0, 4096), "GiB of the host's memory for encoded images. Default: 1 on a CPU, 4 on a GPU."
+    )
+
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
         return super().from_dict({key: value for key, value in values.items() if key not in IGNORED})

@@ -39,6 +39,7 @@ MODELS = [LLAMA, shape("gpt2", 64, 768, "gelu_tanh", 50257), shape("qwen3", 128,
 DELTA = DeltaShape(16, 32, 128, 128, 4)
 RARER_HEADS = {
     HeadShape(8, 1, 512, has_rope=True, has_norms=True, has_value_norm=True),
+    HeadShape(8, 4, 256, has_rope=True, has_norms=True, has_horizons=True),
     HeadShape(8, 2, 64, has_rope=True, has_norms=False, unturned=16, has_softcap=True, has_sinks=True),
 }
 

@@ -74,9 +74,9 @@ class Driver:
         self.answers = {}
         self.finish_order = []
 
-    def submit(self, prompt, **params):
+    def submit(self, prompt, images=(), **params):
         name = str(len(self.answers))
-        self.engine.submit(Request(name, prompt, SamplingParams(**params)))
+        self.engine.submit(Request(name, prompt, SamplingParams(**params), images=images))
         self.answers[name] = Answer()
         return name
 
@@ -112,7 +112,8 @@ class Driver:
 
     def finish(self, most_steps=20_000):
         for _ in range(most_steps):
-            if not self.engine.wait(0):
+            # It has nothing to do while the tower works.
+            if not self.engine.wait(60 if self.engine._encoding else 0):
                 stats = self.engine.stats()
                 assert (stats.active_requests, stats.waiting_requests, stats.kv_blocks_used) == (0, 0, 0)
                 return

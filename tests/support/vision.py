@@ -134,18 +134,6 @@ KINDS = {
         CLIP_PROCESSOR | GRIDS | {"image_processor_type": "LlavaNextImageProcessor"},
         LLAVA | {"processor_class": "LlavaNextProcessor"},
     ),
-    "llava_onevision": Kind(
-        LLAMA_LIKE | {"model_type": "qwen2"},
-        GRIDS | {"vision_config": TOWER | {"model_type": "siglip_vision_model"}},
-        {"image_token": "<image>", "video_token": "<video>"},
-        "<image>\n",
-        GRIDS | {"image_processor_type": "LlavaOnevisionImageProcessor", "size": SIDE},
-        {
-            "processor_class": "LlavaOnevisionProcessor",
-            "num_image_tokens": 16,
-            "vision_feature_select_strategy": "full",
-        },
-    ),
     "idefics3": _idefics("Idefics3"),
     "smolvlm": _idefics("SmolVLM"),
     "gemma3": Kind(
@@ -175,7 +163,7 @@ KINDS = {
 
 
 def write_vision_checkpoint(folder, family="llava", *, dtype=torch.float32, seed=0, **text_config):
-    """Returns the folder as a string. With `llava`, a text prompt has `<image>` for each image's 16 tokens."""
+    """Returns the folder as a string. With `llava`, the placeholder is `<image>`, and becomes 16 tokens."""
     kind, tokenizer, folder = KINDS[family], byte_tokenizer(), Path(folder)
     tokenizer.add_tokens(
         [AddedToken(token, special=True) for token in kind.tokens.values()], special_tokens=True

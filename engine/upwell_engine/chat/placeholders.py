@@ -25,6 +25,8 @@ class ImageTexts:
 
     token: int | None = None
     """Stands for one row of an image."""
+    two_way = False
+    """Each run of that token must be computed in one step."""
 
     def __init__(self, why_not: str = "") -> None:
         self._why_not = why_not

@@ -73,6 +73,10 @@ class Checkpoint:
     def dtype_name(self, name: str) -> str:
         return FLOAT_TYPES[self._require(name, FLOAT_TYPES)]
 
+    def in_floats(self, prefixes: tuple[str, ...]) -> dict[str, bool]:
+        """Whether each of these tensors is."""
+        return {name: kind in FLOAT_TYPES for name, kind in self._types.items() if name.startswith(prefixes)}
+
     def read(self, name: str, *shape: int) -> Tensor:
         """In floats. A layer's matrices may be stored turned, so read those with `matrix`."""
         self._require(name, FLOAT_TYPES)

@@ -47,6 +47,7 @@ class Generation:
         job = self.job
         sequence = Sequence(tokens, limit, job.due, owner, first_logit, self._claim, extra)
         sequence.salts, sequence.adapter = job.salts, job.adapter.slot if job.adapter else -1
+        sequence.spans = job.spans
         self.sequences.add(sequence)
         return sequence
 

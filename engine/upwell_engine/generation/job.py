@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,13 +10,15 @@ from upwell_engine.chat.messages import Chat, to_json
 from upwell_engine.chat.outline import Outline
 from upwell_engine.chat.reply import ReplyStream
 from upwell_engine.errors import ContextLengthExceeded, InvalidArgument
+from upwell_engine.generation.prompt_images import PlacedImage, place, written_out
 from upwell_engine.guard.screen import Guard, Screen
+from upwell_engine.images import Image
 from upwell_engine.options import integer, refusal, text
 from upwell_engine.request import Delta, Prompt, Request, SamplingParams
 from upwell_engine.runtime.adapters import Adapter
 from upwell_engine.sampling.logits_processor import LogitsProcessor
 from upwell_engine.sampling.policy import Policy, draw_record
-from upwell_engine.scheduler.sequence import Claim, Salt
+from upwell_engine.scheduler.sequence import Claim, Salt, Span
 from upwell_engine.text.stream import TextStream
 from upwell_engine.text.tokenizer import FAR, Tokenizer
 
@@ -48,10 +50,16 @@ class Job:
     outline: Outline | None = None
     """For a chat, whose replies are parsed."""
     adapter: Adapter | None = None
+    images: tuple[PlacedImage, ...] = ()
+    files: Sequence[Image] = ()
+    """Of the images, until they are queued."""
+    spans: tuple[Span, ...] = ()
+    """Of the images, once they are encoded."""
 
     @property
     def salts(self) -> tuple[Salt, ...]:
-        return (Salt(0, self.adapter.digest.encode()),) if self.adapter else ()
+        images = tuple(Salt(run.start, image.digest) for image in self.images for run in image.runs)
+        return (Salt(0, self.adapter.digest.encode()), *images) if self.adapter else images
 
     @property
     def due(self) -> float:
@@ -114,7 +122,8 @@ class RequestProcessor:
 
     def prepare(self, request: Request) -> Job:
         arrival, params = time.monotonic(), request.params.with_defaults(self._sampling_defaults)
-        prompt = self.prompt_ids(request.prompt, params)
+        prompt = self.prompt_ids(request.prompt, params, request.images)
+        files = request.prompt.images() if isinstance(request.prompt, Chat) else request.images
         room = self._context - len(prompt)
         self._check_ids("stop_token_ids", list(params.stop_token_ids))
         self._check_ids("logit_bias", list(params.logit_bias or ()))
@@ -135,18 +144,21 @@ class RequestProcessor:
             arrival=arrival,
             guard=self._guard,
             outline=outline,
+            images=place(prompt, files, self.tokenizer.images) if files else (),
+            files=files,
         )
 
     def tokenized(self, request: Request) -> Delta:
         """The whole answer to a request that is `tokenize_only`."""
-        ids = self._encode(request.prompt, request.params, max(self._context, LEAST_READING_CONTEXT))
+        ids = self._encode(
+            request.prompt, request.params, max(self._context, LEAST_READING_CONTEXT), request.images
+        )
         return Delta(request.id, 0, "", self._check_ids("the prompt", ids), "length", last=True)
 
-    def prompt_ids(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+    def prompt_ids(self, prompt: Prompt, params: SamplingParams, images: Sequence[Image] = ()) -> list[int]:
         context = self._context
-        ids = self._encode(
-            prompt, params, max(context, LEAST_READING_CONTEXT) if params.truncate_prompt_tokens else context
-        )
+        reading = max(context, LEAST_READING_CONTEXT) if params.truncate_prompt_tokens else context
+        ids = self._encode(prompt, params, reading, images)
         if not ids:
             problem = "empty once tokenised" if prompt else "empty"
             raise InvalidArgument(f"the prompt is {problem}; it must have at least 1 token")
@@ -164,16 +176,24 @@ class RequestProcessor:
             return demands.is_costly(self.tokenizer.prompts.format, params.n)
         return grammar.is_costly(grammar.checked_source(params.structured_outputs or {})[1], params.n)
 
-    def _encode(self, prompt: Prompt, params: SamplingParams, context: int) -> list[int]:
+    def _encode(
+        self, prompt: Prompt, params: SamplingParams, context: int, images: Sequence[Image]
+    ) -> list[int]:
         """Refuses what is far too long for `context`."""
         if isinstance(prompt, Chat):
             if (ids := prompt.token_ids or self.tokenizer.render(prompt, context)) is None:
+                if prompt.images():
+                    raise self._too_long(f"over {FAR * context} tokens with its images")
                 size = len(to_json([*prompt.messages, *prompt.tools]).encode())
                 limit = f"max_model_len ({self._context})"
                 raise ContextLengthExceeded(f"messages and tools take {size} bytes, too many for {limit}")
             prompt = ids
         if not isinstance(prompt, str | list | tuple):
             raise refusal("the prompt", "a string or a list of token ids", prompt)
+        if images:
+            if (texts := self.tokenizer.images.texts(images, FAR * context)) is None:
+                raise self._too_long(f"over {FAR * context} tokens with its images")
+            prompt = written_out(prompt, images, texts, self.tokenizer, self.tokenizer.images)
         if isinstance(prompt, str):
             if len(prompt) > context * self._longest_token:
                 raise self._too_long(f"{len(prompt)} characters")

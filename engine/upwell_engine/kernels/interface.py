@@ -101,6 +101,11 @@ class Attention:
     """float32 [heads]: the score of one more key, which every query sees and whose value is zero."""
     stores: bool = True
     """If not, the pages are another layer's, and `rope_and_store` is given Q alone."""
+    horizons: Tensor | None = None
+    """int32 [T], for one batch: each token sees the keys before this position, which may lie past its own.
+
+    They never fall within a sequence, nor pass its context. A window still starts from the token itself.
+    """
 
 
 class Mixture(NamedTuple):
@@ -134,6 +139,7 @@ class HeadShape(NamedTuple):
     has_value_norm: bool = False
     has_softcap: bool = False
     has_sinks: bool = False
+    has_horizons: bool = False
 
 
 class DeltaShape(NamedTuple):

@@ -200,7 +200,10 @@ class ReferenceKernels:
             key, value = pages.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, : length - first * page_size]
             keys_at = torch.arange(first * page_size, length, device=self.device)
             distance = keys_at[start - end :, None] - keys_at
-            visible = (distance >= 0) & (distance < (attention.window or length))
+            reached = (
+                distance >= 0 if attention.horizons is None else keys_at < attention.horizons[start:end, None]
+            )
+            visible = reached & (distance < (attention.window or length))
             heads = query[start:end].unflatten(1, (attention.heads, -1)).transpose(0, 1).float()
             mixed = _mix(heads, key, value, visible, attention)
             output[start:end] = mixed.transpose(0, 1).flatten(1) * attention.cache_scales[1]

@@ -6,6 +6,7 @@ from typing import Any
 
 from upwell_engine.kernels.interface import Activation
 from upwell_engine.models.rope import Rope
+from upwell_engine.models.vision.config import Vision
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Architecture:
     attention_softcap: float | None = None
     unused: tuple[str, ...] = ()
     """Prefixes of the tensors that serving text has no need of, such as a vision tower's."""
+    vision: Vision | None = None
 
     @property
     def layers(self) -> int:

@@ -10,6 +10,7 @@ from upwell_engine.errors import LoadError, NotNative
 from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.families import FAMILIES
 from upwell_engine.models.rope import read_context, rope_settings
+from upwell_engine.models.vision.config import read_vision
 
 # Multimodal models that give text to their text model as it is. PaliGemma, for one, changes its mask.
 WRAPPERS = (
@@ -28,6 +29,7 @@ WRAPPERS = (
     "qwen3_5",
     "qwen3_5_moe",
     "qwen3_vl",
+    "qwen3_vl_moe",
     "smolvlm",
     "vipllava",
 )
@@ -123,6 +125,7 @@ def build_architecture(written: dict[str, Any], origin: Path, eos_token_ids: fro
         tied_head=any(getattr(each, "tie_word_embeddings", False) for each in (whole, config)),
         eos_token_ids=eos_token_ids,
         unused=fields.pop("unused") + TOWERS,
+        vision=read_vision(whole),
         **fields,
     )
 

@@ -1,6 +1,7 @@
 """The `Model` of every family: embeddings, a stack of layers and an output head, on any kernels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from upwell_engine.models.experts import Router
 from upwell_engine.models.layers import DecoderLayer, Norm, SelfAttention
 from upwell_engine.models.linear import ColumnParallelLinear, Linear
 from upwell_engine.models.part import Part, WeightLoader
+from upwell_engine.models.vision.rows import ImageBatch
 
 HEAD = "lm_head.weight"
 BYTES_PER_WEIGHT = {None: 2, "fp8": 1, "int8": 1 + 2 / 64, "int4": 0.5 + 4 / 64}
@@ -137,8 +139,19 @@ class Decoder(Part):
 
     def forward(self, batch: Batch, cache: Sequence[Tensor]) -> Tensor:
         self.adapters.slots = batch.adapters
+        vision, scale = self._model.vision, self._model.residual_scale
+        deeper: list[Tensor] = []
+        if isinstance(batch, ImageBatch) and vision and vision.stand_in is not None:
+            batch = replace(batch, ids=batch.ids.index_fill(0, batch.image_rows, vision.stand_in))
         embedded, residual = self.embeddings(batch)
+        if isinstance(batch, ImageBatch):
+            rows = batch.image_rows
+            embedded[rows], *deeper = (
+                (batch.image_values * scale).to(embedded.dtype).split(embedded.shape[1], 1)
+            )
         x = embedded
-        for layer in self.layers:
+        for index, layer in enumerate(self.layers):
+            if 0 < index <= len(deeper):
+                x[rows] += deeper[index - 1]
             x, residual = layer(x, residual, batch, cache[layer.cache_index], embedded)
         return self.embeddings.logits(self.final_norm(x, residual)[0])

@@ -1,6 +1,7 @@
 """Mixtures of experts: a router, the experts that it chooses among, and perhaps one that all tokens share."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -124,9 +125,12 @@ class Experts(Linear):
             return [[loader.matrix(name, *shape) for name in self._names(kind)] for kind, shape in sizes]
 
         def read(name: str, *shape: int) -> Tensor:
-            turned = self._interleaved
-            whole = loader.read(f"{self.name}.{name}", self.mixture.experts, *shape[:: -1 if turned else 1])
-            return whole.mT if turned else whole
+            name, count = f"{self.name}.{name}", self.mixture.experts
+            # Qwen3-VL's are published turned, and transformers saves them upright.
+            with suppress(LoadError):
+                if not self._interleaved:
+                    return loader.read(name, count, *shape)
+            return loader.read(name, count, *shape[::-1]).mT
 
         halves = self._halves(read("gate_up_proj", 2 * self._size, self.hidden_size))
         return [list(each) for each in (*halves, read("down_proj", self.hidden_size, self._size))]

@@ -12,6 +12,7 @@ from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.linear import ColumnParallelLinear, Linear, RowParallelLinear, Width
 from upwell_engine.models.part import Part, WeightLoader
 from upwell_engine.models.protocol import CacheSpec
+from upwell_engine.models.vision.rows import ImageBatch
 
 
 class Norm(Part):
@@ -61,6 +62,7 @@ class SelfAttention(Part):
         """`norms` are those of each query and key head. Unless it `stores`, it has only queries."""
         self._model, self._index, self._sinks = model, index, sinks
         self._norms_values, self._stores = norms_values, stores
+        self._is_two_way = bool(model.vision and index in model.vision.two_way)
         self.queries = Width(model.heads, "heads", model.head_dim)
         self.keys = Width(model.kv_heads, "KV heads", model.head_dim, replicable=True)
         self.norms = [Norm(model, name, model.head_dim) for name in norms]
@@ -80,6 +82,7 @@ class SelfAttention(Part):
             has_value_norm=self._norms_values,
             has_softcap=bool(self._model.attention_softcap),
             has_sinks=bool(self._sinks),
+            has_horizons=self._is_two_way,
         )
 
     def cache_spec(self, ranks: int) -> CacheSpec:
@@ -120,7 +123,17 @@ class SelfAttention(Part):
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         attention = self._over(pages, self.cache_scales)
+        if isinstance(batch, ImageBatch):
+            attention = self._over_images(attention, batch)
         return self.kernels.attend(self.kernels.rope_and_store(qkv, attention, batch), attention, batch)
+
+    def _over_images(self, attention: interface.Attention, batch: ImageBatch) -> interface.Attention:
+        rope, table = self._model.ropes[self._index], attention.rope
+        if rope and table is not None and batch.axes is not None:
+            if rope not in batch.ropes:
+                batch.ropes[rope] = rope.rows(table, batch.axes)
+            table = batch.ropes[rope]
+        return replace(attention, rope=table, horizons=batch.horizons if self._is_two_way else None)
 
 
 class DenseMlp(Part):

@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import torch
 
+from upwell_engine.chat.placeholders import ImageTexts
 from upwell_engine.checkpoints.source import Source
+from upwell_engine.checkpoints.vision import vision_of
 from upwell_engine.kernels.cpu import CpuKernels
 from upwell_engine.kernels.gpu.hardware import Gpu
 from upwell_engine.kernels.interface import BatchLimits, Forward
@@ -19,6 +21,7 @@ from upwell_engine.request import SamplingParams
 from upwell_engine.runtime import host
 from upwell_engine.runtime.cache_scales import cache_scales
 from upwell_engine.runtime.devices import Placement, place_on_cpu, place_on_gpu
+from upwell_engine.runtime.image_reader import ImageReader
 from upwell_engine.runtime.memory import MemoryBudget
 from upwell_engine.runtime.pacing import token_budgets
 from upwell_engine.runtime.pools import Layout, PoolPlanner, PoolSizes
@@ -52,6 +55,8 @@ class ModelLoader:
     models: list[LoadedModel]
     adapters: AdapterSites
     """Of the first model."""
+    images: ImageTexts
+    """An `ImageReader` on rank 0 of a model that reads them."""
 
     def __init__(
         self, settings: EngineSettings, sources: list[Source], gpu: Gpu | None, group: Group
@@ -86,6 +91,7 @@ class ModelLoader:
         self.placement = place_on_cpu(self._settings, self._sources[0].stored_dtype, self._group)
         share = CPU_POOL_SHARE * self._settings.memory_share
         pool_bytes = min(CPU_POOL_BYTES, int(host.memory_limit() * share)) // self._group.size
+        self._open_images()
         planner = self._plan_pools()
         # However many states the settings call for, pages keep their half.
         states = planner.bytes_of(PoolSizes(0, 0, planner.least().slots))
@@ -107,6 +113,7 @@ class ModelLoader:
         trials = self._assemble_all(PoolSizes(1, 1, 2), self._context)
         for index in range(len(trials)):
             self._run_largest_step(trials[index])
+        self._open_images()
         least = planner.least()
         for_adapters = int((settings.lora_memory_gb or 0) * 2**30) if settings.enable_lora else 0
         pool_bytes = budget.pool_bytes(least.pages, planner.bytes_of(least)) - for_adapters
@@ -126,6 +133,25 @@ class ModelLoader:
             source.checkpoint.refuse_unread()
             if self._settings.kv_cache_dtype == "fp8":
                 model.scale_cache(cache_scales(source, model, kernels.device, dtype, positions))
+
+    def _open_images(self) -> None:
+        settings, source, placement = self._settings, self._sources[0], self.placement
+        vision = (
+            "the server runs with --language-model-only"
+            if settings.language_model_only
+            else vision_of(source)
+        )
+        if isinstance(vision, str) or self._group.rank:
+            self.images = ImageTexts(vision if isinstance(vision, str) else "")
+            return
+        device, on_gpu = placement.kernels.device, placement.kernels.device.type == "cuda"
+        # Some towers overflow in float16, and most CPUs are slow in bfloat16.
+        dtype = torch.bfloat16 if on_gpu and placement.weight_dtype == "bfloat16" else torch.float32
+        options = settings.mm_processor_kwargs or {}
+        self.images = reader = ImageReader(source.checkpoint.path, vision, options, device, dtype)
+        if on_gpu and (failure := reader.warm_up()):
+            self.images = ImageTexts(failure)
+            placement.warnings.append(f"the model will read only text: {failure}")
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self._settings.block_size)
@@ -154,13 +180,14 @@ class ModelLoader:
     def _assemble(self, model: Model, layout: Layout, sizes: PoolSizes, context: int) -> LoadedModel:
         placement, caches = self.placement, layout.allocate(sizes)
         kernels, page_size = placement.kernels, self._settings.block_size
-        forward: Forward = partial(model.forward, cache=caches.layers)
+        plain = partial(model.forward, cache=caches.layers)
+        forward: Forward = plain
         if placement.accelerate and model.accelerates:
             most = placement.max_num_batched_tokens, placement.max_num_seqs, self._pages_for(context)
             has_adapters = self._settings.enable_lora and model is self._models[0]
             limits = BatchLimits(*most, bool(layout.window), layout.has_states, has_adapters)
             forward = kernels.accelerate(forward, limits)
-        runner = Runner(kernels, forward, caches.pools, page_size, self._group, caches.window_pools)
+        runner = Runner(kernels, forward, caches.pools, page_size, self._group, caches.window_pools, plain)
         return LoadedModel(self._scheduler(layout, sizes), runner, context, layout, model)
 
     def _scheduler(self, layout: Layout, sizes: PoolSizes) -> Scheduler:

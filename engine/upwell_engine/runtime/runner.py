@@ -13,6 +13,7 @@ from upwell_engine.kernels.interface import Batch, Forward, Kernels
 from upwell_engine.kernels.transfer import integers, to_device
 from upwell_engine.parallel.group import ALONE, Group
 from upwell_engine.runtime.devices import using
+from upwell_engine.runtime.image_steps import image_parts, with_images
 from upwell_engine.sampling.logits_processor import BatchProcessor
 from upwell_engine.sampling.sampler import SampledTokens
 from upwell_engine.scheduler.scheduler import Scheduler
@@ -24,7 +25,7 @@ Packet = NDArray[np.int32]
 The header says whether any id is still being sampled, the page table's width, and each other part's length.
 The table's rows lie end to end, so that one long sequence costs the host only its own pages.
 """
-HEADER_LENGTH = 19
+HEADER_LENGTH = 23
 NOTHING = np.empty(0, np.int32)
 
 
@@ -43,8 +44,10 @@ class Runner:
         page_size: int,
         group: Group = ALONE,
         window_pools: Sequence[Tensor] = (),
+        plain_forward: Forward | None = None,
     ) -> None:
-        """Each pool is [layers, pages, ...]."""
+        """Each pool is [layers, pages, ...]. `plain_forward` is `forward` before it was accelerated."""
+        self._plain_forward = plain_forward or forward
         self._kernels, self._forward, self._page_size, self._group = kernels, forward, page_size, group
         self._pools, self._window_pools = list(map(_as_words, pools)), list(map(_as_words, window_pools))
         self._processor, self._previous_tokens = BatchProcessor(kernels), torch.empty(0)
@@ -109,9 +112,10 @@ class Runner:
             slots = pages[firsts[owner] + page_index] * self._page_size + offset
             return [slots, pages, firsts, np.array(copies, np.int32).ravel()]
 
+        rope_positions, images = image_parts(step, offsets, positions)
         parts = [
             ids,
-            positions,
+            rope_positions,
             offsets,
             ends,
             logit_rows,
@@ -120,7 +124,7 @@ class Runner:
         parts += paging(step.page_table, step.copies) + paging(step.window_table, step.window_copies)
         slots = [sequence.adapter for sequence in step.sequences]
         adapters = integers(slots)[owner] if max(slots, default=-1) >= 0 else NOTHING
-        parts += [adapters, adapters[logit_rows] if len(adapters) else NOTHING]
+        parts += [adapters, adapters[logit_rows] if len(adapters) else NOTHING, *images]
         header = [int(ids.min() < 0), width, *map(len, parts)]
         return np.concatenate([header, *parts], dtype=np.int32), positions[logit_rows]
 
@@ -141,6 +145,8 @@ class Runner:
             batch = replace(batch, state_reads=reads, state_writes=writes)
         if parts[15].numel():
             batch = replace(batch, adapters=parts[15], logit_adapters=parts[16])
+        if parts[17].numel():
+            return self._plain_forward(with_images(batch, *parts[17:]))
         return self._forward(batch)
 
 

@@ -46,6 +46,6 @@ class EngineInfo:
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     """The checkpoint's, which apply where a request gives none."""
     capabilities: list[str] = field(default_factory=list)
-    """`tools` and `thinking`, where the chat template has them."""
+    """`tools` and `thinking`, where the chat template has them, and `vision` if it reads images."""
     adapters: dict[str, str] = field(default_factory=dict)
     """The digest of each LoRA adapter's weights, by its name. `revision` does not cover them."""

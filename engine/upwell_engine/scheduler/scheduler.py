@@ -196,8 +196,13 @@ class Scheduler:
                     continue
                 if end - start > (affordable := self._affordable(allowance, start)):
                     end, budget = start + affordable, budget - allowance + affordable
+            if sequence.spans:
+                # Even if that is over the budget.
+                end = sequence.stop(start, end)
             if windows:
-                end = windows.grow(sequence, end)
+                end = reached = windows.grow(sequence, end)
+                if sequence.spans and not start < (end := sequence.stop(start, end)) <= reached:
+                    continue
             if states and (end := states.advance(sequence, start, end)) == start:
                 continue
             ids += tokens[start:end]

@@ -36,6 +36,20 @@ class Salt(NamedTuple):
     digest: bytes
 
 
+class Span(NamedTuple):
+    """A run of tokens that stand for rows of an image."""
+
+    start: int
+    end: int
+    two_way: bool
+    """They attend to later ones of the run too, so no step may end among them."""
+    shift: int
+    """With M-RoPE, what the rope adds to the position of each token after it, up to the next span."""
+    rows: Any
+    positions: Any
+    """The rope's, if it has several axes. Only the runner reads these two."""
+
+
 _NO_TENANT = Claim()
 
 
@@ -69,6 +83,7 @@ class Sequence:
         "rank",
         "resumed",
         "salts",
+        "spans",
         "states",
         "target",
         "tokens",
@@ -94,6 +109,7 @@ class Sequence:
         self.first_logit = len(tokens) - 1 if first_logit is None else first_logit
         """Logits are still wanted from this position on, so the prefix cache cannot stand in for it."""
         self.salts: tuple[Salt, ...] = ()
+        self.spans: tuple[Span, ...] = ()
         self.adapter = -1
         """The slot of its LoRA adapter, if any."""
         self.drafts: list[int] = []
@@ -128,6 +144,17 @@ class Sequence:
         """Of its tokens, followed by its drafts."""
         known, tokens = len(self.tokens), self.tokens[start:end]
         return tokens if end <= known else tokens + self.drafts[max(0, start - known) : end - known]
+
+    def stop(self, start: int, end: int) -> int:
+        """Where a step from `start` can end: the nearest place before `end`, or else the first after it."""
+        for span in self.spans:
+            if span.two_way and span.start < end < span.end:
+                return span.start if span.start > start else span.end
+        return end
+
+    def longest_step(self) -> int:
+        """The most tokens that it may yet have to compute at once, if more than one."""
+        return max((x.end - x.start for x in self.spans if x.two_way and x.end > self.computed), default=0)
 
     def key(self, page_index: int, page_size: int) -> bytes:
         while len(self.keys) <= page_index:

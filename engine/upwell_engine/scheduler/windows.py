@@ -31,15 +31,22 @@ class Windows:
         """For its whole window, once those that run have theirs."""
         return self.pool.free >= self._lacking(sequence) + sum(map(self._lacking, running))
 
+    def most_held(self, tokens: int, longest_step: int) -> int:
+        """The pages that a sequence of this length cannot do without."""
+        return min(self._span + -(-longest_step // self._page_size), -(-tokens // self._page_size))
+
     def slide(self, sequence: Sequence) -> None:
         # A page late, because a fork starts up to a page's worth of tokens behind its parent.
         self._drop_before(sequence, self.oldest(sequence.computed - self._page_size))
 
     def make_writable(self, sequence: Sequence) -> bool:
-        """Gives it a page of its own for its next token, if there is one."""
+        """Gives it pages of its own for its shortest next step, if there are any."""
         pool, pages, current = self.pool, sequence.window_pages, sequence.computed // self._page_size
-        if current >= len(pages):
-            return self.grow(sequence, sequence.computed + 1) > sequence.computed
+        end = sequence.computed + 1
+        if sequence.spans:
+            end = sequence.stop(sequence.computed, end)
+        if end > len(pages) * self._page_size and self.grow(sequence, end) < end:
+            return False
         if pool.is_writable(pages[current]):
             return True
         if pool.free == 0:
@@ -99,4 +106,6 @@ class Windows:
 
     def _lacking(self, sequence: Sequence) -> int:
         held = len(sequence.window_pages) - sequence.window_start
-        return max(0, min(self._span, -(-sequence.target // self._page_size)) - held)
+        return max(
+            0, self.most_held(sequence.target, sequence.longest_step() if sequence.spans else 0) - held
+        )

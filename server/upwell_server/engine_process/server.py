@@ -207,7 +207,7 @@ class EngineServer:
             self._owners.pop(id, None)
             return
         echoed = request.echo or params.prompt_logprobs is not None
-        ids = engine.processor.prompt_ids(prompt, params) if echoed else []
+        ids = engine.processor.prompt_ids(prompt, params, request.images) if echoed else []
         request.params = within_answer_limit(params, len(ids), request.echo, self._settings.max_answer_tokens)
         if ids:
             request.prompt = prompt.with_messages(prompt.messages, ids) if isinstance(prompt, Chat) else ids

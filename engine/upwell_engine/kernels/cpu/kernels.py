@@ -260,7 +260,10 @@ class CpuKernels:
         rows, source = self._mode.input(x)
         result, y = self._mode.output(rows, attention.heads * attention.head_dim)
         native = self._mode.batch(batch, rows, attention.window)
-        self._mode.submit(kernel(rows=rows, batch=native, attention=_attention(attention), x=source, y=y))
+        layer = _attention(attention)
+        if attention.horizons is not None:
+            layer.update(horizons=_shaped("the horizons", attention.horizons, len(x), dtype=torch.int32))
+        self._mode.submit(kernel(rows=rows, batch=native, attention=layer, x=source, y=y))
         return result
 
     def delta_rule(self, qkvz: Tensor, gates: Tensor, rule: DeltaRule, batch: Batch) -> Tensor:

@@ -89,13 +89,13 @@ def _plan(
 
 @triton.jit(
     do_not_specialize=[
-        "query_offsets", "context_lengths", "page_table",
+        "query_offsets", "context_lengths", "page_table", "horizons",
         "table_stride", "sequences", "group", "page_bits", "window",
     ]
 )  # fmt: skip
 def _attend(
     query, cache, output, partial, log_mass, parts_of, plan, query_offsets, context_lengths, page_table,
-    table_stride, sequences, group, page_bits, window, scale, value_scale, softcap, sinks,
+    table_stride, sequences, group, page_bits, window, scale, value_scale, softcap, sinks, horizons,
     HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     program, kv_head, kv_heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
@@ -133,6 +133,9 @@ def _attend(
     pages = page_table + sequence.to(tl.int64) * table_stride
     to_values = (kv_heads << page_bits) * HEAD_DIM
     stride, end = splits * KEYS, earlier + last_token
+    if horizons is not None:
+        horizon = tl.load(horizons + offset + token, live, 0)
+        end = tl.max(horizon)
     oldest = tl.maximum(earlier + first_token - window + 1, 0)
     begin = oldest // stride * stride + split * KEYS
     # With a step known only at run time, the compiler would neither widen nor prefetch the loads.
@@ -151,7 +154,8 @@ def _attend(
         if softcap is not None:
             # tanh(z) is 2 sigmoid(2z) - 1.
             scores = softcap * (2 * tl.sigmoid(scores * (2 / softcap)) - 1)
-        scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        reached = distance >= 0 if horizons is None else key[None, :] < horizon[:, None]
+        scores = tl.where(reached & (distance < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -255,6 +259,7 @@ def attend(
             sequences, heads // attention.kv_heads, cache.shape[3].bit_length() - 1, launch.window,
             attention.scale * key_scale * math.log2(math.e), value_scale,
             attention.softcap * math.log2(math.e) if attention.softcap else None, attention.sinks,
+            attention.horizons,
             **sizes, ROWS=tile.rows, KEYS=tile.keys, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     if any(launch.budget > 1 for launch in chosen):

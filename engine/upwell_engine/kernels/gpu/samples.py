@@ -59,6 +59,7 @@ class Samples:
         has_value_norm: bool = False,
         has_softcap: bool = False,
         has_sinks: bool = False,
+        has_horizons: bool = False,
         page_size: int = 16,
     ) -> Attention:
         """A layer whose pages hold `batch`'s contexts, and NaN in every other slot and behind the window."""
@@ -72,6 +73,8 @@ class Samples:
             if length % page_size:
                 cache[pages[length // page_size], :, :, length % page_size :] = torch.nan
         angles = 3 * self.normal(max(lengths), (head_dim - unturned) // 2, dtype=torch.float32)
+        # Each eight positions are an image, as far as the context goes.
+        contexts = batch.context_lengths.repeat_interleave(batch.query_offsets.diff())
         return Attention(
             heads=heads,
             kv_heads=kv_heads,
@@ -85,6 +88,7 @@ class Samples:
             value_norm=self.norm(head_dim) if has_value_norm else None,
             softcap=1.5 if has_softcap else None,
             sinks=3 + self.normal(heads, dtype=torch.float32) if has_sinks else None,
+            horizons=torch.minimum(batch.positions // 8 * 8 + 8, contexts) if has_horizons else None,
         )
 
     def state_batch(self, sequences: Sequence[tuple[int, Sequence[int]]]) -> Batch:

@@ -231,7 +231,9 @@ def _attentions(kernels: FastKernels, model: Shapes, samples: Samples) -> Iterat
         tall = 2 + kernels.tiles.decode.rows * shape.kv_heads // shape.heads
         for spans, window in ([(149, 150), (260, 260 + tall)], None), ([(5, 5 + tall), (70, 71)], 40):
             batch = samples.batch(spans)
-            layer = replace(_layer(kernels, shape, samples, batch), window=window)
+            layer = _layer(kernels, shape, samples, batch)
+            # A layer that has horizons has them only in steps with images.
+            layer = replace(layer, window=window, horizons=layer.horizons if window else None)
             yield kernels.attend(samples.normal(len(batch.ids), layer.heads * layer.head_dim), layer, batch)
 
 

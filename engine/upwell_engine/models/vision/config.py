@@ -11,7 +11,6 @@ PROCESSORS = {
     "idefics3": "Idefics3Processor",
     "llava": "LlavaProcessor",
     "llava_next": "LlavaNextProcessor",
-    "llava_onevision": "LlavaOnevisionProcessor",
     "qwen2_5_vl": "Qwen2_5_VLProcessor",
     "qwen2_vl": "Qwen2VLProcessor",
     "qwen3_5": "Qwen3VLProcessor",
@@ -30,8 +29,8 @@ class Vision:
     """The whole model's, as transformers reads it."""
     token: int
     """Stands in the prompt for each row that the tower gives."""
-    two_way: Collection[str] = ()
-    """The types of layer in which an image's tokens attend to its later ones too."""
+    two_way: Collection[int] = ()
+    """The layers in which an image's tokens attend to its later ones too."""
     stand_in: int | None = None
     """What the model's other tables look up in place of `token`."""
 
@@ -47,8 +46,9 @@ def read_vision(whole: Any) -> Vision | None:
     if name not in PROCESSORS or whole.vision_config is None:
         return None
     if name == "gemma3":
-        return Vision(whole, whole.image_token_id, ("sliding_attention", "full_attention"))
+        return Vision(whole, whole.image_token_id, range(text.num_hidden_layers))
     if name.startswith("gemma4"):
-        two_way = ("sliding_attention",) if text.use_bidirectional_attention == "vision" else ()
+        sliding = [index for index, kind in enumerate(text.layer_types) if kind == "sliding_attention"]
+        two_way = sliding if text.use_bidirectional_attention == "vision" else ()
         return Vision(whole, whole.image_token_id, two_way, text.pad_token_id)
     return Vision(whole, whole.image_token_id)

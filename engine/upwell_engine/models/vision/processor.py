@@ -9,7 +9,7 @@ import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from upwell_engine.chat.placeholders import Layout, Placeholder
-from upwell_engine.errors import InvalidArgument
+from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.images import Image
 from upwell_engine.models.vision.config import PROCESSORS, Vision
 from upwell_engine.text.pretrained import load_tokenizer
@@ -56,10 +56,18 @@ class Processor:
 
 
 def _image_processor(folder: Path, name: str, options: Mapping[str, Any]) -> Any:
-    if name != "gemma4_unified":
-        return AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
-    # Its own needs torchvision. It makes Gemma 4's patches and joins each square of them into one.
-    processor = transformers.Gemma4ImageProcessorPil.from_pretrained(folder, **options)
-    processor.patch_size *= processor.pooling_kernel_size
-    processor.pooling_kernel_size = 1
+    if name.startswith("qwen"):
+        # Many fine-tunes name a class that transformers has since dropped.
+        processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder, **options)
+    elif name == "gemma4_unified":
+        # Its own needs torchvision. It makes Gemma 4's patches, and joins each square of them into one.
+        processor = transformers.Gemma4ImageProcessorPil.from_pretrained(folder, **options)
+        processor.patch_size *= processor.pooling_kernel_size
+        processor.pooling_kernel_size = 1
+    else:
+        processor = AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+    if unknown := sorted(options.keys() - (known := processor.valid_kwargs.__annotations__.keys())):
+        raise LoadError(
+            f"mm_processor_kwargs has {unknown[0]}, but the settings are {', '.join(sorted(known))}"
+        )
     return processor

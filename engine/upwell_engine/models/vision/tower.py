@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from upwell_engine.errors import LoadError
 from upwell_engine.models.vision.config import Vision
 from upwell_engine.models.vision.rows import Encoded
+from upwell_engine.models.wrapped.config import quietly
 
 OTHER_PARTS = ("language_model", "text_model", "audio_tower", "embed_audio")
 
@@ -32,9 +33,10 @@ class Tower:
         # transformers translates older checkpoints' names by the name and the module of the class.
         members = {"__init__": build, "__module__": whole.__module__, "tie_weights": lambda *_, **__: None}
         partial: Any = type(whole.__name__, (whole,), members)
-        network, report = partial.from_pretrained(
-            folder, config=config, dtype=dtype, output_loading_info=True
-        )
+        with quietly():
+            network, report = partial.from_pretrained(
+                folder, config=config, dtype=dtype, output_loading_info=True
+            )
         if missing := sorted(report["missing_keys"]):
             raise LoadError(f"{folder} lacks the tensor {missing[0]}")
         self._model, self._device, self._dtype = network.model.to(device).eval(), device, dtype
