@@ -6,11 +6,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from tests.support.adapters import peft_model, write_adapter
 
 from tests.model_repository.wire import HTTP
 from tests.server.gateway.support import bearer, gateway, gateway_metric
 from tests.server.several.support import answer, ask, continuation, expected, heard, listed, on_triton, say
+from tests.support.adapters import peft_model, write_adapter
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.serving import serve, wait_for
 

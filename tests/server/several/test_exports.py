@@ -14,13 +14,12 @@ from types import SimpleNamespace
 import huggingface_hub
 import numpy as np
 import pytest
-import torch
 import transformers
+from sentence_transformers import CrossEncoder
 
 from tests.export.sources import write_encoder
 from tests.model_repository.wire import HTTP
 from tests.server.several.support import answer, expected, listed
-from tests.support.checkpoints import byte_tokenizer
 from tests.support.serving import serve, wait_for
 from upwell_server.launcher.errors import LaunchError
 from upwell_server.launcher.exports import Export
@@ -32,7 +31,7 @@ NAME = 'org/my "embedder"'
 def test_an_llm_an_embedder_and_a_reranker_then_the_cache_alone(tiny_llama, tmp_path):
     embedder, reranker = tmp_path / "embed me", tmp_path / "reranker-v1.5"
     write_encoder(embedder)
-    scorer = write_encoder(reranker, transformers.AutoModelForSequenceClassification, num_labels=1)
+    write_encoder(reranker, transformers.AutoModelForSequenceClassification, num_labels=1)
     env = {"HF_ASSETS_CACHE": str(tmp_path / "cache")}
 
     def vector(server):
@@ -48,8 +47,7 @@ def test_an_llm_an_embedder_and_a_reranker_then_the_cache_alone(tiny_llama, tmp_
         first = vector(server)
         body = {"model": str(reranker), "query": "a", "documents": ["b"]}
         (result,) = HTTP.post(f"{server.gateway_url}/v1/rerank", json=body).json()["results"]
-        with torch.no_grad():
-            score = scorer(**byte_tokenizer()("a", "b", return_tensors="pt")).logits.sigmoid().item()
+        (score,) = CrossEncoder(str(reranker)).predict([("a", "b")])
         assert result["relevance_score"] == pytest.approx(score, abs=1e-4)
         assert server.log.count("upwell: exporting") == 2 and "(reranker-v1.5_pair)" in server.log
     with serve(f"{NAME}={embedder}", gateway=True, env=env) as server:
