@@ -47,7 +47,7 @@ class LlmClient(ModelClient):
         self._model, self._adapter = model, adapter
         self._codec = cast(Codec, _Redirected(client._codec, model, adapter, shared))
 
-    def send(  # type: ignore[override]
+    def send(
         self, request: Request, stream: bool = False, session_id: str | None = None
     ) -> AsyncGenerator[Completion, None]:
         if self._adapter:

@@ -46,7 +46,8 @@ def choose_models(
     llms = _llms(to_load, LlmSettings.read(packaged_repository(), engine, chat), in_triton)
     if multi_lora:
         llms[0] = _with_adapters_file(llms[0], multi_lora)
-    names = [*(each.name for each in [*llms, *to_export]), *(llms[0].engine.lora_modules or ())]
+    names = [each.name for each in llms] + [each.name for each in exports]
+    names += llms[0].engine.lora_modules or ()
     if twice := [name for name in names if names.count(name) > 1]:
         raise LaunchError(f"two models or adapters are called {twice[0]}")
     return llms, exports

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from upwell_engine.errors import EngineError, LoadError, as_engine_error
+from upwell_engine.errors import LoadError, as_engine_error
 from upwell_engine.options import json_object
 from upwell_engine.settings import EngineSettings, adapter_name, adapter_path
 
@@ -107,10 +107,9 @@ class AdapterFile:
         try:
             self._engine.load_adapter(name, source)
         except Exception as raised:
-            error: EngineError = as_engine_error(raised)
             self._retry_at[name] = time.monotonic() + RETRY_SECONDS
-            outcome = "keeps its old weights" if name in self._served else "is not served"
-            return self._complain(name, f"the adapter {name} {outcome}: {error}")
+            outcome = "its old weights stay" if name in self._served else "it is not served"
+            return self._complain(name, f"{as_engine_error(raised)}; {outcome}")
         self._retry_at.pop(name, None)
         self._said.pop(name, None)
         self._served[name] = source

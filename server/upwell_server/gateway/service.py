@@ -9,23 +9,17 @@ import time
 from contextlib import aclosing, nullcontext
 from typing import Any
 
-from upwell_client import (
-    Completion,
-    Embeddings,
-    InvalidArgument,
-    Ranked,
-    UnknownModel,
-    Unreachable,
-    UpwellError,
-)
+from upwell_client import Completion, Embeddings, InvalidArgument, Ranked, Unreachable, UpwellError
 from upwell_client.protocol import is_grpc
 from upwell_engine.chat.messages import Message
+from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import ApiRequest, current_context, sampling_params
 from upwell_server.apis.common.service import Chunks, whole
 from upwell_server.chat.store import RESPONSE_PREFIX
 from upwell_server.gateway import metrics
 from upwell_server.gateway.cache import MAX_ENTRY_BYTES, ResponseCache, cache_key, least_bytes
 from upwell_server.gateway.config import FleetConfig
+from upwell_server.gateway.fleet.backend import Gone
 from upwell_server.gateway.fleet.fleet import MAX_ATTEMPTS, Fleet, Pool, Target
 from upwell_server.gateway.fleet.meter import Meter
 from upwell_server.gateway.fleet.splits import without_images
@@ -138,6 +132,8 @@ class Gateway:
                     # If another variant takes what a canary calls invalid, the fault is the canary's.
                     was_refused = pool.is_canary and isinstance(error, InvalidArgument)
                     may_move = was_refused or self.fleet.balancer.may_move(request, error)
+                    if isinstance(error, Gone) and not self.fleet.config.routes:
+                        raise HttpError(404, str(error), "model", "model_not_found") from None
                     if has_begun or not has_fallback or not may_move:
                         raise
                     metrics.VARIANT_RETRIES.labels(pool.variant).inc()
@@ -158,7 +154,8 @@ class Gateway:
             chunks = self._ask(target, request, meter)
             try:
                 # A server may only be very busy, so it is left so soon only if there is another.
-                async with target.backend.until_silent() if untried or has_fallback else nullcontext():
+                patience = target.backend.until_silent() if untried or has_fallback else nullcontext()
+                async with patience, target.backend.unless_gone(target.adapter):
                     return await anext(chunks, None), chunks
             except UpwellError as error:
                 if not untried or not balancer.may_move(request, error):
@@ -177,10 +174,8 @@ class Gateway:
             elif backend.llm.is_old:
                 backend.llm.refresh()
             info = request.engine = backend.describe(adapter)
-            if adapter and adapter not in backend.names:
-                raise UnknownModel(f"the adapter {adapter} has been removed")
             if cache:
-                if backend.llm.error or not backend.llm.value:
+                if backend.llm.error or not backend.has(adapter):
                     cache = None
                 elif answer := await cache.get(key := cache_key(request, meter.variant, info)):
                     meter.was_cached = True

@@ -87,7 +87,7 @@ def test_new_weights_under_an_old_name_get_no_cached_answer(tuned, change, tmp_p
 
 def test_mistakes_change_nothing_and_what_was_served_survives_a_crash(tuned, change):
     change("loaded the adapter new", new=tuned.paths[2])
-    change("the adapter new keeps its old weights: there is no folder /no/such", new="/no/such")
+    change("there is no folder /no/such; its old weights stay", new="/no/such")
     change("the adapters stay as they were", text='{"new": ')
     assert on_triton(tuned.server, "llm", lora_name="new") == tuned.answers[2]
     (engine,) = tuned.server.engines()
@@ -120,7 +120,7 @@ def test_a_split_and_a_canary_between_adapters_of_one_server(tuned, tiny_llama, 
 
         assert variants() == {"plain", "old"} and listed(routed.url) == ["assistant"]
         url, key = f"{routed.url}/admin/canary", bearer("admin")
-        plan = {"replaces": "old", "steps": "100", "step_seconds": 1, "min_requests": 1}
+        plan = {"replaces": "old", "steps": [100], "step_seconds": 1, "min_requests": 1}
         assert HTTP.post(url, json=plan | {"variant": "gone"}, headers=key).status_code == 409
         assert HTTP.post(url, json=plan | {"variant": "next"}, headers=key).status_code == 202
         wait_for(lambda: variants() and HTTP.get(url, headers=key).json()["canary"]["status"] == "promoted")
@@ -130,3 +130,16 @@ def test_a_split_and_a_canary_between_adapters_of_one_server(tuned, tiny_llama, 
 def test_an_adapter_as_the_model_finds_its_base(tuned):
     with serve(tuned.paths[2], models=["llm"]) as server:
         assert on_triton(server, "llm") == tuned.answers[2]
+
+
+@pytest.mark.slow
+def test_the_operators_own_file_and_a_restart_of_triton_beside_a_bad_entry(tuned, tiny_llama, tmp_path):
+    (file := tmp_path / "adapters.json").write_text(json.dumps({"a": tuned.paths[0]}))
+    with serve(tiny_llama, "--multi-lora", file, models=["llm"]) as server:
+        # As editors save: by a rename.
+        (draft := tmp_path / "draft").write_text(json.dumps({"a": tuned.paths[1], "bad": tiny_llama}))
+        draft.replace(file)
+        wait_for(lambda: "it is not served" in server.log)
+        with server.restarting():
+            server.process_with("bin/tritonserver").kill()
+        assert on_triton(server, "llm", lora_name="a") == tuned.answers[1]

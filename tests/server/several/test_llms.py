@@ -151,7 +151,7 @@ def test_a_renamed_copy_is_an_llm_that_comes_and_goes(three):
     wait_for(lambda: server.metric("llm_kv_blocks_total", model_name="third"))
     server.unload("third")
     wait_for(lambda: server.engines() == engines)
-    assert "third" not in listed(three.url) and ask(three.url, "third").status_code == 404
+    assert ask(three.url, "third").status_code == 404 and "third" not in listed(three.url)
     assert not server.metric("llm_kv_blocks_total", model_name="third")
     assert server.metric("llm_kv_blocks_total", model_name="org/second")
 

@@ -32,6 +32,10 @@ Health = Literal["ready", "restarting", "down"]
 log = logging.getLogger(__name__)
 
 
+class Gone(UnknownModel):
+    """The LLM or the adapter has been unloaded since it was last seen."""
+
+
 class Backend:
     def __init__(self, client: ModelClient, model: str | None = None) -> None:
         """`model` is its Triton model, unless it has `llm`, `chat` and the rest."""
@@ -56,10 +60,14 @@ class Backend:
         """The LLM's, and then its adapters'."""
         return [info["model"], *info.get("adapters", ())] if (info := self.llm.value) else []
 
+    def has(self, adapter: str | None) -> bool:
+        """None is the LLM itself."""
+        return adapter in self.names[1:] if adapter else bool(self.names)
+
     def describe(self, adapter: str | None = None) -> Info:
         """An adapter looks like a model, whose revision changes with its own weights too."""
         info = self.llm.value or {}
-        if adapter is None or adapter not in info.get("adapters", ()):
+        if adapter is None or not self.has(adapter):
             return info
         revision = hashlib.sha256(f"{info['revision']} {info['adapters'][adapter]}".encode()).hexdigest()[:16]
         return info | {"model": adapter, "parent": info["model"], "revision": revision, "adapters": {}}
@@ -97,6 +105,18 @@ class Backend:
                     self._impatient.discard(wait)
         except TimeoutError:
             raise unreachable(self.client.url, f"it was silent for {PROBE_SECONDS:g} s") from None
+
+    @asynccontextmanager
+    async def unless_gone(self, adapter: str | None) -> AsyncIterator[None]:
+        """Tells an unloading from the request's own fault, and from the server's."""
+        try:
+            yield
+        except (UnknownModel, InvalidArgument) as error:
+            if adapter or (self.may_leave and isinstance(error, UnknownModel)):
+                await self.llm.refresh_from_now()
+                if not self.has(adapter):
+                    raise Gone(f"{adapter or 'that LLM'} has been unloaded") from None
+            raise
 
     async def health(self) -> Health:
         await self.state.refresh()
