@@ -1,13 +1,16 @@
-"""Chooses between tracing and scripting, so that no branch of the model is frozen unnoticed."""
+"""Records a PyTorch model as a graph, so that no branch of it is frozen unnoticed."""
 
 import ast
 import linecache
 import sys
 import warnings
 from pathlib import Path
+from traceback import FrameSummary, extract_tb
 from typing import Any
 
 import torch
+from torch.export import _patches
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from upwell_export.errors import ExportError, explained
 from upwell_export.source import Source
@@ -19,7 +22,7 @@ VALUE_READS = {
     *("item", "tolist", "numpy", *UNWARNED_READS),
 }
 # Their branches on sizes choose between equal ways to compute one thing.
-TRUSTED_LIBRARIES = {"torch", "transformers"}
+TRUSTED_LIBRARIES = {"timm", "torch", "torchvision", "transformers"}
 RELAYING_MODULES = {"torch.overrides", "torch._tensor", "warnings", "_py_warnings"}
 
 
@@ -45,6 +48,37 @@ def _calling_line() -> Place:
     while frame.f_back and frame.f_globals.get("__name__") in RELAYING_MODULES:
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
+
+
+def export_program(source: Source) -> torch.export.ExportedProgram:
+    """Raises where the model branches on its data, or its own code on a dynamic size."""
+    # torch.export takes a size of 0 or 1 for a constant. The checks then try those sizes.
+    cases = (source.example, *source.probes)
+    example = next((each for each in cases if min(source.axis_sizes(each).values(), default=2) > 1), cases[0])
+    shapes = tuple(dict.fromkeys(tensor.dynamic_axes, torch.export.Dim.DYNAMIC) for tensor in source.inputs)
+    # Without these, a recurrent layer is unrolled to the example's length.
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+        torch.no_grad(),
+    ):
+        try:
+            program = torch.export.export(source.module, source.arguments(example), dynamic_shapes=(shapes,))
+        except GuardOnDataDependentSymNode as error:
+            stack = [(frame.filename, frame.lineno or 0) for frame in extract_tb(error.__traceback__)]
+            place = [each for each in stack if not Path(each[0]).is_relative_to(torch.__path__[0])][-1]
+            raise ExportError(
+                f"torch.export cannot follow what depends on data at {_quote([place])}."
+            ) from error
+    # A branch on a size becomes a guard on the inputs, and ONNX drops those.
+    fakes = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+    frames = (
+        [guard.sloc.framework_loc for guard in fakes.shape_env.guards] if fakes and fakes.shape_env else []
+    )
+    places = {(frame.filename, frame.lineno or 0) for frame in frames if isinstance(frame, FrameSummary)}
+    if frozen := sorted(each for each in places if not _is_trusted(each[0]) and not _only_validates(each)):
+        raise ExportError(f"torch.export would fix what Python makes of a size at {_quote(frozen)}.")
+    return program
 
 
 def capture(source: Source, method: str) -> tuple[torch.jit.ScriptModule, str]:

@@ -1,4 +1,4 @@
-"""Loads a user's own `nn.Module` for export, and makes inputs of other shapes from its example."""
+"""Loads a user's own `nn.Module` for export."""
 
 import copy
 import importlib.util
@@ -13,12 +13,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from upwell_export import probes
 from upwell_export.errors import ExportError, explained
 from upwell_export.source import MASK, Arrays, Source, Tensor, flatten, to_array
 
 FACTORY_KEYS = ("model", "example_inputs", "dynamic_axes", "output_names", "labels")
-# Rows, and how to scale each other dynamic axis.
-PROBE_SHAPES = ((1, 1.0), (3, 2.0), (7, 0.5), (4, 1.6), (1, 4.2), (2, 0.0))
 
 
 class _ByName(torch.nn.Module):
@@ -68,13 +67,13 @@ def load_module(
     output_names: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
     *,
-    weights: Path | None = None,
+    weights: str | Path | None = None,
     max_length: int | None,
 ) -> Source:
     model = copy_module(model).cpu().eval()
     if weights:
-        _load_weights(model, weights)
-    parameters = _parameter_names(model)
+        _load_weights(model, Path(weights))
+    parameters = parameter_names(model)
     example, *others = _read_examples(example_inputs, parameters)
     names = list(example)
     inputs = _describe(example, dynamic_axes)
@@ -86,13 +85,7 @@ def load_module(
     source.output_names = _name_outputs(result, output_names, names)
     is_flat = len(flatten(result)) == (1 if isinstance(result, torch.Tensor) else len(result))
     source.scriptable = model if in_order and is_flat else None
-    if max_length:
-        if "length" not in source.axis_sizes(example):
-            raise ExportError('--max-length limits the dynamic axis named "length", and no input has one.')
-        if source.axis_sizes(example)["length"] > max_length:
-            raise ExportError("The example, which also warms the model up, is longer than --max-length.")
-        source.max_sizes = {"length": max_length}
-    source.probes += _vary(source)
+    probes.add_probes(source, max_length)
     return source
 
 
@@ -115,7 +108,7 @@ def _load_weights(model: torch.nn.Module, path: Path) -> None:
         model.load_state_dict(nested[0] if nested else state)
 
 
-def _parameter_names(model: torch.nn.Module) -> list[str]:
+def parameter_names(model: torch.nn.Module) -> list[str]:
     if isinstance(model, torch.jit.ScriptModule):
         return [argument.name for argument in model._c._get_method("forward").schema.arguments[1:]]
     parameters = inspect.signature(model.forward).parameters.values()
@@ -162,10 +155,7 @@ def _describe(example: Arrays, dynamic_axes: Mapping[str, Mapping[int, str]] | N
                     "Name each input's axes with dynamic_axes."
                 )
             inputs[name].shape[index] = axis
-    # A missing mask takes its shape from the other inputs.
-    elsewhere = {axis for name, tensor in inputs.items() if name != MASK for axis in tensor.shape}
-    if MASK in inputs and inputs[MASK].shape == ["batch", "length"] and {"batch", "length"} <= elsewhere:
-        inputs[MASK].default = "ones"
+    probes.make_mask_optional(list(inputs.values()))
     return list(inputs.values())
 
 
@@ -198,49 +188,3 @@ def _name_outputs(result: Any, given: Sequence[str] | None, inputs: list[str]) -
     if len(names) != count or len({*names, *inputs}) != count + len(inputs):
         raise ExportError(f"The model has {count} outputs, which need names of their own. It has {names}.")
     return names
-
-
-def _vary(source: Source) -> list[Arrays]:
-    """Inputs of other shapes and values. Those that the module itself refuses are left out."""
-    random = np.random.default_rng(0)
-    traced = source.axis_sizes(source.example)
-    probes = []
-    for rows, scale in PROBE_SHAPES:
-        # Odd scales also move the axes apart, which shows the one that each output follows.
-        sizes = {
-            axis: max(1, round(size * scale) + (0 if scale % 0.5 == 0 else 1 + index))
-            for index, (axis, size) in enumerate(traced.items())
-        } | {"batch": rows}
-        sizes |= {axis: min(sizes[axis], limit) for axis, limit in source.max_sizes.items()}
-        probe = {each.name: _resize(each, source.example[each.name], sizes, random) for each in source.inputs}
-        for tensor in source.inputs:
-            if axis := _axis_measured_by(tensor, source.example[tensor.name], traced):
-                lengths = np.linspace(sizes[axis], 1, rows)
-                probe[tensor.name] = (np.roll(lengths, 1) if rows == 4 else lengths).astype(tensor.dtype)
-        try:
-            source.run(probe)
-        except Exception:
-            continue
-        probes.append(probe)
-    return probes
-
-
-def _resize(
-    tensor: Tensor, array: np.ndarray, sizes: dict[str, int], random: np.random.Generator
-) -> np.ndarray:
-    for index, axis in tensor.dynamic_axes.items():
-        array = array.take(np.arange(sizes[axis]), index, mode="wrap")
-    if tensor.bound:
-        return np.asarray(random.integers(tensor.bound, size=array.shape), tensor.dtype)
-    if array.dtype.kind == "f" and "mask" not in tensor.name:
-        # Scaling keeps each value's sign. An example of zeros would prove nothing, so it gets noise.
-        varied = array * random.uniform(0.5, 1, array.shape) if array.any() else random.random(array.shape)
-        return np.asarray(varied, tensor.dtype)
-    return array
-
-
-def _axis_measured_by(tensor: Tensor, array: np.ndarray, sizes: dict[str, int]) -> str | None:
-    """For an input such as `lengths`, the axis that its values must fit."""
-    if tensor.shape != ["batch"] or array.dtype.kind != "i" or "len" not in tensor.name.lower():
-        return None
-    return next((axis for axis, size in sizes.items() if axis != "batch" and array.max() <= size), None)

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import tempfile
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,15 +13,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import onnx
 import torch
 
-from upwell_export import check, int8, onnx_graph
+from upwell_export import check, fusion, int8, loading, onnx_graph, torch_onnx
 from upwell_export.calibration import read_calibration
 from upwell_export.capture import capture
-from upwell_export.checkpoints import load_checkpoint
 from upwell_export.errors import CheckFailed, ExportError, explained
+from upwell_export.graphs import GraphSource
 from upwell_export.layout import Case, Layout, find_layout, run_probes
-from upwell_export.modules import call_factory, load_module
 from upwell_export.report import Report
 from upwell_export.repository import publish, require_compatible
 from upwell_export.source import Arrays, Run, Source, Task
@@ -33,7 +34,7 @@ FUSED_TASKS = ("classify", "embed", "rerank")
 CHOICES = {
     "format": ("onnx", "torchscript", "torchserve"),
     "task": (None, *get_args(Task)),
-    "method": ("auto", "trace", "script"),
+    "method": ("auto", "export", "trace", "script"),
     "dtype": ("float32", "float16"),
     "quantize": (None, "dynamic", "static"),
     "provider": ("auto", "cpu", "cuda", "tensorrt"),
@@ -47,12 +48,13 @@ def export(
     repository: str | os.PathLike[str],
     format: Literal["onnx", "torchscript", "torchserve"] = "onnx",
     task: Task | None = None,
+    signature: str | None = None,
     weights: str | os.PathLike[str] | None = None,
     example_inputs: Any = None,
     dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
     output_names: Sequence[str] | None = None,
     labels: Sequence[str] | None = None,
-    method: Literal["auto", "trace", "script"] = "auto",
+    method: Literal["auto", "export", "trace", "script"] = "auto",
     optimize: bool | None = None,
     dtype: Literal["float32", "float16"] = "float32",
     quantize: Literal["dynamic", "static"] | None = None,
@@ -66,16 +68,26 @@ def export(
 ) -> Report:
     """Adds `model` to `repository` as the next version of `name`. docs/guides/export.md explains the options.
 
-    `model` is a hub name, a folder, "file.py:factory" or a module. Raises ExportError, or its subclass
-    CheckFailed, and then leaves the repository as it was.
+    `model` is a hub name, a folder, a file, "file.py:factory" or a module. Raises ExportError, or its
+    subclass CheckFailed, and then leaves the repository as it was.
     """
     _validate(locals())
     folder = Path(repository).expanduser()
     is_archive, format = format == "torchserve", "torchscript" if format == "torchscript" else "onnx"
-    described = {"example_inputs": example_inputs, "dynamic_axes": dynamic_axes}
-    described |= {"output_names": output_names, "labels": labels, "weights": weights and Path(weights)}
     with _quiet(), tempfile.TemporaryDirectory(prefix="upwell-export-") as scratch:
-        source = _load(model, task, max_length, {k: v for k, v in described.items() if v is not None})
+        source = loading.load(
+            model,
+            max_length,
+            task=task,
+            signature=signature,
+            weights=weights,
+            example_inputs=example_inputs,
+            dynamic_axes=dynamic_axes,
+            output_names=output_names,
+            labels=labels,
+        )
+        if isinstance(source, GraphSource) and (format == "torchscript" or method != "auto"):
+            raise ExportError("--format torchscript and --method are only for a PyTorch model.")
         samples = read_calibration(Path(calibration), source) if calibration else source.probes
         cases = run_probes(source)
         layout = find_layout(source, cases)
@@ -84,19 +96,18 @@ def export(
         models = build_models(source, layout, serving)
         if not is_archive:
             source.notes += require_compatible(folder, models)
-        if optimize is None:
-            optimize = source.task in FUSED_TASKS and not native and provider != "tensorrt"
+        if optimize is None and (source.task not in FUSED_TASKS or native or provider == "tensorrt"):
+            optimize = False
 
         lossy_cosine = DEFAULT_MIN_COSINE.get("int8" if quantize else dtype)
         job = _Job(source, layout, cases, tolerance, min_cosine or lossy_cosine)
         path = Path(scratch, ARTIFACT_FILES[format])
-        module, used = capture(source, method)
         with explained(f"The model cannot be converted to {format}.", keep_ours=True):
             if format == "torchscript":
-                run = job.write_torchscript(module, path, native)
+                used, run = job.write_torchscript(path, method, native)
             else:
-                exportable = module if used == "script" else source.module
-                run = job.write_onnx(exportable, path, optimize, dtype, quantize, samples)
+                used = job.write_onnx(path, method)
+                run = job.rewrite_onnx(path, optimize, dtype, quantize, samples)
             agreements, tokens = job.verify(run, exact=lossy_cosine is None)
         latency = check.time_runs(run, source.example)
         size = sum(file.stat().st_size for file in path.parent.iterdir())
@@ -131,32 +142,72 @@ class _Job:
     tolerance: float
     min_cosine: float | None
 
-    def write_torchscript(self, module: torch.jit.ScriptModule, path: Path, native: bool) -> Run:
+    def write_torchscript(self, path: Path, method: str, native: bool) -> tuple[str, Run]:
+        module, used = capture(self.source, method)
         if native and isinstance(module(*self.source.arguments(self.source.example)), dict):
             raise ExportError("Triton's pytorch backend takes a tensor or a tuple from a model, not a dict.")
         module.save(str(path))
-        return partial(self.source.run, module=torch.jit.load(path))
+        return used, partial(self.source.run, module=torch.jit.load(path))
 
-    def write_onnx(
-        self,
-        module: torch.nn.Module,
-        path: Path,
-        optimize: bool,
-        dtype: str,
-        quantize: str | None,
-        samples: list[Arrays],
+    def write_onnx(self, path: Path, method: str) -> str:
+        """Writes a graph that passes the check in float32, and returns the method that made it."""
+        source, outputs = self.source, self.layout.outputs
+        if isinstance(source, GraphSource):
+            # ONNX's checker refuses some operators that ONNX Runtime has.
+            onnx_graph.save(source.graph, path, check=False)
+            self._verify_exact(path)
+            return source.method
+        if method == "export" or (
+            method == "auto" and not isinstance(source.scriptable, torch.jit.ScriptModule)
+        ):
+            try:
+                with explained("torch.export fails.", keep_ours=True):
+                    torch_onnx.write_exported(source, outputs, path)
+                self._verify_exact(path)
+                return "export"
+            except ExportError as error:
+                if method == "export":
+                    raise
+                source.notes.append(
+                    f"TorchScript's exporter ran instead. {textwrap.shorten(str(error), 240)}"
+                )
+        module, used = capture(source, method)
+        torch_onnx.write_torchscript(source, module if used == "script" else source.module, outputs, path)
+        self._verify_exact(path)
+        return used
+
+    def rewrite_onnx(
+        self, path: Path, optimize: bool | None, dtype: str, quantize: str | None, samples: list[Arrays]
     ) -> Run:
-        onnx_graph.write(self.source, module, self.layout.outputs, path)
-        if optimize:
-            onnx_graph.optimize(path, *self.source.heads_and_width, fuse_attention=quantize != "static")
-        if quantize or dtype == "float16":
-            # A wrong graph could hide within the allowance for rounding.
-            self.verify(onnx_graph.open_session(path), exact=True)
+        """With `optimize` None, the graph is fused only if that keeps its answers."""
+        if optimize is not False:
+            try:
+                self._fuse(path, fuse_attention=quantize != "static")
+            except ExportError as error:
+                if optimize:
+                    raise
+                self.source.notes.append(f"Operators are not fused. {error}")
         if dtype == "float16":
             onnx_graph.cast_to_float16(path)
         if quantize:
             self.source.notes.append(int8.quantize(path, quantize, samples, self._verify_rounded))
         return onnx_graph.open_session(path)
+
+    def _fuse(self, path: Path, fuse_attention: bool) -> None:
+        with (
+            tempfile.TemporaryDirectory(dir=path.parent) as scratch,
+            explained("Fusion fails.", keep_ours=True),
+        ):
+            fused = Path(scratch, path.name)
+            fusion.optimize(path, fused, *self.source.heads_and_width, fuse_attention=fuse_attention)
+            self._verify_exact(fused)
+            onnx_graph.save(onnx.load(fused), path)
+
+    def _verify_exact(self, path: Path) -> None:
+        """Before any rounding, within whose allowance a wrong graph could hide."""
+        with explained("ONNX Runtime cannot load the export."):
+            run = onnx_graph.open_session(path)
+        self.verify(run, exact=True)
 
     def _verify_rounded(self, path: Path) -> None:
         agreements = check.compare(onnx_graph.open_session(path), self.layout.outputs, self.cases)
@@ -185,23 +236,6 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
-def _load(model: Any, task: str | None, max_length: int | None, described: dict[str, Any]) -> Source:
-    if isinstance(model, torch.nn.Module):
-        made: dict[str, Any] = {"model": model}
-    elif re.fullmatch(r".+\.py:\w+", model := os.path.expanduser(model)):
-        made = call_factory(model)
-    elif model.endswith(".py"):
-        raise ExportError(f"Name the function that builds the model, as in {model}:factory.")
-    elif described:
-        raise ExportError(f"{', '.join(described)}: only for your own module, not for a checkpoint.")
-    else:
-        with explained(f"Cannot load {model}.", keep_ours=True):
-            return load_checkpoint(model, task, max_length)
-    if task:
-        raise ExportError("--task is only for a checkpoint, not for your own module.")
-    return load_module(**made | described, max_length=max_length)
-
-
 def _validate(options: dict[str, Any]) -> None:
     for option, choices in CHOICES.items():
         if options[option] not in choices:
@@ -218,6 +252,7 @@ def _validate(options: dict[str, Any]) -> None:
         "--optimize, --dtype, --quantize and --provider tensorrt need --format onnx.": (
             needs_onnx and options["format"] == "torchscript"
         ),
+        "--method export is for ONNX.": options["method"] == "export" and options["format"] == "torchscript",
         "--native is for Triton, not for --format torchserve.": (
             options["native"] and options["format"] == "torchserve"
         ),

@@ -3,6 +3,8 @@ from pathlib import Path
 
 from upwell_export.check import Agreement
 
+METHODS = {"export": "torch.export", "trace": "torch.jit.trace", "script": "torch.jit.script"}
+
 
 @dataclass(frozen=True)
 class Report:
@@ -12,7 +14,7 @@ class Report:
     version: int
     artifact: Path
     size: int  # Bytes, with any external data.
-    method: str
+    method: str  # "export", "trace", "script", "tf2onnx" or "copy".
     models: list[str]
     shapes: list[list[int]]  # Of the first input. The traced shape comes first.
     outputs: list[Agreement]
@@ -22,8 +24,9 @@ class Report:
 
     def __str__(self) -> str:
         cache = [each for each in self.outputs if self.tokens and each.output != "logits"]
+        method = METHODS.get(self.method, self.method)
         lines = [
-            f"Exported {self.name} version {self.version} by {self.method}: {self.artifact}",
+            f"Exported {self.name} version {self.version} by {method}: {self.artifact}",
             *([f"Triton models: {', '.join(self.models)}"] if self.models else []),
             f"Compared with the source at {' '.join(map(str, self.shapes))}",
             *(f"  {each}" for each in self.outputs if each not in cache),

@@ -26,6 +26,7 @@ def test_a_causal_lm_decodes_the_reference_tokens_through_its_cache(exported, tm
     folder = write_tiny_checkpoint(tmp_path / "source", family)
     report, run = exported(folder, **options)
     assert report.tokens == (20, 20)
+    assert report.method == ("trace" if "format" in options else "export")
     reference, _ = load_reference(folder)
     ids = torch.randint(3, 200, (1, 21))  # Decoding then passes the edge of Mistral's window.
     expected = reference.generate(ids, max_new_tokens=8, min_new_tokens=8, do_sample=False, eos_token_id=None)
@@ -43,11 +44,18 @@ def test_a_causal_lm_decodes_the_reference_tokens_through_its_cache(exported, tm
     assert ids.tolist() == expected.tolist()
 
 
-def test_optimising_fuses_attention_and_changes_no_answer(exported, tmp_path):
+@pytest.mark.parametrize("method", ["export", "trace"])
+def test_an_encoder_is_fused_by_default_and_no_answer_changes(exported, tmp_path, method):
     reference = write_encoder(tmp_path / "source")
-    report, run = exported(tmp_path / "source", optimize=True)
-    assert [node.op_type for node in onnx.load(report.artifact).graph.node].count("Attention") == 2
+    report, run = exported(tmp_path / "source", method=method)
+    operators = [node.op_type for node in onnx.load(report.artifact).graph.node]
+    assert [operators.count(each) for each in ("Attention", "SkipLayerNormalization", "BiasGelu")] == [
+        2,
+        4,
+        2,
+    ]
     inputs = encoder_inputs(4, 50)
+    inputs["attention_mask"][1, :9] = inputs["attention_mask"][2, 30:] = 0
     assert_close(run(**inputs)[0], reference(**inputs)[0], atol=1e-4, rtol=0)
 
 

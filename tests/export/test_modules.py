@@ -1,4 +1,7 @@
+import re
+
 import numpy as np
+import onnx
 import pytest
 import safetensors.torch
 import torch
@@ -113,7 +116,64 @@ class FrozenCount(nn.Module):
 
 def test_checks_that_only_raise_do_not_prevent_a_trace(exported):
     report, _ = exported(Guarded(), example_inputs=ROWS)
-    assert (report.method, report.notes) == ("trace", [])
+    assert report.method == "trace"
+    assert re.fullmatch(r"TorchScript's exporter ran instead\..*`assert x.isfinite.*", *report.notes)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.embedding = nn.Embedding(50, 8)
+        self.layer = kind(8, 8, batch_first=True, bidirectional=True)
+
+    def forward(self, tokens):
+        if tokens.shape[1] > 500:
+            raise ValueError
+        return self.layer(self.embedding(tokens))[0].mean(dim=1)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_torch_export_writes_a_recurrent_layer_as_one_operator_of_any_length(exported, kind):
+    model = seeded(lambda: Recurrent(kind))
+    report, run = exported(model, example_inputs=torch.tensor([[3, 1, 4, 1, 5]]))
+    assert (report.method, report.notes) == ("export", [])
+    assert "by torch.export" in str(report)
+    graph = onnx.load(report.artifact)
+    assert kind.__name__ in [node.op_type for node in graph.graph.node]
+    assert (graph.ir_version, graph.opset_import[0].version) == (8, 18)
+    assert b"test_modules" not in report.artifact.read_bytes()
+    tokens = torch.randint(50, (5, 77))
+    assert_close(run(tokens=tokens)[0], model(tokens), atol=1e-4, rtol=0)
+
+
+class Conditional(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.max() > 1000, lambda x: x * 0 - 1, lambda x: x * 2, (x,))
+
+
+def test_torch_export_keeps_both_sides_of_a_cond(exported):
+    report, run = exported(Conditional(), example_inputs=ROWS)
+    assert report.method == "export"
+    assert_close(run(x=ROWS)[0], ROWS * 2)
+    assert_close(run(x=ROWS + 5000)[0], torch.full_like(ROWS, -1))
+
+
+class BranchOnOneRow(nn.Module):
+    def forward(self, x):
+        return x * (2 if x.shape[0] == 1 else 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "cause"),
+    [(BranchOnSize, 101, r"size at .*`return x \* 2 if"), (BranchOnOneRow, 1, "differs from its source")],
+)
+def test_torch_export_never_freezes_a_branch_on_size(exported, kind, rows, cause):
+    with pytest.raises(ExportError, match=cause):
+        exported(kind(), method="export", example_inputs=ROWS)
+    report, run = exported(kind(), example_inputs=ROWS)
+    assert report.method == "script"
+    assert re.search(cause, *report.notes)
+    assert_close(run(x=torch.ones(rows, 4))[0], torch.full((rows, 4), 2.0))
 
 
 def test_a_branch_on_size_is_scripted_or_reported(exported):
@@ -170,6 +230,9 @@ def test_a_factory_gets_its_weights(exported, tmp_path, file):
         ({"format": "tflite"}, "one of onnx, torchscript"),
         ({"format": "torchscript", "quantize": "dynamic"}, "need --format onnx"),
         ({"quantize": "static"}, "--calibration FILE"),
+        ({"format": "torchscript", "method": "export"}, "is for ONNX"),
+        ({"format": "torchserve", "native": True}, "--native is for Triton"),
+        ({"signature": "predict"}, "only for a SavedModel, not for your own module"),
         ({"tolerance": float("nan")}, "--tolerance"),
         ({"min_cosine": 0}, "--min-cosine"),
     ],

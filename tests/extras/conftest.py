@@ -1,5 +1,6 @@
 """`make test-extras` runs these in an environment that also has TensorFlow and timm."""
 
+import functools
 import importlib.util
 import os
 
@@ -12,9 +13,7 @@ if not importlib.util.find_spec("tf2onnx"):
     collect_ignore_glob = ["test_*.py"]
 
 
-@pytest.fixture(scope="session", autouse=True)
-def serve_without_the_extras():
-    """Servers run in the main environment, which shows that serving needs neither."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(serving, "UPWELL", (os.environ["UPWELL_PYTHON"], *serving.UPWELL[1:]))
-        yield
+@pytest.fixture(scope="session")
+def serve():
+    """Starts servers in the main environment, which shows that serving needs neither."""
+    return functools.partial(serving.serve, command=(os.environ["UPWELL_PYTHON"], *serving.UPWELL[1:]))

@@ -8,7 +8,13 @@ from typer import Argument, Option
 
 
 def command(
-    model: Annotated[str, Argument(help="A hub name, a folder, or your own module as file.py:factory.")],
+    model: Annotated[
+        str,
+        Argument(
+            help="A hub name; a checkpoint, SavedModel or Triton model folder; an .onnx, .keras, .h5 or "
+            "TorchScript file; or your own module as file.py:factory."
+        ),
+    ],
     name: Annotated[str, Option(help="The Triton model's name. Using it again adds the next version.")],
     repository: Annotated[Path, Option(help="The model repository to write into.")],
     format: Annotated[
@@ -19,9 +25,16 @@ def command(
         Literal["classify", "classify-image", "embed", "generate", "rerank"] | None,
         Option(help="What a checkpoint does. Default: read from its config."),
     ] = None,
+    signature: Annotated[
+        str | None, Option(help="A SavedModel's signature. Default: serving_default.")
+    ] = None,
+    example_inputs: Annotated[
+        Path | None, Option(help="An .npz with an array for each input, where the model needs one.")
+    ] = None,
     weights: Annotated[Path | None, Option(help="A .safetensors or torch.save file for your module.")] = None,
     method: Annotated[
-        Literal["auto", "trace", "script"], Option(help="auto traces, and scripts a model that branches.")
+        Literal["auto", "export", "trace", "script"],
+        Option(help="How to record a PyTorch model. auto tries torch.export, then TorchScript."),
     ] = "auto",
     optimize: Annotated[
         bool | None,
