@@ -23,7 +23,7 @@ from upwell_export.modules import load_module
 from upwell_export.source import Arrays, Source
 
 RUNS = 15
-FUSED = ("Attention", "SkipLayerNormalization", "BiasGelu", "FastGelu")
+FUSED = ("Attention", "BiasGelu", "FastGelu")
 
 
 def load(name: str) -> tuple[Source, Arrays]:

@@ -11,7 +11,7 @@ import onnx
 import onnxruntime
 from onnxruntime.transformers import fusion_options, onnx_model_bert
 
-from upwell_export import onnx_graph
+from upwell_export import onnx_graph, trimming
 
 FUSED_DOMAIN = "com.microsoft"
 
@@ -41,7 +41,10 @@ def optimize(source: Path, path: Path, heads: int, width: int, *, fuse_attention
         options.optimized_model_filepath = f"{scratch}/model.onnx"
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "data")
         onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        onnx_graph.save(onnx.load(options.optimized_model_filepath), path)
+        model = onnx.load(options.optimized_model_filepath)
+    if heads:
+        trimming.trim(model.graph)
+    onnx_graph.save(model, path)
 
 
 class _RecordedShapes:
