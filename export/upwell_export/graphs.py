@@ -13,6 +13,7 @@ from upwell_export.source import MASK, TRITON_TYPES, Arrays, Run, Source, Tensor
 
 TOKEN_INPUTS = ("input_ids", MASK, "token_type_ids", "position_ids")
 Shape = list[int | str | None] | None  # None for an axis without a name, or for an unknown rank.
+Declared = tuple[str, str, Shape]  # With the name and the type.
 
 
 @dataclass(kw_only=True)
@@ -37,7 +38,7 @@ def load_onnx(path: Path, example: Arrays | None, max_length: int | None) -> Gra
     return graph_source(graph, "copy", run, inputs, [name for name, _ in outputs], example, max_length)
 
 
-def _read(value: onnx.ValueInfoProto) -> tuple[str, str, Shape]:
+def _read(value: onnx.ValueInfoProto) -> Declared:
     if (kind := value.type.WhichOneof("value")) != "tensor_type":
         return value.name, f"a {str(kind).removesuffix('_type')}", None
     tensor = value.type.tensor_type
@@ -56,7 +57,7 @@ def require_servable(tensors: list[tuple[str, str]]) -> None:
             raise ExportError(f"{name} is {dtype}, and an export takes tensors of {', '.join(TRITON_TYPES)}.")
 
 
-def declare(declared: list[tuple[str, str, Shape]], example: Arrays | None) -> list[Tensor]:
+def declare(declared: list[Declared], example: Arrays | None) -> list[Tensor]:
     """Names the dynamic axes. The server refuses unequal sizes under one name, so few are shared."""
     if not declared:
         raise ExportError("The model has no inputs.")

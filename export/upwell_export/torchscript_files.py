@@ -1,4 +1,4 @@
-"""Loads a saved TorchScript module, which does not say what it takes."""
+"""Loads a saved TorchScript module, whose code does not say what it takes."""
 
 import re
 import zipfile
@@ -28,21 +28,24 @@ def load(path: Path, config: Any, max_length: int | None, **described: Any) -> S
         module = torch.jit.load(path, map_location="cpu").eval()
         parameters = parameter_names(module)
     tables = {len(weight) for weight in module.state_dict().values() if weight.ndim == 2}
+
+    def run(arrays: Arrays) -> Arrays:
+        with torch.no_grad():
+            module(*(torch.from_numpy(array.copy()) for array in arrays.values()))
+        return {}
+
+    example = described.pop("example_inputs", None)
     if config and config.input:
-        described = (
-            _from_config(module, parameters, config, tables, described.pop("example_inputs", None))
-            | described
-        )
-    elif "example_inputs" not in described:
+        inputs = graphs.declare(_configured_inputs(config, parameters), example)
+        inputs, example = probes.find_example(inputs, run, example, tables)
+        described.setdefault("dynamic_axes", {tensor.name: tensor.dynamic_axes for tensor in inputs})
+        described.setdefault("output_names", [each.name for each in _in_order(config.output, [])])
+    elif example is None:
         if "traced_inputs.pkl" not in members:
-            raise ExportError(
-                f"{path} does not give its inputs, {', '.join(parameters)}. {probes.ASK_FOR_EXAMPLE}"
-            )
-        # Another copy, since reading a trace's example also fixes its graph to those shapes.
-        with explained(f"Cannot read the example in {path}. {probes.ASK_FOR_EXAMPLE}"):
-            traced = torch.jit.load(path, map_location="cpu", _restore_shapes=True)
-            described["example_inputs"] = tuple(traced._c._retrieve_traced_inputs()["forward"])
-    source = load_module(module, **described, max_length=max_length)
+            names = ", ".join(parameters)
+            raise ExportError(f"{path} does not give its inputs, {names}. {probes.ASK_FOR_EXAMPLE}")
+        _, example = probes.find_example(graphs.declare(_traced_inputs(path), None), run, None, tables)
+    source = load_module(module, example, **described, max_length=max_length)
     probes.find_bounds(source.inputs, source.run, source.example, tables)
     return source
 
@@ -54,29 +57,25 @@ def _members(path: Path) -> set[str]:
         return {name.partition("/")[2] for name in archive.namelist()}
 
 
-def _from_config(
-    module: Any, parameters: list[str], config: Any, tables: set[int], example: Arrays | None
-) -> dict[str, Any]:
-    rows: list[Any] = [None] if config.max_batch_size else []
-    declared = []
+def _traced_inputs(path: Path) -> list[graphs.Declared]:
+    with explained(f"Cannot tell the inputs of {path}. {probes.ASK_FOR_EXAMPLE}"):
+        # Another copy, since restoring a trace's shapes also ties its graph to them.
+        traced = torch.jit.load(path, map_location="cpu", _restore_shapes=True)
+        types = [value.type() for value in traced.graph.inputs()][1:]
+        return [
+            (name, str(each.dtype()).removeprefix("torch."), each.sizes())
+            for name, each in zip(parameter_names(traced), types, strict=True)
+        ]
+
+
+def _configured_inputs(config: Any, parameters: list[str]) -> list[graphs.Declared]:
+    declared: list[graphs.Declared] = []
     for each in _in_order(config.input, parameters):
-        dims = each.reshape.shape if each.HasField("reshape") else each.dims
+        dims = [-1] * bool(config.max_batch_size)
+        dims += each.reshape.shape if each.HasField("reshape") else each.dims
         dtype = DataType.Name(each.data_type)
-        declared.append(
-            (each.name, DTYPE_OF.get(dtype, dtype), rows + [None if dim < 0 else dim for dim in dims])
-        )
-
-    def run(arrays: Arrays) -> Any:
-        with torch.no_grad():
-            module(*(torch.from_numpy(array.copy()) for array in arrays.values()))
-        return {}
-
-    inputs, example = probes.find_example(graphs.declare(declared, example), run, example, tables)
-    return {
-        "example_inputs": example,
-        "dynamic_axes": {tensor.name: tensor.dynamic_axes for tensor in inputs},
-        "output_names": [each.name for each in _in_order(config.output, [])],
-    }
+        declared.append((each.name, DTYPE_OF.get(dtype, dtype), [None if dim < 0 else dim for dim in dims]))
+    return declared
 
 
 def _in_order(tensors: Any, parameters: list[str]) -> list[Any]:

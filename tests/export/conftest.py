@@ -1,8 +1,21 @@
+import functools
+
 import onnxruntime
 import pytest
 import torch
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 from upwell_export import export
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_operator_registry():
+    """PyTorch builds it anew for each export, which is most of the time that a small one takes."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+        )
+        yield
 
 
 @pytest.fixture

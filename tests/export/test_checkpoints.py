@@ -50,7 +50,8 @@ def test_an_encoder_is_fused_by_default_and_no_answer_changes(exported, tmp_path
     report, run = exported(tmp_path / "source", method=method)
     operators = [node.op_type for node in onnx.load(report.artifact).graph.node]
     assert [operators.count(each) for each in ("Attention", "BiasGelu")] == [
-        2, 2,
+        2,
+        2,
     ]
     inputs = encoder_inputs(4, 50)
     inputs["attention_mask"][1, :9] = inputs["attention_mask"][2, 30:] = 0

@@ -93,7 +93,7 @@ def test_example_inputs_serve_where_made_up_ones_fail(exported, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["onnx", "torchscript"])
-def test_a_traced_file_brings_its_own_example(exported, tmp_path, format):
+def test_a_traced_file_brings_its_own_shapes(exported, tmp_path, format):
     model = seeded(lambda: nn.Sequential(nn.Embedding(50, 4), nn.Linear(4, 3)))
     torch.jit.trace(model, PACKED_EXAMPLE["tokens"]).save(tmp_path / "net.pt")
     report, run = exported(tmp_path / "net.pt", format=format)
