@@ -1,6 +1,7 @@
 """Export a model as a Triton model, with proof that it computes the same thing."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from upwell_export.errors import CheckFailed, ExportError
@@ -12,6 +13,9 @@ if TYPE_CHECKING:
     from upwell_export.report import Report
 
 __all__ = ["CheckFailed", "ExportError", "Pruned", "Report", "distill_module", "export", "prune_module"]
+
+# ONNX Runtime would otherwise report its use to its makers.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "Pruned": "prune.module",

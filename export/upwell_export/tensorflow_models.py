@@ -25,6 +25,17 @@ AS_SAVED_MODEL = "Save it as a SavedModel, with model.export(folder), and export
 Call = Callable[[dict[str, Any]], dict[str, Any]]  # From tensors by name to tensors by name.
 
 
+def _erfc(graph: Any, node: Any, name: str, _: Any) -> None:
+    """Keras' GELU uses it, and tf2onnx has no rule for it."""
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.get_dtype(node.input[0]))
+    terms = graph.make_const(f"{name}_one", np.ones((), dtype)), graph.make_node("Erf", node.input)
+    node.type = "Sub"
+    graph.replace_inputs(node, [term.output[0] for term in terms])
+
+
+RULES: dict[str, Any] = {"Erfc": (_erfc, [])}
+
+
 def load_saved_model(
     folder: Path, signature: str | None, example: Arrays | None, max_length: int | None
 ) -> Source:
@@ -62,17 +73,22 @@ def _convert_saved_model(folder: Path, signature: str, inputs: list[Tensor]) -> 
         return_initialized_tables=True,
         return_tensors_to_rename=True,
     )
+    # It would name an input after its placeholder, which need not be the signature's key.
+    input_of = dict(zip(input_names, inputs, strict=True))
+    names |= {name: tensor.name for name, tensor in input_of.items()}
     shapes = {
-        tensor.name: [axis if isinstance(axis, int) else -1 for axis in tensor.shape] for tensor in inputs
+        name: [axis if isinstance(axis, int) else None for axis in tensor.shape]
+        for name, tensor in input_of.items()
     }
     return tf2onnx.convert._convert_common(
         frozen,
         input_names=input_names,
         output_names=output_names,
-        shape_override={name: shapes[names[name]] for name in input_names},
+        shape_override=shapes,
         initialized_tables=tables,
         tensors_to_rename=names,
         opset=onnx_graph.OPSET,
+        custom_op_handlers=RULES,
         continue_on_error=True,
     )[0]
 
@@ -112,7 +128,9 @@ def load_keras(path: Path, example: Arrays | None, max_length: int | None) -> So
             import tf2onnx
 
             outputs = _name_outputs(function.get_concrete_function(*signature), inputs)
-            graph, _ = tf2onnx.convert.from_function(function, signature, opset=onnx_graph.OPSET)
+            graph, _ = tf2onnx.convert.from_function(
+                function, signature, opset=onnx_graph.OPSET, custom_op_handlers=RULES
+            )
         run = partial(_run, tf, call)
         return graphs.graph_source(
             _require_known(graph), "tf2onnx", run, inputs, outputs, example, max_length
