@@ -9,6 +9,8 @@ docs/internals/testing.md has the rules.
 import argparse
 import asyncio
 import contextlib
+import itertools
+import json
 import random
 import sys
 import tempfile
@@ -29,12 +31,13 @@ from benchmarks import soak_traffic as traffic
 from benchmarks.soak_traffic import Ask, Link
 from benchmarks.soak_verdict import ALLOWED_GROWTH, MEMORY, MUST_HAPPEN, Report, Sample
 from tests.export.sources import write_encoder
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.serving import Server, read_metric, serve
+from tests.support.vision import write_vision_checkpoint
 
 # A pool of two contexts forces preemption. Sessions and cached answers expire early, and so level off.
 FLAGS = [
-    f"--served-model-name={traffic.MODEL}",
     f"--max-model-len={traffic.CONTEXT}",
     f"--num-kv-blocks={2 * traffic.CONTEXT // 16}",
     "--speculative=ngram",
@@ -46,19 +49,35 @@ LARGEST_BURST = 40
 HANG_SECONDS = 60
 GAUGES = ("llm_active_requests", "llm_waiting_requests", "llm_kv_blocks_used")
 METRICS_LAG_SECONDS = 1
+REPLACE_SECONDS = 2
 
 
 @contextlib.contextmanager
 def start_server(folder: Path, *flags: str) -> Iterator[Server]:
-    """A tiny random LLM on one thread, and a classifier, exported to `folder`/repository.
+    """An LLM with adapters, a hybrid one that reads images, and a classifier in `folder`/repository.
 
-    A tiny model puts the most requests through all that surrounds it, which is where things leak.
+    Tiny models put the most requests through all that surrounds them, which is where things leak.
     """
     write_encoder(folder / "classifier", transformers.AutoModelForSequenceClassification, num_hidden_layers=1)
     export(folder / "classifier", name="mood", repository=folder / "repository")
-    arguments = [write_tiny_checkpoint(folder / "llm"), *FLAGS, f"--model-repository={folder}/repository"]
-    with serve(*arguments, *flags, gateway=True, env={"OMP_NUM_THREADS": "1"}) as server:
+    base = write_tiny_checkpoint(folder / "llm")
+    for seed, name in enumerate(traffic.ADAPTERS):
+        write_adapter(base, folder / name, seed, r=4 + seed)
+    list_adapters(folder, traffic.ADAPTERS[0])
+    arguments = [
+        f"{traffic.MODEL}={base}",
+        f"{traffic.HYBRID}={write_vision_checkpoint(folder / 'hybrid', 'qwen3_5')}",
+        f"--multi-lora={folder}/multi_lora.json",
+        f"--model-repository={folder}/repository",
+    ]
+    with serve(*arguments, *FLAGS, *flags, gateway=True, env={"OMP_NUM_THREADS": "1"}) as server:
+        server.folder = folder
         yield server
+
+
+def list_adapters(folder: Path, replacement: str) -> None:
+    paths = {name: name for name in traffic.ADAPTERS} | {traffic.REPLACED: replacement}
+    (folder / "multi_lora.json").write_text(json.dumps({key: str(folder / paths[key]) for key in paths}))
 
 
 def wait_until_quiet(server: Server, seconds: float = 30) -> dict[str, float]:
@@ -90,7 +109,9 @@ class Soak:
         await asyncio.to_thread(wait_until_quiet, self._server)
         before, rounds = self._engine_counts(), 3 * min(10, max(1, round(seconds / 60)))
         for number in range(1, rounds + 1):
-            await self._round(seconds / rounds)
+            replacing = asyncio.create_task(self._replace_adapter())
+            await self._round(round(seconds * self._rate * number / rounds) - self.report.sent.total())
+            replacing.cancel()
             await asyncio.to_thread(self._inspect)
             totals = "; ".join(
                 f"{name} {value:.1f}" for name, value in self.report.samples[-1].totals.items()
@@ -101,21 +122,23 @@ class Soak:
         if tracebacks := self._server.log[self._logged :].count("Traceback"):
             self.report.faults["a traceback in the server's log"] = tracebacks
 
-    async def _round(self, seconds: float) -> None:
+    async def _replace_adapter(self) -> None:
+        for name in itertools.cycle(traffic.ADAPTERS):
+            list_adapters(self._server.folder, name)
+            await asyncio.sleep(REPLACE_SECONDS)
+
+    async def _round(self, requests: int) -> None:
         """Requests come in bursts, so that they crowd each other even at a low rate."""
-        end = time.monotonic() + seconds
         async with contextlib.aclosing(Link(self._server)) as link, asyncio.TaskGroup() as group:
             # Bursts overlap, but a server that falls behind is not buried.
             room = asyncio.Semaphore(2 * LARGEST_BURST)
-            while time.monotonic() < end:
-                kinds = self._rng.choices(
-                    list(MIX), list(MIX.values()), k=self._rng.randint(1, LARGEST_BURST)
-                )
-                for kind in kinds:
+            while burst := min(requests, self._rng.randint(1, LARGEST_BURST)):
+                requests, due = requests - burst, time.monotonic() + burst / self._rate
+                for kind in self._rng.choices(list(MIX), list(MIX.values()), k=burst):
                     await room.acquire()
                     task = group.create_task(self._send(link, kind, random.Random(self._rng.random())))
                     task.add_done_callback(lambda _: room.release())
-                await asyncio.sleep(min(len(kinds) / self._rate, end - time.monotonic()))
+                await asyncio.sleep(due - time.monotonic())
 
     async def _send(self, link: Link, kind: str, rng: random.Random) -> None:
         routes = traffic.ROUTES if kind in ("probes", "fresh requests") else traffic.GENERATING
@@ -169,7 +192,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("seconds", type=_positive, help="of traffic, not counting the pauses to measure")
+    parser.add_argument("seconds", type=_positive, help="of traffic, or more if the server falls behind")
     parser.add_argument("--rate", type=_positive, default=10, help="requests a second (default: 10)")
     parser.add_argument("--seed", type=int, default=0, help="of the mix (default: 0)")
     parser.add_argument(
@@ -183,9 +206,9 @@ def main(argv: list[str] | None = None) -> int:
         soak = Soak(server, arguments.rate, arguments.seed)
         asyncio.run(soak.run(arguments.seconds))
     report = soak.report
-    measured = arguments.seconds * (1 - 1 / len(report.samples))
-    cores = (report.samples[-1].cpu_seconds - report.samples[0].cpu_seconds) / measured
-    print(*report.lines(), f"\nThe server used {cores:.2f} cores.", sep="\n")
+    measured = report.sent.total() * (1 - 1 / len(report.samples))
+    cost = (report.samples[-1].cpu_seconds - report.samples[0].cpu_seconds) / measured
+    print(*report.lines(), f"\nA request cost the server {cost * 1000:.1f} ms of CPU.", sep="\n")
     failures = report.failures(ALLOWED_GROWTH | {MEMORY: arguments.memory_growth})
     print(*(f"FAILED: {failure}" for failure in failures[:50]) if failures else ["Passed."], sep="\n")
     return int(bool(failures))

@@ -15,13 +15,16 @@ from urllib.parse import urlsplit
 import aiohttp
 import numpy as np
 
+from tests.support.pictures import image_part, png
 from upwell_client import AsyncClient, Completion, InvalidArgument
 
-MODEL = "soak"
+MODEL, HYBRID = "soak", "hybrid"
+ADAPTERS, REPLACED = ("left", "right"), "replaced"
 CONTEXT = 512
 SHARED_PREFIX = "The harbour has a stone pier and good shelter from the north. " * 2
 WORDS = ["tide", "anchor", "fog", "café", "猫", "🙂", "keel", "seven", "north", "rope"]
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+TOOL = {"name": "check", "parameters": SCHEMA}
 
 FEATURES: dict[str, dict[str, Any]] = {
     "sampled": {"top_k": 40, "top_p": 0.9},
@@ -43,6 +46,7 @@ class Ask:
     prompt: str
     sampling: dict[str, Any]
     stream: bool
+    seed: int
 
     @classmethod
     def of(cls, seed: int) -> "Ask":
@@ -51,7 +55,7 @@ class Ask:
         prompt = rng.choice(["", SHARED_PREFIX]) + " ".join(rng.choices(WORDS, k=rng.randint(1, 12)))
         feature = list(FEATURES.values())[seed % len(FEATURES)]
         sampling = {"seed": seed, "temperature": 1.0, "max_tokens": rng.randint(8, 48)} | feature
-        return cls(prompt, sampling, stream=rng.random() < 0.6)
+        return cls(prompt, sampling, stream=rng.random() < 0.6, seed=seed)
 
     def endless(self) -> "Ask":
         """More than the KV pool holds, so it is still running, or preempted, when its client leaves."""
@@ -62,6 +66,9 @@ class Ask:
             return replace(self, prompt="too long " * CONTEXT)
         fault = rng.choice([{"temperature": -1}, {"stop": [""]}, {"top_k": "many"}])
         return replace(self, sampling=self.sampling | fault)
+
+    def with_adapter(self, name: str) -> "Ask":
+        return replace(self, sampling=self.sampling | {"lora_name": name})
 
     def only(self, *names: str) -> dict[str, Any]:
         return {
@@ -116,11 +123,28 @@ async def _joined(chunks: Any) -> Completion:
         return Completion.join([chunk async for chunk in chunks])
 
 
-async def llm(protocol: str, link: Link, ask: Ask) -> Any:
+async def llm(protocol: str, link: Link, ask: Ask, **options: Any) -> Any:
     client = link.clients[protocol]
     if ask.stream:
-        return await _joined(client.stream(ask.prompt, **ask.sampling))
-    return await client.generate(ask.prompt, **ask.sampling)
+        return await _joined(client.stream(ask.prompt, **ask.sampling, **options))
+    return await client.generate(ask.prompt, **ask.sampling, **options)
+
+
+async def adapter(link: Link, ask: Ask) -> Any:
+    return await llm("grpc", link, ask.with_adapter(ADAPTERS[ask.seed % 2]))
+
+
+async def replaced_adapter(link: Link, ask: Ask) -> None:
+    """Its weights keep changing, so it has no one right answer."""
+    await llm("grpc", link, ask.with_adapter(REPLACED))
+
+
+async def hybrid(link: Link, ask: Ask) -> Any:
+    return await llm("grpc", link, ask, model=HYBRID)
+
+
+async def image(link: Link, ask: Ask) -> Any:
+    return await llm("http", link, ask, model=HYBRID, images=[png(ask.seed, 16 + ask.seed % 48)])
 
 
 async def llm_unary(protocol: str, link: Link, ask: Ask) -> Any:
@@ -170,10 +194,12 @@ async def chat_session(protocol: str, link: Link, ask: Ask) -> Any:
 async def _openai(link: Link, path: str, body: dict[str, Any]) -> Any:
     texts: dict[int, str] = defaultdict(str)
     reasons = {}
-    async for event in link.gateway(path, body | {"model": MODEL}):
+    async for event in link.gateway(path, {"model": MODEL} | body):
         for choice in event["choices"]:
             said = choice.get("message") or choice.get("delta") or {}
             texts[choice["index"]] += choice.get("text") or said.get("content") or ""
+            for call in said.get("tool_calls") or []:
+                texts[choice["index"]] += "".join(filter(None, call["function"].values()))
             reasons[choice["index"]] = choice["finish_reason"]
     return texts, reasons
 
@@ -183,11 +209,25 @@ async def openai_completion(link: Link, ask: Ask) -> Any:
     return await _openai(link, "/v1/completions", body)
 
 
-async def openai_chat(link: Link, ask: Ask) -> Any:
+async def openai_chat(link: Link, ask: Ask, *parts: Any, **fields: Any) -> Any:
     body = ask.without("prompt_logprobs") | {"stream": ask.stream, "logprobs": "logprobs" in ask.sampling}
-    return await _openai(
-        link, "/v1/chat/completions", body | {"messages": [{"role": "user", "content": ask.prompt}]}
-    )
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": ask.prompt}]}]
+    return await _openai(link, "/v1/chat/completions", body | {"messages": messages} | fields)
+
+
+async def openai_adapter(link: Link, ask: Ask) -> Any:
+    return await openai_chat(link, ask, model=ADAPTERS[ask.seed % 2])
+
+
+async def openai_image(link: Link, ask: Ask) -> Any:
+    return await openai_chat(link, ask, image_part(ask.seed), model=HYBRID)
+
+
+async def openai_tools(link: Link, ask: Ask) -> Any:
+    """Each fresh request has a grammar of its own."""
+    tools = [{"type": "function", "function": TOOL | {"name": f"check{ask.seed}"}}]
+    short = replace(ask, prompt=ask.prompt.removeprefix(SHARED_PREFIX), sampling=ask.only("max_tokens", "n"))
+    return await openai_chat(link, short, tools=tools, tool_choice="required")
 
 
 async def tgi(link: Link, ask: Ask) -> Any:
@@ -205,9 +245,11 @@ async def ollama(link: Link, ask: Ask) -> Any:
 
 
 async def conversation(link: Link, ask: Ask) -> Any:
-    body = ask.only("max_tokens") | {"message": ask.prompt, "stream": ask.stream}
+    model = [MODEL, HYBRID][ask.seed % 2]
+    body = ask.only("max_tokens") | {"message": ask.prompt, "stream": ask.stream, "model": model}
     events = [each async for each in link.gateway("/conversation", body)]
-    (stored,) = [each async for each in link.gateway(f"/conversation/{events[0]['session_id']}", None, "GET")]
+    path = f"/conversation/{events[0]['session_id']}?model={model}"
+    (stored,) = [each async for each in link.gateway(path, None, "GET")]
     return "".join(each["text"] for each in events), stored["messages"]
 
 
@@ -222,7 +264,7 @@ async def predict(link: Link, ask: Ask) -> Any:
 
 
 async def info(link: Link, ask: Ask) -> Any:
-    return await link.clients["http"].info()
+    return await link.clients["http"].info() | {"adapters": None}
 
 
 Route = Callable[[Link, Ask], Awaitable[Any]]
@@ -240,6 +282,13 @@ GENERATING: dict[str, Route] = {
             steps,
             openai_completion,
             openai_chat,
+            adapter,
+            replaced_adapter,
+            openai_adapter,
+            hybrid,
+            image,
+            openai_image,
+            openai_tools,
             tgi,
             ollama,
             conversation,
@@ -261,7 +310,7 @@ def same(answer: Any, quiet: Any) -> bool:
 
 async def send_malformed(link: Link, rng: random.Random) -> None:
     """Bad input that is no `Ask`."""
-    match rng.randrange(4):
+    match rng.randrange(6):
         case 0:
             path = rng.choice(["/v1/completions", "/generate", "/api/chat"])
             [
@@ -274,6 +323,10 @@ async def send_malformed(link: Link, rng: random.Random) -> None:
             await link.clients["http"].infer("mood", {"input_ids": np.array([[1, 10**6]])})
         case 3:
             await link.clients["grpc"].infer("llm_unary", {"text_input": np.array([b"\xff"], object)})
+        case 4:
+            await link.clients["grpc"].generate("a", lora_name=f"absent{rng.random()}")
+        case 5:
+            await link.clients["grpc"].generate("a", model=HYBRID, images=[png(rng.randrange(99))[:60]])
 
 
 async def drop_connection(link: Link, rng: random.Random, ask: Ask) -> None:

@@ -1,14 +1,17 @@
 """What the soak measures of a server, and its rules, which docs/internals/testing.md states."""
 
+import itertools
 import os
 import statistics
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import psutil
 
 MIB = 2**20
 MEMORY, SHARED, DESCRIPTORS, THREADS = "memory, MiB", "shared memory, MiB", "file descriptors", "threads"
+ALL = "all processes"
 ALLOWED_GROWTH = {MEMORY: 8.0, SHARED: 2.0, DESCRIPTORS: 4.0, THREADS: 8.0}
 MUST_HAPPEN = {
     "preemptions": ("llm_preemptions_total", {}),
@@ -24,24 +27,30 @@ class Sample:
     """Of all the server's processes, while it is idle."""
 
     totals: dict[str, float]
-    memory_by_process: dict[str, float]
+    by_process: dict[str, dict[str, float]]
     cpu_seconds: float
 
     @classmethod
     def of(cls, processes: set[psutil.Process]) -> "Sample":
-        memory, regions = {}, set()
+        by_process, all_regions = {}, set()
         for process in processes:
-            # Pages of files are left out: the kernel takes and returns them as it likes.
             usage, maps = process.memory_info(), process.memory_maps()
-            memory[_name(process)] = (usage.rss - usage.shared + sum(each.swap for each in maps)) / MIB
-            regions |= {each.path for each in maps if each.path.startswith("/dev/shm/")}
-        totals = {
-            MEMORY: sum(memory.values()),
-            SHARED: sum(os.path.getsize(path) for path in regions if os.path.exists(path)) / MIB,
-            DESCRIPTORS: sum(process.num_fds() for process in processes),
-            THREADS: sum(process.num_threads() for process in processes),
-        }
-        return cls(totals, memory, sum(sum(process.cpu_times()[:4]) for process in processes))
+            regions = {each.path for each in maps if each.path.startswith("/dev/shm/")}
+            all_regions |= regions
+            by_process[_name(process)] = {
+                # Pages of files are left out: the kernel takes and returns them as it likes.
+                MEMORY: (usage.rss - usage.shared + sum(each.swap for each in maps)) / MIB,
+                SHARED: _size(regions),
+                DESCRIPTORS: process.num_fds(),
+                THREADS: process.num_threads(),
+            }
+        totals = {name: sum(each[name] for each in by_process.values()) for name in ALLOWED_GROWTH}
+        cpu_seconds = sum(sum(process.cpu_times()[:4]) for process in processes)
+        return cls(totals | {SHARED: _size(all_regions)}, by_process, cpu_seconds)
+
+
+def _size(paths: set[str]) -> float:
+    return sum(os.path.getsize(path) for path in paths if os.path.exists(path)) / MIB
 
 
 def _name(process: psutil.Process) -> str:
@@ -52,9 +61,10 @@ def _name(process: psutil.Process) -> str:
 
 
 def growth(series: list[float]) -> float:
-    """From the middle third's median to the last third's. The first third is for warming up."""
-    third = len(series) // 3
-    return statistics.median(series[-third:]) - statistics.median(series[-2 * third : -third])
+    """Over the second half, by the Theil-Sen slope, which one spike does not move."""
+    half = list(enumerate(series[(len(series) - 1) // 2 :]))
+    slopes = [(later - earlier) / (j - i) for (i, earlier), (j, later) in itertools.combinations(half, 2)]
+    return statistics.median(slopes) * (len(half) - 1)
 
 
 @dataclass
@@ -69,22 +79,25 @@ class Report:
     def failures(self, allowed: dict[str, float]) -> list[str]:
         found = [f"{count} times: {fault}" for fault, count in self.faults.most_common()]
         found += [f"the mix brought no {name}" for name, count in self.engine.items() if count <= 0]
-        if len({frozenset(sample.memory_by_process) for sample in self.samples}) > 1:
+        if len({frozenset(sample.by_process) for sample in self.samples}) > 1:
             found.append("a process of the server ended, or a new one stayed")
-        for name, limit in allowed.items():
-            if (grown := growth([sample.totals[name] for sample in self.samples])) > limit:
-                found.append(f"{name} grew by {grown:.1f}, over the limit of {limit:g}")
+        for name, where, series in self._series():
+            if (grown := growth(series)) > allowed[name]:
+                found.append(f"{name} grew by {grown:.1f} in {where}, over the limit of {allowed[name]:g}")
         return found
 
     def lines(self) -> list[str]:
         counts = {"requests": self.sent.total(), **self.sent, **self.engine, "faults": self.faults.total()}
         lines = [f"{name:34}{count:>12,.0f}" for name, count in counts.items()]
         lines.append(f"\n{'':34}{'first':>12}{'last':>12}{'growth':>12}")
-        for part in ("totals", "memory_by_process"):
-            tables = [getattr(sample, part) for sample in self.samples]
-            for name in tables[-1]:
-                series = [table.get(name, 0) for table in tables]
-                if part == "totals" or growth(series) >= 0.5:
-                    label = name if part == "totals" else f"  MiB in {name}"
-                    lines.append(f"{label:34}{series[0]:12.1f}{series[-1]:12.1f}{growth(series):+12.1f}")
+        for name, where, series in self._series():
+            if where == ALL or growth(series) >= 0.2:
+                label = name if where == ALL else f"  in {where}"
+                lines.append(f"{label:34}{series[0]:12.1f}{series[-1]:12.1f}{growth(series):+12.1f}")
         return lines
+
+    def _series(self) -> Iterator[tuple[str, str, list[float]]]:
+        for name in ALLOWED_GROWTH:
+            yield name, ALL, [sample.totals[name] for sample in self.samples]
+            for process in self.samples[-1].by_process:
+                yield name, process, [each.by_process.get(process, {}).get(name, 0) for each in self.samples]

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from benchmarks import soak, soak_traffic
-from benchmarks.soak_verdict import ALLOWED_GROWTH, Report, Sample
+from benchmarks.soak_verdict import ALLOWED_GROWTH, MEMORY, Report, Sample
 from upwell_client import Client
 
 pytestmark = pytest.mark.slow
@@ -66,3 +66,10 @@ def test_warming_up_and_one_spike_pass_but_steady_growth_fails(name):
     assert failures([0, 5, 9, 10, 10, 10, 10, 10, 30]) == []
     (failure,) = failures([step / 2 for step in range(9)])
     assert failure.startswith(f"{name} grew")
+
+
+def test_one_process_that_grows_is_not_hidden_by_one_that_shrinks():
+    flat = dict.fromkeys(ALLOWED_GROWTH, 0)
+    samples = [Sample(flat, {"a": flat | {MEMORY: 5 * n}, "b": flat | {MEMORY: -5 * n}}, 0) for n in range(9)]
+    (failure,) = Report(samples=samples).failures(ALLOWED_GROWTH)
+    assert "grew by 20.0 in a" in failure
