@@ -7,6 +7,7 @@ ASK_TYPED, ASK_HANDOFF, ASK_FINAL = "Forecast for Paris?", "Refund, please.", "F
 RESULTS = {"Köln": RESULT, "Paris": "rain, 9 C", "Bern": "snow, -2 C"}
 TYPED = {"sky": "rain", "degrees": 9}
 GREETING, REFUNDED = "Hello there.", "Refund sent."
+QUERY, DOCUMENTS = "Where do cats sleep?", ["Prices rose in May.", "On the sofa.", "猫 like the sun."]
 
 
 def call(name, **arguments):

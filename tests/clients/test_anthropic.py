@@ -63,7 +63,12 @@ def test_a_stop_sequence_is_named(client, ask):
 
 
 def test_models_and_errors(client, ask, server):
-    assert [model.id for model in client.models.list()] == [server.model]
+    assert [model.id for model in client.models.list()] == [
+        server.model,
+        "embedder_text",
+        "ranker_pair",
+        "ranker_text",
+    ]
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         client.with_options(api_key="wrong").messages.create(**ask("Hi"), max_tokens=1)
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
