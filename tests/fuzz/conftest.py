@@ -2,6 +2,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import transformers
+from tests.export.ensembles import write_bert, write_image_classifier
 
 from benchmarks.soak import start_server, wait_until_quiet
 from tests.export import sources
@@ -20,6 +22,10 @@ def server(tmp_path_factory):
     repository = folder / "repository"
     sources.write_encoder(folder / "embedder", num_hidden_layers=1)
     export(folder / "embedder", name="vectors", repository=repository, task="embed")
+    ranker = write_bert(folder / "ranker", transformers.AutoModelForSequenceClassification, num_labels=1)
+    export(ranker, name="ranker", repository=repository, method="trace")
+    animals = write_image_classifier(folder / "animals", transformers.ViTImageProcessorPil(size=16))
+    export(animals, name="animals", repository=repository, method="trace")
     causal = write_tiny_checkpoint(folder / "causal", num_hidden_layers=1, max_position_embeddings=64)
     export(causal, name="causal", repository=repository)
     vision = sources.seeded(sources.Vision)

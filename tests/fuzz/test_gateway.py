@@ -14,6 +14,7 @@ from benchmarks.soak_traffic import MODEL
 from tests.fuzz.examples import for_each
 from tests.fuzz.values import VOCABULARY, mostly
 from tests.server.gateway.support import gateway
+from tests.support.pictures import data_url
 from upwell_server.apis.common.dialect import dialects
 from upwell_server.gateway.http.app import OWN_ROUTES
 
@@ -33,7 +34,14 @@ version = 1
 variants = {{old.urls = ["{url}"], new.urls = ["{url}"]}}
 routes = [{{model = "m", split.old = 1}}]
 """
-EXPORTED = {"/v1/embeddings": "vectors", "/predict": "mood"}
+EXPORTED = {
+    "/v1/embeddings": "vectors",
+    "/predict": "mood",
+    "/api/embed": "vectors",
+    "/api/embeddings": "vectors",
+}
+RERANK = ("/v1/rerank", "/v2/rerank", "/rerank")
+EXPORTED |= dict.fromkeys(RERANK, "ranker")
 # The routes that run a model, and where each takes its limit on tokens.
 LIMITS = {
     "/v1/chat/completions": ["max_completion_tokens"],
@@ -81,8 +89,10 @@ def send(server, session, unharmed):
 
 def address(body, path):
     """No description can know the models' names. Many long sequences are fair work, but slow."""
-    if "model" in body:
+    if "model" in body or path in EXPORTED:
         body["model"] = EXPORTED.get(path, MODEL)
+    if (body.get("parameters") or {}).get("adapter_id"):
+        body["parameters"]["adapter_id"] = MODEL
     for name in ("n", "num_beams"):
         if body.get(name):
             body[name] = 1 + body[name] % 3
@@ -109,6 +119,15 @@ def fit(body, path):
             body.pop(name, None)
     if path == "/v1/responses" and not (isinstance(body.get("input"), str) and body["input"]):
         body["input"] = "a"
+    for name in ("images", "prompt_name", "rank_fields", "max_tokens_per_doc"):
+        body.pop(name, None)
+    if path in RERANK:
+        texts = [each if isinstance(each, str) else "a" for each in body.pop("documents", None) or ["a"]]
+        body["texts" if body.get("texts") else "documents"] = texts
+    if path == "/predict" and not isinstance(body["inputs"][0], str):
+        body |= {"inputs": data_url(), "model": "animals"}
+    if path in ("/conversation", "/tasks"):
+        body.pop("max_completion_tokens", None)
     if path == "/detokenize":
         body["tokens"] = known(body["tokens"])
     if body.get("stop_token_ids"):
@@ -131,7 +150,12 @@ def fit(body, path):
         body.pop("tool_choice", None)
     if body.get("messages"):
         body["messages"] = [
-            each | {"role": "user", "content": text if isinstance(text := each.get("content"), str) else "a"}
+            each
+            | {
+                "role": "user",
+                "images": None,
+                "content": text if isinstance(text := each.get("content"), str) else "a",
+            }
             for each in body["messages"][:2]
         ]
     if path in ("/tasks", "/tokenize"):

@@ -28,6 +28,8 @@ EXPORTED = [
     "mood_classify",
     "vectors",
     "vectors_text",
+    "ranker_pair",
+    "animals_image",
     "causal",
     "vision",
 ]

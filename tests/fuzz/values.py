@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 from tritonclient.utils import triton_to_np_dtype
 
+from tests.support.pictures import data_url, png
 from upwell_engine import SamplingParams
 
 VOCABULARY = 259
@@ -124,6 +125,7 @@ _SAMPLING = {
     "length_penalty": st.floats(-10, 10),
     "early_stopping": st.sampled_from([True, False, "never"]),
     "priority": st.integers(-1000, 1000),
+    "lora_name": st.none() | words,
     "tenant": st.sampled_from(["a", "b"]),
     "global_priority": st.booleans(),
     "timeout": st.floats(0, 0.01) | st.just(600),
@@ -151,10 +153,22 @@ def _object(required, optional):
 
 _function = _object({"name": words}, {"arguments": junk | junk.map(json.dumps), "parameters": _schemas})
 _functions = st.lists(_object({"function": _function}, {"type": st.just("function")}), max_size=2)
-_content = words | st.lists(_object({"type": st.just("text"), "text": words}, {}), max_size=2)
+image_urls = mostly(
+    st.just(data_url()), st.sampled_from([data_url()[:-40], "http://127.0.0.1:9/a.png"]) | words
+)
+_parts = _object({"type": st.just("text"), "text": words}, {})
+_parts = mostly(
+    _parts, _object({"type": st.just("image_url"), "image_url": _object({"url": image_urls}, {})}, {})
+)
+_content = words | st.lists(_parts, max_size=2)
 _roles = st.sampled_from(["user", "system", "assistant", "developer", "tool"])
 _messages = st.lists(
-    _object({"role": _roles, "content": _content}, {"tool_calls": _functions}), min_size=1, max_size=2
+    _object(
+        {"role": _roles, "content": _content},
+        {"tool_calls": _functions, "images": st.lists(image_urls, max_size=1)},
+    ),
+    min_size=1,
+    max_size=2,
 )
 # An error is left to say INVALID_ARG: relaying whichever code it is given is that field's purpose.
 _STATE = {
@@ -175,6 +189,8 @@ _BY_NAME = {
     "sampling_parameters": spelled(sampling),
     "messages": spelled(_messages),
     "tools": spelled(_functions),
+    "image": image_urls.map(str.encode) | st.just(png()),
+    "prompt_name": st.sampled_from([b"", b"query", b"other"]),
     "session_id": st.sampled_from([b"a", b"b"]),
     "session_action": st.sampled_from([b"read", b"reset", b"delete"]),
     "STREAM_STATE": spelled(some_of(_STATE, 4)),
