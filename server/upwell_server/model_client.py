@@ -90,7 +90,7 @@ class ModelClient(WatchedClient):
         async for _ in self._transport.stream(self._codec.generate("chat", inputs), self._timeout):
             pass
 
-    async def text_models(self, timeout: float) -> dict[str, Task]:
+    async def exported_models(self, timeout: float) -> dict[str, Task]:
         """The exported models that the gateway can call."""
         names = await self.models(timeout=timeout)
         stems = tuple(name.rpartition("_")[0] for name in names if name.endswith(SUFFIXES))

@@ -118,7 +118,7 @@ class Served(Backend):
         return await whole(self._client.send(request))
 
     async def _find_embedders(self) -> list[str]:
-        tasks = await self._client.text_models(self._timeout)
+        tasks = await self._client.exported_models(self._timeout)
         self._embedders = [name for name, task in tasks.items() if task == "embed"]
         return self._embedders
 

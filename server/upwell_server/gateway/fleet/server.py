@@ -107,7 +107,7 @@ class Server:
         return named
 
     async def _fetch_exported(self) -> dict[str, Task]:
-        tasks = await self.client.text_models(PROBE_SECONDS)
+        tasks = await self.client.exported_models(PROBE_SECONDS)
         names = {}
         for name in tasks:
             with suppress(UnknownModel):
