@@ -61,16 +61,14 @@ def load_saved_model(
 
 
 def _convert_saved_model(folder: Path, signature: str, inputs: list[Tensor]) -> onnx.ModelProto:
-    """What tf2onnx's command does. Its public functions lose lookup tables and TensorFlow 1's variables."""
     import tf2onnx
 
-    frozen, input_names, output_names, tables, names = tf2onnx.tf_loader.from_saved_model(
+    frozen, input_names, output_names, names = tf2onnx.tf_loader.from_saved_model(
         str(folder),
         None,
         None,
         "serve",
         [signature],
-        return_initialized_tables=True,
         return_tensors_to_rename=True,
     )
     # It would name an input after its placeholder, which need not be the signature's key.
@@ -80,16 +78,14 @@ def _convert_saved_model(folder: Path, signature: str, inputs: list[Tensor]) -> 
         name: [axis if isinstance(axis, int) else None for axis in tensor.shape]
         for name, tensor in input_of.items()
     }
-    return tf2onnx.convert._convert_common(
+    return tf2onnx.convert.from_graph_def(
         frozen,
         input_names=input_names,
         output_names=output_names,
         shape_override=shapes,
-        initialized_tables=tables,
         tensors_to_rename=names,
         opset=onnx_graph.OPSET,
         custom_op_handlers=RULES,
-        continue_on_error=True,
     )[0]
 
 
