@@ -6,6 +6,7 @@ Each run takes one thread, and the figure is the least CPU time of several.
 """
 
 import argparse
+import logging
 import tempfile
 import time
 from collections import Counter
@@ -22,7 +23,7 @@ from upwell_export.layout import find_layout, run_probes
 from upwell_export.modules import load_module
 from upwell_export.source import Arrays, Source
 
-RUNS = 15
+RUNS = 12
 FUSED = ("Attention", "BiasGelu", "FastGelu")
 
 
@@ -58,22 +59,28 @@ def compare(name: str, folder: Path) -> None:
     outputs = find_layout(source, run_probes(source)).outputs
     old, new = paths = [folder / "old.onnx", folder / "new.onnx"]
     torch_onnx.write_torchscript(source, source.module, outputs, old)
-    torch_onnx.write_exported(source, outputs, new)
+    shapes = {old: [], new: torch_onnx.write_exported(source, outputs, new)}
     for step in ("plain", "--optimize", "int8"):
         details = []
         for path in paths:
             if step == "--optimize":
-                fusion.optimize(path, path, *source.heads_and_width, fuse_attention=True)
+                fusion.optimize(path, path, *source.heads_and_width, fuse_attention=True, shapes=shapes[path])
                 counts = Counter(node.op_type for node in onnx.load(path).graph.node)
                 details.append(" ".join(f"{counts[each]} {each}" for each in FUSED if counts[each]))
             elif step == "int8":
                 mode = "static" if name == "resnet" else "dynamic"
                 details.append(int8.quantize(path, mode, [inputs], lambda path: None))
         before, after = milliseconds(paths, inputs)
-        print(f"{name} {step}: TorchScript {before:.1f} ms, torch.export {after:.1f} ms", *details, sep=" | ")
+        print(
+            f"{name} {step}: TorchScript {before:.1f} ms, torch.export {after:.1f} ms",
+            *details,
+            sep=" | ",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["minilm", "distilgpt2", "resnet"])
     for name in parser.parse_args().models:

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,16 @@ from upwell_export import onnx_graph, trimming
 FUSED_DOMAIN = "com.microsoft"
 
 
-def optimize(source: Path, path: Path, heads: int, width: int, *, fuse_attention: bool) -> None:
+def optimize(
+    source: Path,
+    path: Path,
+    heads: int,
+    width: int,
+    *,
+    fuse_attention: bool,
+    shapes: Sequence[onnx.ValueInfoProto] = (),
+) -> None:
+    """`shapes` are those that `torch.export` gave the inner tensors, if it wrote the graph."""
     fusions = fusion_options.FusionOptions("bert")
     # Left to themselves, these assume that positions count from 0 and that all padding is on the right.
     fusions.use_raw_attention_mask(True)
@@ -24,13 +34,15 @@ def optimize(source: Path, path: Path, heads: int, width: int, *, fuse_attention
     fusions.enable_layer_norm = False  # Its RMS norm fails ONNX's checker. The runtime fuses that on loading.
     fusions.enable_attention = fuse_attention
     graph = onnx_model_bert.BertOnnxModel(onnx.load(source), heads, width)
+    graph.model.graph.value_info.extend(shapes)
     if graph.model.producer_name == "pytorch" and graph.model.graph.value_info:
         _restate_padding_masks(graph)
-        shapes = _RecordedShapes(graph.model.graph)
-        graph.infer_runtime_shape = lambda *_, **__: shapes
+        recorded = _RecordedShapes(graph.model.graph)
+        graph.infer_runtime_shape = lambda *_, **__: recorded
     with contextlib.redirect_stdout(io.StringIO()):  # It prints each fusion that it has to give up.
         graph.optimize(fusions)
     graph.topological_sort()
+    graph.model.graph.ClearField("value_info")
     if all(opset.domain != FUSED_DOMAIN for opset in graph.model.opset_import):
         graph.model.opset_import.add(domain=FUSED_DOMAIN, version=1)
     onnx_graph.save(graph.model, path)
@@ -42,6 +54,7 @@ def optimize(source: Path, path: Path, heads: int, width: int, *, fuse_attention
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "data")
         onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         model = onnx.load(options.optimized_model_filepath)
+    model.graph.ClearField("value_info")  # With them, the runtime would fuse again what `trim` splits.
     if heads:
         trimming.trim(model.graph)
     onnx_graph.save(model, path)
@@ -83,9 +96,6 @@ def _restate_padding_masks(graph: Any) -> None:
             ]
         )
         where.input[:] = step[5], where.input[2], where.input[1]
-        # It now broadcasts over the queries, so its recorded shape is out of date.
-        for value in [each for each in graph.model.graph.value_info if each.name == name]:
-            graph.model.graph.value_info.remove(value)
     graph.prune_graph()
 
 

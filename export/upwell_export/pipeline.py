@@ -141,6 +141,7 @@ class _Job:
     cases: list[Case]
     tolerance: float
     min_cosine: float | None
+    shapes: Sequence[onnx.ValueInfoProto] = ()
 
     def write_torchscript(self, path: Path, method: str, native: bool) -> tuple[str, Run]:
         module, used = capture(self.source, method)
@@ -162,8 +163,9 @@ class _Job:
         ):
             try:
                 with explained("torch.export fails.", keep_ours=True):
-                    torch_onnx.write_exported(source, outputs, path)
+                    shapes = torch_onnx.write_exported(source, outputs, path)
                 self._verify_exact(path)
+                self.shapes = shapes
                 return "export"
             except ExportError as error:
                 if method == "export":
@@ -199,7 +201,9 @@ class _Job:
             explained("Fusion fails.", keep_ours=True),
         ):
             fused = Path(scratch, path.name)
-            fusion.optimize(path, fused, *self.source.heads_and_width, fuse_attention=fuse_attention)
+            fusion.optimize(
+                path, fused, *self.source.heads_and_width, fuse_attention=fuse_attention, shapes=self.shapes
+            )
             self._verify_exact(fused)
             onnx_graph.save(onnx.load(fused), path)
 

@@ -1,6 +1,7 @@
 """PyTorch to ONNX: through `torch.export`, or through TorchScript for a model that it cannot do."""
 
 import contextlib
+import copy
 import io
 import tempfile
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxscript.optimizer
+import onnxscript.rewriter
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from torch.nn.utils import rnn
@@ -19,9 +21,18 @@ from upwell_export.source import Source, Tensor
 
 # The shape inference behind ONNX Runtime's fusions misreads later reductions, and these graphs need it.
 TORCHSCRIPT_OPSET = 17
+# ONNX Runtime recognises a GELU only where the factor 0.5 comes first or last.
+GELU_ORDER = onnxscript.rewriter.RewriteRule(
+    lambda op, x, half, z, one: op.Mul(x, op.Mul(half, op.Add(op.Erf(z), one))),
+    lambda op, x, half, z, one: op.Mul(op.Mul(x, op.Add(op.Erf(z), one)), half),
+)
 
 
-def write_exported(source: Source, outputs: list[Tensor], path: Path) -> None:
+def write_exported(source: Source, outputs: list[Tensor], path: Path) -> list[onnx.ValueInfoProto]:
+    """Returns the shapes of the inner tensors, for `fusion`.
+
+    Given those in the file, ONNX Runtime would fuse each sum with its norm, which is slower on the CPU.
+    """
     # Both steps print graphs when they fail.
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         program = torch.onnx.export(
@@ -38,15 +49,16 @@ def write_exported(source: Source, outputs: list[Tensor], path: Path) -> None:
     onnxscript.optimizer.optimize_ir(
         program.model, should_fold=lambda node: node.op_type == "Transpose" or None
     )
+    onnxscript.rewriter.rewrite(program.model, [GELU_ORDER])
     # Each node carries a stack trace, with the paths of the user's files.
     ClearMetadataAndDocStringPass()(program.model)
     model = program.model_proto
     # Without that metadata the file needs no newer format than its opset's, which older runtimes read.
     model.ir_version = onnx.helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-    # The quantiser transposes some weights, and then trips over their recorded shapes.
-    weights = {tensor.name for tensor in model.graph.initializer}
-    _replace(model.graph.value_info, [each for each in model.graph.value_info if each.name not in weights])
+    shapes = [copy.copy(each) for each in model.graph.value_info]
+    model.graph.ClearField("value_info")
     _save(model, source.inputs, outputs, path)
+    return shapes
 
 
 class _KeepPackedOutputs(torch.nn.Module):

@@ -53,6 +53,7 @@ def test_an_encoder_is_fused_by_default_and_no_answer_changes(exported, tmp_path
         2,
         2,
     ]
+    assert not onnx.load(report.artifact).graph.value_info
     inputs = encoder_inputs(4, 50)
     inputs["attention_mask"][1, :9] = inputs["attention_mask"][2, 30:] = 0
     assert_close(run(**inputs)[0], reference(**inputs)[0], atol=1e-4, rtol=0)

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -146,6 +147,23 @@ def test_torch_export_writes_a_recurrent_layer_as_one_operator_of_any_length(exp
     assert_close(run(tokens=tokens)[0], model(tokens), atol=1e-4, rtol=0)
 
 
+def test_onnx_runtime_fuses_an_exported_gelu_on_loading(exported, tmp_path):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner, self.norm = nn.Sequential(nn.Linear(4, 4), nn.GELU()), nn.LayerNorm(4)
+
+        def forward(self, x):
+            return self.norm(x + self.inner(x))
+
+    axes = {"x": {0: "batch", 1: "length"}}
+    report, _ = exported(Block(), method="export", example_inputs=torch.randn(2, 3, 4), dynamic_axes=axes)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "loaded.onnx")
+    onnxruntime.InferenceSession(report.artifact, options, ["CPUExecutionProvider"])
+    assert "BiasGelu" in [node.op_type for node in onnx.load(tmp_path / "loaded.onnx").graph.node]
+
+
 class Conditional(nn.Module):
     def forward(self, x):
         return torch.cond(x.max() > 1000, lambda x: x * 0 - 1, lambda x: x * 2, (x,))
@@ -172,7 +190,7 @@ def test_torch_export_never_freezes_a_branch_on_size(exported, kind, rows, cause
         exported(kind(), method="export", example_inputs=ROWS)
     report, run = exported(kind(), example_inputs=ROWS)
     assert report.method == "script"
-    assert re.search(cause, *report.notes)
+    assert re.search(cause, str(report))
     assert_close(run(x=torch.ones(rows, 4))[0], torch.full((rows, 4), 2.0))
 
 
