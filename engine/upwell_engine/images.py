@@ -10,6 +10,7 @@ import hashlib
 import io
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -63,7 +64,10 @@ class Image:
 
         try:
             picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(self.data), formats=FORMATS)
-            PIL.ImageOps.exif_transpose(picture, in_place=True)
+            picture.load()
+            # Editors leave damaged tags behind, which must not cost the pixels.
+            with suppress(Exception):
+                PIL.ImageOps.exif_transpose(picture, in_place=True)
             if picture.mode.startswith("I;16"):  # Converting would clip it to white.
                 picture = picture.convert("I").point(lambda value: value / 257 + 0.5)
             if not picture.has_transparency_data:

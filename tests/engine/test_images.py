@@ -48,6 +48,12 @@ def test_an_exif_orientation_is_applied(as_given):
     assert np.abs(upright - np.array(picture(1, 64, 32), int)).mean() < 2
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_damaged_exif_is_passed_over(format):
+    assert pixels(file_of(picture(), format, exif=b"Exif\0\0not a TIFF header")).shape == (30, 40, 3)
+
+
 def test_transparency_lies_on_white():
     palette = PIL.Image.frombytes("P", (2, 1), bytes([0, 1]))
     palette.putpalette([0, 0, 0, 200, 0, 0])

@@ -1,8 +1,11 @@
 """Each family that reads images against transformers, with its processor, on tiny random checkpoints."""
 
 import functools
+import json
+import shutil
 from pathlib import Path
 
+import peft
 import PIL.Image
 import pytest
 import torch
@@ -103,6 +106,44 @@ def test_experts_that_are_stored_turned_as_qwen_publishes_them(tmp_path, written
     assert_matches(tmp_path, written("qwen3_vl_moe")[1])
 
 
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_5", "llava"])
+def test_files_as_transformers_5_saves_them(tmp_path, written, family):
+    """The image processor's settings lie within the processor's."""
+    shutil.copytree(written(family)[0], tmp_path, dirs_exist_ok=True)
+    transformers.AutoTokenizer.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    shutil.copy(Path(written(family)[0], "tokenizer.json"), tmp_path)
+    inner, outer = (tmp_path / f"{prefix}processor_config.json" for prefix in ("pre", ""))
+    nested = {"image_processor": json.loads(inner.read_text()), "video_processor": {"fps": 2}}
+    outer.write_text(json.dumps(json.loads(outer.read_text()) | nested))
+    inner.unlink()
+    assert_matches(tmp_path, written(family)[1])
+
+
+def test_with_a_lora_adapter(tmp_path):
+    base = write_vision_checkpoint(tmp_path / "base", "qwen2_vl")
+    network = transformers.AutoModelForImageTextToText.from_pretrained(base)
+    lora = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(network, lora)).save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(merged := shutil.copytree(base, tmp_path / "merged"))
+    assert_matches(tmp_path / "adapter", expected(merged))
+
+
+def test_a_quantised_language_model_with_a_tower_in_floats(tmp_path):
+    file = Path(write_vision_checkpoint(tmp_path, "llava"), "model.safetensors")
+    tensors, config = load_file(file), json.loads((tmp_path / "config.json").read_text())
+    names = [name for name in tensors if "language_model" in name and name.endswith("_proj.weight")]
+    codes = {name: tensors[name].to(torch.float8_e4m3fn) for name in names}
+    save_file(tensors | {name: codes[name].float() for name in names}, file)
+    reference = expected(tmp_path)
+    save_file(tensors | codes | {f"{name}_scale": torch.ones(1) for name in names}, file)
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": {"quant_method": "fp8"}})
+    )
+    with pytest.warns(RuntimeWarning, match="converted 14 matrices"):
+        assert_matches(tmp_path, reference)
+
+
+@pytest.mark.slow
 def test_real_weights_tell_colours_apart():
     llm = LLM("HuggingFaceTB/SmolVLM-256M-Instruct", mm_processor_kwargs={"do_image_splitting": False})
     prompt = "<|im_start|>User:<image>What colour is this?<end_of_utterance>\nAssistant:"

@@ -1,5 +1,6 @@
 """A checkpoint's processor and vision tower, each loaded when it is first needed."""
 
+import logging
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -27,6 +28,8 @@ TRIAL_SIZE = 4032, 3024
 
 Part = TypeVar("Part")
 
+logger = logging.getLogger(__name__)
+
 
 class Lazy(Generic[Part]):
     """Tried once, on whichever thread comes first."""
@@ -46,6 +49,7 @@ class Lazy(Generic[Part]):
                         self._part = self._load()
                 except Exception as error:  # transformers raises many kinds.
                     self.failure = f"its {self._name} cannot be loaded: {' '.join(str(error).split())}"
+                    logger.warning("Images will be refused, since %s", self.failure)
         if self._part is None:
             raise ImageTexts(self.failure).refusal()
         return self._part
@@ -77,7 +81,8 @@ class ImageReader(ImageTexts):
         self.row_bytes = vision.row_size * dtype.itemsize
         self._processor, self._tower = Lazy("processor", load_processor), Lazy("vision tower", load_tower)
         # On a stream of its own, the tower runs between the kernels of others' steps.
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._threads = torch.get_num_threads()
         self._layouts: dict[bytes, Layout] = {}
         self._processed: dict[bytes, dict[str, Any]] = {}
         """The latest images' pixels, which the tower is likely to want next."""
@@ -117,6 +122,9 @@ class ImageReader(ImageTexts):
         return layout
 
     def encode(self, image: Image) -> Encoded:
+        # The tower's bits may depend on this, and the stepping thread's count moves with other engines' load.
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
         rows, tower = self.layout(image).rows, self._tower()
         with self._lock:
             inputs = self._processed.pop(image.digest, None)

@@ -38,7 +38,7 @@ class Tower:
                 folder, config=config, dtype=dtype, output_loading_info=True
             )
         if missing := sorted(report["missing_keys"]):
-            raise LoadError(f"{folder} lacks the tensor {missing[0]}")
+            raise LoadError(f"the checkpoint lacks the tensor {missing[0]}")
         self._model, self._device, self._dtype = network.model.to(device).eval(), device, dtype
         self._arguments = inspect.signature(self._model.get_image_features).parameters
 
