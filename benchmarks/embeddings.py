@@ -89,7 +89,7 @@ def timed(work: Callable[[], object], count: int, server: Any = None) -> tuple[f
 
 
 def cosine(task: str, client: Client, name: str, texts: list[str], expected: np.ndarray) -> float:
-    """With sentence-transformers: the lowest of any text's vector, or that of all the scores about their mean."""
+    """With the library's answers: the lowest of any vector, or that of the scores about their mean."""
     if task == "embed":
         found = client.embed(f"{name}_text", texts).vectors
         return float((found * expected).sum(axis=1).min())

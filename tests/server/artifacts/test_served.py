@@ -1,22 +1,27 @@
 """Every kind of export, unedited, on one real Triton server."""
 
+import io
 import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import PIL.Image
 import pytest
 import torch
 import transformers
 import tritonclient.grpc
 import tritonclient.http
 from numpy.testing import assert_allclose
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.export import sources
+from tests.export.ensembles import MINILM, column, image_file, write_bert, write_image_classifier
 from tests.export.sources import SST2, VISION_OPTIONS, seeded
 from tests.support.checkpoints import load_reference, write_tiny_checkpoint
 from tests.support.serving import UPWELL, serve
@@ -25,7 +30,6 @@ from upwell_export import export, onnx_graph
 
 pytestmark = pytest.mark.timeout(600)
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 EXAMPLE = Path(__file__).parents[3] / "examples/text_encoder"
 TEXTS = [
     "A warm, funny and moving film.",
@@ -80,7 +84,23 @@ def gpt2(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(repository, example_output, sst2, gpt2):
+def vit(tmp_path_factory):
+    return write_image_classifier(tmp_path_factory.mktemp("vit"), transformers.ViTImageProcessorPil(size=32))
+
+
+@pytest.fixture(scope="module")
+def prompted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prompted")
+    layers = [modules.Transformer(write_bert(folder / "base")), modules.Pooling(32, include_prompt=False)]
+    model = SentenceTransformer(modules=layers, prompts={"a": "Query: ", "b": "A b"}, default_prompt_name="b")
+    model.save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+@pytest.fixture(scope="module")
+def server(repository, example_output, sst2, gpt2, vit, prompted):
+    export(vit, name="vit", repository=repository)
+    export(prompted, name="prompted", repository=repository, method="trace")
     export(sst2, name="sst2", repository=repository)
     export(MINILM, name="minilm", repository=repository, optimize=True)
     export(gpt2, name="gpt2", repository=repository)
@@ -112,10 +132,6 @@ def infer(server, model, outputs=None, **inputs):
     with tritonclient.grpc.InferenceServerClient(server.grpc_address) as client:
         result = client.infer(model, as_tensors(inputs), outputs=wanted, client_timeout=120)
     return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
-
-
-def column(texts):
-    return np.array([[text if isinstance(text, bytes) else text.encode()] for text in texts], object)
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +176,39 @@ def test_embeddings_match_transformers_at_the_checkpoints_own_length(server, min
         assert_allclose(result.vectors, expected, atol=1e-5)
         assert result.num_input_tokens == [each.input_ids.numel() for each in encoded]
     assert result.num_input_tokens[-1] == 256
+
+
+def test_a_prompt_is_the_default_or_the_one_named(server, prompted):
+    reference = SentenceTransformer(prompted)
+    with Client(server.http_url) as client:
+        for name in (None, "a", "document"):
+            found = client.embed("prompted_text", TEXTS, prompt_name=name).vectors
+            assert_allclose(found, reference.encode(TEXTS, prompt_name=name), atol=1e-4)
+    with pytest.raises(
+        InferenceServerException, match="prompt_name is one of query, document, a, b, not 'c'"
+    ):
+        infer(server, "prompted_text", text=column(["fine"]), prompt_name=column(["c"]))
+
+
+def test_images_match_the_pipeline_and_a_bad_one_fails_alone(server, vit):
+    good = [image_file(50 + index, 70, "JPEG") for index in range(6)]
+    PIL.Image.new("1", (12_000, 12_000)).save(huge := io.BytesIO(), "PNG")
+    bad = {
+        "is damaged or cut short": image_file(200, 200)[:3000],
+        "is not an image": b"%PDF-1.7\n\xe2\xe3",
+        "is 12000 by 12000 pixels": huge.getvalue(),
+        "is empty": b"",
+    }
+    requests = [[file] for file in good] + [[good[0], file] for file in bad.values()]
+    with ThreadPoolExecutor(len(requests)) as pool:
+        calls = [pool.submit(infer, server, "vit_image", image=column(files)) for files in requests]
+    for message, call in zip(bad, calls[len(good) :], strict=True):
+        assert f"INVALID_ARG: image 1 {message}" in str(call.exception())
+    classify = transformers.pipeline("image-classification", vit)
+    for file, call in zip(good, calls, strict=False):
+        best = classify(PIL.Image.open(io.BytesIO(file)))[0]
+        assert call.result()["label"].item().decode() == best["label"]
+        assert call.result()["probabilities"].max() == pytest.approx(best["score"], abs=1e-5)
 
 
 def test_triton_names_classes_from_the_labels_file(server, classify):
