@@ -108,6 +108,7 @@ def _network(source: Source, layout: Layout, serving: Serving) -> TritonModel:
         max_sizes=source.max_sizes,
         axis_sums=source.axis_sums,
         provider=serving.provider,
+        attention_heads=source.heads_and_width[0],
         row_by_row=layout.batched and not serving.shares_runs,
         **asdict(layout) | {"batched": layout.batched and serving.shares_runs},
     )

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
+from upwell_engine.runtime.host import memory_limit
 from upwell_server.artifacts.inputs import Arrays, Sizes, axis_sizes, complete
 from upwell_server.artifacts.manifest import FILLER, MASK, Network, Tensor
 from upwell_server.artifacts.runtimes import Runtime
 
 Answer = Arrays | EngineError
+BYTES_PER_SCORE = 16  # In float32: the scores, their masked copy, their softmax and the mask.
 
 
 @dataclass(eq=False)
@@ -37,6 +39,7 @@ class Batcher:
         self._network = network
         self._runtime = runtime
         self.device = runtime.device
+        self._memory = memory_limit()
         self._pool = ThreadPoolExecutor(runtime.lanes)
         self._has_mask = any(tensor.name == MASK and tensor.default for tensor in network.inputs)
 
@@ -45,7 +48,9 @@ class Batcher:
         work: list[list[_Piece] | EngineError] = []
         for given in requests:
             try:
-                work.append(self._split(complete(self._network, given)))
+                pieces = self._split(complete(self._network, given))
+                self._check_memory(pieces)
+                work.append(pieces)
             except InvalidArgument as error:
                 work.append(error)
         groups = self._group([piece for each in work if isinstance(each, list) for piece in each])
@@ -76,6 +81,17 @@ class Batcher:
                 own["length"] = int(arrays[MASK][row].nonzero()[0][-1]) + 1
             pieces.append(_Piece(_cut(arrays, self._network.inputs, row, own), own, sizes))
         return pieces
+
+    def _check_memory(self, pieces: list[_Piece]) -> None:
+        """A GPU's allocator would fail for this request alone, but the kernel would kill the process."""
+        for piece in pieces:
+            scores = piece.rows * piece.length * piece.sizes.get("total_length", piece.length)
+            needed = BYTES_PER_SCORE * self._network.attention_heads * scores
+            if self.device == "cpu" and needed > self._memory / 2:
+                raise InvalidArgument(
+                    f"attention over {piece.rows} x {piece.length} tokens would take {needed / 2**30:.1f} GiB, "
+                    "over half of the server's memory; send less, or export with a lower --max-length"
+                )
 
     def _group(self, pieces: list[_Piece]) -> list[list[_Piece]]:
         if not self._network.batched:

@@ -34,6 +34,7 @@ class Network(msgspec.Struct, tag_field="role", tag="network"):
     max_sizes: dict[str, int] = {}
     axis_sums: dict[str, list[str]] = {}
     provider: Literal["auto", "cpu", "cuda", "tensorrt"] = "auto"
+    attention_heads: int = 0  # Where they are known.
     row_by_row: bool = False  # Rows are independent in the source, but would share int8 scales.
 
     def __post_init__(self) -> None:

@@ -71,6 +71,13 @@ def test_filler_is_not_computed(encoder):
     np.testing.assert_allclose(answer["embedding"][:1], short["embedding"], atol=1e-5)
 
 
+def test_a_text_whose_attention_would_exhaust_the_memory_fails_alone(encoder, monkeypatch):
+    monkeypatch.setattr(encoder.batcher, "_memory", 2**20)
+    long, short = encoder(tokens(1, 150), tokens(1, 100))
+    assert "attention over 1 x 150 tokens" in str(long)
+    assert short["embedding"].shape == (1, 32)
+
+
 def test_a_decoder_batches_requests_with_equal_pasts(decoder):
     (first,) = decoder(tokens(1, 4))
     past = {name.replace("present", "past_key_values"): first[name] for name in first if name != "logits"}
