@@ -126,7 +126,7 @@ def load_checkpoint(model: str, task: Any, max_length: int | None) -> Source:
 
     source = Checkpoint(module.eval(), inputs, outputs, {}, [], task, from_ids=partial(_from_ids, inputs))
     source.tokenizer = backend_of(tokenizer) if tokenizer else None
-    source.heads_and_width = getattr(config, "num_attention_heads", 0), getattr(config, "hidden_size", 0)
+    source.heads_and_width = _heads_and_width(config)
     if limit:
         source.max_sizes = {str(inputs[1].shape[1]): limit}
     if task == "generate":
@@ -227,9 +227,7 @@ def _load_image_classifier(model: str) -> Source:
     module = _Encoder(network, ["pixel_values"], None, keeps_states=False).eval()
     source = Checkpoint(module, inputs, ["logits"], example, probes, "classify-image", preprocessing=plan)
     source.labels, source.activation = _labels(network.config), _activation(network.config)
-    source.heads_and_width = tuple(
-        getattr(network.config, key, 0) for key in ("num_attention_heads", "hidden_size")
-    )
+    source.heads_and_width = _heads_and_width(network.config)
     return source
 
 
@@ -251,6 +249,12 @@ def _load_network(model: str, task: str, folder: str = "") -> Any:
         raise ExportError(f"{model} takes {network.main_input_name}, and the task {task} is for text.")
     network.config.use_cache = False
     return network
+
+
+def _heads_and_width(config: Any) -> tuple[int, int]:
+    heads, width = getattr(config, "num_attention_heads", 0), getattr(config, "hidden_size", 0)
+    # A vision model in stages has a list of heads.
+    return (heads, width) if isinstance(heads, int) and isinstance(width, int) else (0, 0)
 
 
 def _labels(config: Any) -> list[str]:

@@ -54,7 +54,7 @@ def _changed_tokens(step: Path, source: Checkpoint) -> str | None:
         return "its prompts or its chat template differ"
     old = tokenizers.Tokenizer.from_file(str(step / manifest["file"]))
     if old.truncation != source.tokenizer.truncation:
-        return f"texts were truncated to {old.truncation['max_length']} tokens"
+        return f"texts were truncated to {(old.truncation or {}).get('max_length')} tokens"
     return None if old.encode(SAMPLE).ids == source.tokenizer.encode(SAMPLE).ids else "its tokenizer differs"
 
 

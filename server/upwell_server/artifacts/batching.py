@@ -89,7 +89,7 @@ class Batcher:
             needed = BYTES_PER_SCORE * self._network.attention_heads * scores
             if self.device == "cpu" and needed > self._memory / 2:
                 raise InvalidArgument(
-                    f"attention over {piece.rows} x {piece.length} tokens would take {needed / 2**30:.1f} GiB, "
+                    f"attention over {piece.rows} x {piece.length} tokens takes {needed / 2**30:.1f} GiB, "
                     "over half of the server's memory; send less, or export with a lower --max-length"
                 )
 
