@@ -1,5 +1,6 @@
 """ONNX Runtime and TorchScript behind one call. Each is imported only by the model that needs it."""
 
+import os
 from abc import ABC, abstractmethod
 from functools import partial
 from pathlib import Path
@@ -47,6 +48,7 @@ def load_runtime(network: Network, folder: Path, gpu: int | None) -> Runtime:
 
 class OnnxRuntime(Runtime):
     def __init__(self, network: Network, path: Path, gpu: int | None) -> None:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It would report its use to its makers.
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
