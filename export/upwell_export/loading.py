@@ -64,7 +64,7 @@ def load(model: Any, max_length: int | None, **options: Any) -> Source:
     elif kind == KERAS:
         source = tensorflow_models.load_keras(path, example, max_length)
     else:
-        signature = options.get("signature") or (stored and stored.signature)
+        signature = options.get("signature") or (stored.signature if stored else None)
         folder = path if path.is_dir() else path.parent
         source = tensorflow_models.load_saved_model(folder, signature, example, max_length)
     if stored:

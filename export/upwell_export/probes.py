@@ -79,6 +79,7 @@ def _guesses(inputs: list[Tensor]) -> Iterator[Arrays]:
             example = {}
             for tensor in inputs:
                 shape = [a if isinstance(a, int) else size if i else rows for i, a in enumerate(tensor.shape)]
+                values: np.ndarray
                 if "mask" in tensor.name.lower():
                     values = np.ones(shape)
                     if len(shape) == 2:

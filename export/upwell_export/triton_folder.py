@@ -31,12 +31,16 @@ class StoredModel:
         if labelled and isinstance(source, GraphSource):
             source.output_names.sort(key=lambda name: name != labelled[0].name)
         for output in labelled:
-            if output.name != source.output_names[0]:
-                source.notes.append(f"Only the first output can have labels, so {output.name} has none.")
-                continue
             with explained(f"Cannot read the labels of {self.folder}."):
                 text = (self.folder / output.label_filename).read_text("utf-8-sig")
-            source.labels = text.rstrip("\n").split("\n")
+            labels = [line.strip() for line in text.rstrip().splitlines()]
+            first = source.output_names[0]
+            if output.name == first and source.run(source.example)[first].shape[-1:] == (len(labels),):
+                source.labels = labels
+            else:
+                source.notes.append(
+                    f"{output.name} loses its {len(labels)} labels, which must fit the first output's last axis."
+                )
         for tensor in (*self.config.input, *self.config.output):
             if tensor.reshape.shape:
                 shape = list(tensor.reshape.shape)

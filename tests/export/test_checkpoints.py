@@ -89,7 +89,7 @@ def test_a_sentence_transformers_checkpoint_keeps_its_pooling_and_dense_layer(ex
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
     safetensors.torch.save_model(torch.nn.ModuleDict({"linear": dense}), folder / "dense/model.safetensors")
-    _, run = exported(folder)
+    _, run = exported(folder, method="trace")
     inputs = encoder_inputs(2, 10)
     expected = POOLED[mode](reference(inputs["input_ids"][:, :7])[0])
     inputs["attention_mask"][:, 7:] = 0
@@ -98,7 +98,7 @@ def test_a_sentence_transformers_checkpoint_keeps_its_pooling_and_dense_layer(ex
 
 def test_robertas_limit_allows_for_its_position_offset(exported, tmp_path):
     write_encoder(tmp_path / "source", family="roberta", pad_token_id=1, max_position_embeddings=42)
-    report, run = exported(tmp_path / "source")
+    report, run = exported(tmp_path / "source", method="trace")
     assert json.loads(report.artifact.with_name("upwell.json").read_text())["max_sizes"] == {"length": 40}
     assert run(**encoder_inputs(1, 40))[0].shape == (1, 40, 32)
 
@@ -107,7 +107,7 @@ def test_a_checkpoint_without_a_tokenizer_gets_no_ensemble(exported, tmp_path):
     write_encoder(tmp_path / "source")
     for file in (tmp_path / "source").glob("tokenizer*"):
         file.unlink()
-    report, _ = exported(tmp_path / "source")
+    report, _ = exported(tmp_path / "source", method="trace")
     assert report.models == ["model"]
     assert "no text ensemble" in str(report)
 

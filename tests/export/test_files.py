@@ -122,7 +122,7 @@ def test_a_model_of_tritons_pytorch_backend_keeps_its_names_and_labels(exported,
     for version, model in {"9": nn.Identity(), "10": Scaled()}.items():
         (folder / version).mkdir(parents=True)
         torch.jit.script(model).save(folder / version / "model.pt")
-    (folder / "names.txt").write_bytes("a\r\nb\r\nc\r\né\r\n".encode("utf-8-sig"))
+    (folder / "names.txt").write_bytes("a \r\nb\r\nc\r\né\r\n \r\n".encode("utf-8-sig"))
     (folder / "config.pbtxt").write_text("""
         platform: "pytorch_libtorch" max_batch_size: 8
         input [{name: "INPUT__1" data_type: TYPE_FP32 dims: [1] reshape {shape: []}},
@@ -135,6 +135,8 @@ def test_a_model_of_tritons_pytorch_backend_keeps_its_names_and_labels(exported,
     assert (report.artifact.parents[1] / "labels.txt").read_text() == "a\nb\nc\né\n"
     gain = torch.tensor([2.0, 3.0])
     assert_close(run(INPUT__0=ROWS, INPUT__1=gain), list(Scaled()(ROWS, gain)))
+    (folder / "names.txt").write_text("a\nb")
+    assert "OUTPUT__0 loses its 2 labels" in str(exported(folder, name="other")[0])
 
 
 def lose_weights(path):

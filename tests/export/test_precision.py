@@ -96,7 +96,7 @@ def test_a_decoder_keeps_its_answer_beside_any_neighbour(exported, tmp_path, tin
 @pytest.mark.parametrize("options", [{}, {"optimize": True, "quantize": "dynamic"}, {"dtype": "float16"}])
 def test_large_weights_go_in_one_file_beside_the_graph(exported, tmp_path, monkeypatch, options):
     monkeypatch.setattr(onnx_graph, "MAX_INLINE_BYTES", 10_000)
-    write_encoder(tmp_path / "source")
+    write_encoder(tmp_path / "source", num_hidden_layers=1)
     report, _ = exported(tmp_path / "source", **options)
     files = {file.name: file.stat().st_size for file in report.artifact.parent.glob("model.onnx*")}
     assert set(files) == {"model.onnx", "model.onnx.data"}

@@ -59,7 +59,7 @@ def test_a_native_backend_never_joins_rows_for_dynamic_int8(exported, repository
 
 def test_a_write_that_fails_midway_is_undone(exported, repository, tmp_path, monkeypatch):
     write_encoder(tmp_path / "source")
-    exported(tmp_path / "source")
+    exported(tmp_path / "source", method="trace")
     before = snapshot(repository)
     rename = Path.rename
 
@@ -70,13 +70,13 @@ def test_a_write_that_fails_midway_is_undone(exported, repository, tmp_path, mon
 
     monkeypatch.setattr(Path, "rename", fail_at_the_last)
     with pytest.raises(ExportError, match="No space left"):
-        exported(tmp_path / "source")
+        exported(tmp_path / "source", method="trace")
     assert snapshot(repository) == before
 
 
 def test_a_native_onnx_config_describes_the_graph(exported, repository, tmp_path):
     write_encoder(tmp_path / "source", transformers.AutoModelForSequenceClassification)
-    report, _ = exported(tmp_path / "source", native=True, provider="tensorrt")
+    report, _ = exported(tmp_path / "source", native=True, provider="tensorrt", method="trace")
     config = config_of(repository)
     assert [file.name for file in report.artifact.parent.iterdir()] == ["model.onnx"]
     assert (config.backend, config.HasField("dynamic_batching")) == ("onnxruntime", True)
