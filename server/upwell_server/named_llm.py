@@ -5,14 +5,14 @@ from typing import Any
 
 import msgspec
 
-from upwell_engine.errors import InvalidArgument, Unavailable
+from upwell_engine.errors import EngineError, InvalidArgument, Unavailable
 from upwell_server.chat.model import ChatModel
 from upwell_server.chat.scopes import ScopedStore
 from upwell_server.engine_process import protocol
 from upwell_server.triton.models import GeneratingModel
 from upwell_server.triton.packaged import QUESTION, named_llm_config
 from upwell_server.triton.responder import FINAL
-from upwell_server.triton.tensors import Inputs, response, strings
+from upwell_server.triton.tensors import Inputs, error_response, response, strings
 from upwell_server.triton.vllm_contract import VllmModel
 
 INFO_SECONDS = 3
@@ -57,7 +57,8 @@ class LlmModel(ChatModel, VllmModel):
 
     def begin(self, inputs: Inputs, sender: Any) -> None:
         if QUESTION in inputs.tensors:
-            self._spawn(None, sender, functools.partial(self._answer, _read_question(inputs), inputs, sender))
+            # As a tenant of its own, so that a crowd of conversations fails no probe.
+            self._spawn(QUESTION, sender, functools.partial(self._reply, inputs, sender))
         elif inputs.tensors.keys().isdisjoint(CHAT_INPUTS):
             VllmModel.begin(self, inputs, sender)
         elif inputs.tensors.keys().isdisjoint(("text_input", "input_ids")):
@@ -65,18 +66,25 @@ class LlmModel(ChatModel, VllmModel):
         else:
             raise InvalidArgument(f"text_input and input_ids cannot go with any of {', '.join(CHAT_INPUTS)}")
 
-    def _answer(self, question: Question, inputs: Inputs, sender: Any) -> None:
+    def _reply(self, inputs: Inputs, sender: Any) -> None:
+        """Not through the responder, which would count a failed probe among the requests."""
+        try:
+            answer = strings([self._answer(_read_question(inputs))])
+            reply = response({"text_output": answer}, inputs.requested_outputs)
+        except EngineError as error:
+            reply = error_response(error)
+        sender.send(reply, FINAL)
+
+    def _answer(self, question: Question) -> str | bytes:
         if question.decode is not None:
             asked = protocol.Decode(
                 sequences=question.decode, skip_special_tokens=question.skip_special_tokens
             )
-            answer = msgspec.json.encode(self.link.ask(asked, DECODE_SECONDS))
-        elif stuck := self.heartbeat.stuck_models():
+            return msgspec.json.encode(self.link.ask(asked, DECODE_SECONDS))
+        if stuck := self.heartbeat.stuck_models():
             raise Unavailable(f"the process of the model {stuck[0]} is stuck")
-        else:
-            # A probe must fail at once while the engine is down.
-            answer = self.link.ask(protocol.Describe(), INFO_SECONDS if self.link.connected else 0)
-        sender.send(response({"text_output": strings([answer])}, inputs.requested_outputs), FINAL)
+        # A probe must fail at once while the engine is down.
+        return str(self.link.ask(protocol.Describe(), INFO_SECONDS if self.link.connected else 0))
 
 
 def _read_question(inputs: Inputs) -> Question:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from upwell_export.kinds import detect_task
-
 from upwell_export.errors import ExportError
+from upwell_export.kinds import detect_task
 from upwell_server.cli import require_extra
 from upwell_server.cli.engine_flags import SHARED_SETTING, flag_of
 from upwell_server.engine_process.adapters import read_adapters

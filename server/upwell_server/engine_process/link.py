@@ -75,6 +75,11 @@ class EngineLink:
     def is_alive(self) -> bool:
         return self._thread.is_alive()
 
+    def waiting_bytes(self) -> int:
+        """Of the requests that wait for the engine's restart."""
+        with self._changed:
+            return sum(len(each.request) for each in self._backlog if isinstance(each, protocol.Question))
+
     def post(self, message: protocol.Message, *, urgent: bool = True) -> None:
         """Never blocks. While the engine is down the message waits for its restart."""
         with self._changed:

@@ -5,9 +5,11 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from upwell_engine.errors import EngineError
 from upwell_engine.request import Completion, Delta, Request, Result
+from upwell_server.engine_process import protocol
 from upwell_server.engine_process.protocol import Timing
 from upwell_server.triton.tensors import Inputs, Outputs
 
@@ -24,6 +26,13 @@ class Submission:
         """The tokens that each choice has had so far."""
         self.changed: set[int] = set()
         self.accepted = False
+
+    def pack(self) -> bytes:
+        """For the engine. It lets go of the prompt, whose images would otherwise wait here too."""
+        packed = protocol.pack(self.request)
+        self.request = replace(self.request, prompt=self.prompt_text, images=())
+        self.result.prompt = self.prompt_text
+        return packed
 
     def add(self, delta: Delta) -> None:
         self.result.add(delta)

@@ -33,7 +33,7 @@ from upwell_server.triton.tensors import error_response, response
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 LONGEST_PAUSE = 0.25
-MAX_CALLS_WHILE_DOWN = 256
+MAX_CALLS_WHILE_DOWN, MAX_BYTES_WHILE_DOWN = 256, 2**28
 
 Opening = tuple[Call, Any]
 Inbox = queue.SimpleQueue[list[Event] | Opening | None]
@@ -140,12 +140,14 @@ class Responder:
 
     def _open(self, call: Call, sender: Any) -> None:
         self._senders[call] = sender
-        if not self._link.connected and len(self._senders) > MAX_CALLS_WHILE_DOWN:
+        if not self._link.connected and (
+            len(self._senders) > MAX_CALLS_WHILE_DOWN or self._link.waiting_bytes() > MAX_BYTES_WHILE_DOWN
+        ):
             self._fail(call, Unavailable("the engine is restarting; try again"))
             return
         for each in call.submissions:
             self._submissions[each.id] = call, each
-            self._link.post(protocol.Submit(each.id, protocol.pack(each.request)))
+            self._link.post(protocol.Submit(each.id, each.pack()))
 
     def _absorb(self, event: Event, touched: dict[Call, None]) -> None:
         if isinstance(event, protocol.Deltas):

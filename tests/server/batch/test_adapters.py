@@ -4,9 +4,9 @@ import subprocess
 
 import huggingface_hub
 import pytest
-from tests.support.adapters import write_adapter
 
 from tests.server.batch.support import SHORT, openai_row, read_rows, run_job, upwell, write_rows
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.redis_server import redis_server
 from tests.support.serving import UPWELL, serve

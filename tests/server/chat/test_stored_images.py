@@ -1,12 +1,12 @@
 import json
 
 import pytest
-from upwell_server.chat.scopes import ScopedStore
 
 from tests.support.redis_server import redis_server
 from upwell_engine.chat.messages import image_part
 from upwell_engine.errors import Unavailable
 from upwell_server.chat.redis_store import RedisStore
+from upwell_server.chat.scopes import ScopedStore
 from upwell_server.chat.sessions import Lines, Session
 from upwell_server.chat.store import RESPONSE_PREFIX, MemoryStore
 from upwell_server.chat.stored_images import LOST

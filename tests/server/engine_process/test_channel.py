@@ -23,6 +23,16 @@ def test_posting_never_waits_for_the_reader_and_keeps_order():
     reader.close()
 
 
+def test_large_requests_that_queue_up_each_get_a_frame():
+    writer, reader = (Channel(end, protocol.ToEngine) for end in socket.socketpair())
+    sent = [protocol.Submit(str(n), bytes(size)) for n, size in enumerate([2**26, *[2**21] * 4])]
+    for message in [*sent, None]:
+        writer.post(message)
+    assert list(iter(reader.receive, [])) == [[each] for each in sent]
+    writer.close()
+    reader.close()
+
+
 def test_a_peer_that_dies_in_mid_frame_reads_as_gone():
     dying, end = socket.socketpair()
     with dying:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.pictures import image_part
 from upwell_client import InternalError
 from upwell_engine import SamplingParams
 from upwell_engine.chat.messages import Chat
@@ -67,6 +68,7 @@ def test_the_manuals_config_is_read_as_windows_saves_it(tmp_path):
         ("b = 0.5", "b = nan", r"routes\[0\].split.b"),
         ("a = 1, b = 0.5", "a = 0", "a weight above 0"),
         ('"m"', '"m"\nmax_prompt_characters = 9', "every prompt has one route"),
+        (GOOD[GOOD.index("b.urls") :], 'a.model = "x"', "names a model, so it needs"),
         ("0.5 }", '1 }\n[[routes]]\nmodel = "m"\nsplit.a = 1', "every prompt has one route"),
         (GOOD[GOOD.index("[[") :], "", "needs \\[\\[routes"),
     ],
@@ -91,6 +93,12 @@ def test_a_prompts_length_counts_every_message_and_tool():
     call = {"function": {"name": "f", "arguments": "{}"}}
     messages = [{"role": "user", "content": "猫" * 10}, {"role": "assistant", "tool_calls": [call]}]
     assert splits.prompt_characters(request(messages=messages, tools=[{"name": "four"}])) == 17
+
+
+def test_an_image_counts_for_no_length_and_is_never_logged():
+    asked = request(messages=[{"role": "user", "content": [image_part(), {"type": "text", "text": "Who?"}]}])
+    assert splits.prompt_characters(asked) == 4
+    assert splits.without_images(asked.prompt) == [{"role": "user", "content": "[image]Who?"}]
 
 
 def test_affinity_follows_the_longest_beginning_until_its_replica_is_much_busier(replicas):

@@ -13,8 +13,8 @@ import transformers
 from numpy.testing import assert_allclose
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
-from tests.export.ensembles import image_file, write_bert, write_image_classifier
 
+from tests.export.ensembles import image_file, write_bert, write_image_classifier
 from tests.export.sources import seeded
 from tests.server.gateway.support import openai_client
 from tests.support.serving import serve

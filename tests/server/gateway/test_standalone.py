@@ -22,6 +22,7 @@ from tests.server.gateway.support import (
     nowhere,
     openai_client,
 )
+from tests.support.pictures import image_part, png
 from tests.support.redis_server import redis_server
 from tests.support.serving import UPWELL, serve, wait_for
 from upwell_engine import SamplingParams
@@ -105,6 +106,8 @@ def test_the_cache_key_holds_the_variant_the_model_its_revision_and_the_order_of
     request, info = ApiRequest("a", params(a=1, b=2)), {"model": "m", "revision": "1"}
     chats = [(QUESTION,), (QUESTION, [WEATHER_TOOL]), (QUESTION, [], "auto"), (QUESTION, [], "auto", False)]
     changes = [{"prompt": "b"}, {"params": params(b=2, a=1)}, *({"prompt": Chat(*each)} for each in chats)]
+    changes += [{"images": [png(0, *size)]} for size in ((30, 150), (150, 30))]
+    changes += [{"prompt": Chat([{"role": "user", "content": [image_part(seed)]}])} for seed in (0, 1)]
     keys = [cache_key(dataclasses.replace(request, **change), "a", info) for change in changes]
     keys += [cache_key(request, "a", info | change) for change in ({}, {"model": "n"}, {"revision": "2"})]
     keys += [cache_key(request, "b", info)]

@@ -1,10 +1,13 @@
 """Two LLMs from the command line, and a third from a renamed copy of the `llm` folder, on one server."""
 
+import base64
 import json
+import random
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import PIL.Image
 import pytest
 import tritonclient.http
 
@@ -12,9 +15,12 @@ from tests.model_repository.wire import HTTP, infer, post, start
 from tests.server.gateway.support import gateway
 from tests.server.several.support import GREEDY, PROMPT, answer, ask, expected, heard, listed, on_triton, say
 from tests.support.checkpoints import byte_tokenizer, load_reference, write_tiny_checkpoint
+from tests.support.pictures import file_of, png
 from tests.support.redis_server import redis_server
 from tests.support.serving import serve, wait_for
+from tests.support.vision import write_vision_checkpoint
 from upwell_client import Client
+from upwell_engine import LLM, SamplingParams
 from upwell_server.triton.packaged import packaged_repository
 
 LOADED = ["first", "second", "second_unary", "llm", "chat", "llm_info", "preprocessing", "postprocessing"]
@@ -28,7 +34,7 @@ def three(tmp_path_factory):
     models = SimpleNamespace(
         first=write_tiny_checkpoint(folder / "first", max_position_embeddings=8192),
         second=write_tiny_checkpoint(folder / "b", "qwen2", seed=1, tokenizer=wordy),
-        third=write_tiny_checkpoint(folder / "c", seed=2),
+        third=write_vision_checkpoint(folder / "c"),
     )
     (repository := folder / "repository").mkdir()
     with (
@@ -144,7 +150,17 @@ def test_a_renamed_copy_is_an_llm_that_comes_and_goes(three):
     copy = shutil.copytree(packaged_repository() / "llm", three.repository / "third")
     (copy / "1/model.json").write_text(json.dumps({"model": three.third, "max_model_len": 300}))
     server.load("third")
-    assert on_triton(server, "third") == answer(three.url, "third") == expected(three.third)
+    offline = LLM(three.third, device="cpu")
+    (plain,) = offline.generate([PROMPT], SamplingParams(**GREEDY))
+    assert on_triton(server, "third") == answer(three.url, "third") == plain.text
+    # Noise does not compress, so this one is 12 MiB.
+    noise = PIL.Image.frombytes("RGB", (2048, 2048), random.Random(0).randbytes(3 * 2048**2))
+    with Client(server.grpc_url) as client:
+        for image in (png(), file_of(noise, compress_level=0)):
+            messages = [{"role": "user", "content": "What?", "images": [base64.b64encode(image).decode()]}]
+            wanted = offline.chat(messages, SamplingParams(logprobs=0, **GREEDY))[0].outputs[0]
+            got = client.chat(messages, model="third", logprobs=0, **GREEDY).choices[0]
+            assert got.cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=1e-4)
     assert HTTP.get(f"{three.url}/v1/models/third").json()["max_model_len"] == 300
     say(three.url, "third", "to the third")
     assert heard(three.url, "third") == ["to the third"]

@@ -31,7 +31,7 @@ def without_images(prompt: Prompt) -> Any:
     """As JSON data, with a word in the place of each image."""
     if not isinstance(prompt, Chat):
         return prompt
-    return [each | {"content": text_of(each)} for each in prompt.messages]
+    return [each | {"content": text_of(each, "[image]")} for each in prompt.messages]
 
 
 def ranked(route: Route, user: str) -> list[str]:
