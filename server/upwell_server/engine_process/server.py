@@ -75,7 +75,7 @@ class EngineServer:
             self._last_turn = time.monotonic()
             has_work = self._engine.wait(0.1)
             if self._cores:
-                self._cores.update(has_work)
+                self._cores.update(has_work or bool(self._engine.images and self._engine.images.backlog))
             if has_work:
                 self._route(self._engine.step())
             if self._dismissed:

@@ -21,6 +21,7 @@ from tests.support.serving import serve, wait_for
 from tests.support.vision import write_vision_checkpoint
 from upwell_client import Client
 from upwell_engine import LLM, SamplingParams
+from upwell_engine.chat.messages import Chat
 from upwell_server.triton.packaged import packaged_repository
 
 LOADED = ["first", "second", "second_unary", "llm", "chat", "llm_info", "preprocessing", "postprocessing"]
@@ -158,7 +159,7 @@ def test_a_renamed_copy_is_an_llm_that_comes_and_goes(three):
     with Client(server.grpc_url) as client:
         for image in (png(), file_of(noise, compress_level=0)):
             messages = [{"role": "user", "content": "What?", "images": [base64.b64encode(image).decode()]}]
-            wanted = offline.chat(messages, SamplingParams(logprobs=0, **GREEDY))[0].outputs[0]
+            wanted = offline.generate([Chat(messages)], SamplingParams(logprobs=0, **GREEDY))[0].outputs[0]
             got = client.chat(messages, model="third", logprobs=0, **GREEDY).choices[0]
             assert got.cumulative_logprob == pytest.approx(wanted.cumulative_logprob, abs=1e-4)
     assert HTTP.get(f"{three.url}/v1/models/third").json()["max_model_len"] == 300
@@ -193,6 +194,7 @@ def test_unloading_the_first_lets_its_streams_end_and_frees_its_engine(three):
 @pytest.mark.slow
 def test_one_that_crashes_and_cannot_restart_leaves_the_other_serving(three):
     server, engine = three.server, engine_of(three.server, "first")
+    assert len(server.engines()) == 2
     weights = Path(three.first, "model.safetensors")
     hidden = weights.rename(weights.with_suffix(".hidden"))
     engine.kill()
