@@ -111,7 +111,8 @@ def _classify_ids(
             raise InvalidArgument(f"{model} takes lists of token ids, and input {index} is not one")
         # Padding could change the answer, so only rows of one length share a request.
         by_length.setdefault(len(row), []).append(index)
-    results, size = {}, max(config.max_batch_size, 1)
+    results: dict[int, Classification] = {}
+    size = max(config.max_batch_size, 1)
     for indices in by_length.values():
         for start in range(0, len(indices), size):
             batch = indices[start : start + size]

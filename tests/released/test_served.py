@@ -10,8 +10,9 @@ import pytest
 
 from tests.server.batch.support import upwell
 from tests.server.gateway.support import gateway
+from tests.support.pictures import png
 from tests.support.serving import wait_for
-from upwell_client import Client, Tasks
+from upwell_client import Client, InvalidArgument, Tasks
 
 GREEDY = {"max_tokens": 6, "temperature": 0}
 TEXTS = ["A warm film.", "Café 猫"]
@@ -124,6 +125,15 @@ def test_every_model_of_a_copied_repository_answers(server, client, sample):
         stream = httpx.post(url, json=body, timeout=60)
         events = [json.loads(line[5:]) for line in stream.text.split("\n") if line]
         assert "".join(event["text_output"] for event in events) == answers["text"], model
+
+
+def test_a_copied_repository_that_lacks_the_image_input_drops_no_image(server):
+    for url in (server.http_url, server.grpc_url):
+        with Client(url) as client:
+            with pytest.raises(InvalidArgument, match="reads only text"):
+                client.chat("Hello", images=png())
+            with pytest.raises(InvalidArgument, match="image"):
+                client.generate("Hello", images=png())
 
 
 def test_a_copied_repository_calls_tools_through_the_gateway(server):

@@ -12,20 +12,18 @@ from upwell_server.apis.common.dialect import Dialect, Route
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject, Only
 from upwell_server.apis.common.service import Catalog
-from upwell_server.apis.tgi import TgiError
 
 
 class RerankError(BaseModel):
-    """Cohere's clients read `message`, Jina's `detail`, and TEI's the other two."""
+    """Cohere's clients read `message`, Jina's `detail`, and TEI's `error`."""
 
     message: str
     detail: str
     error: str
-    error_type: str
 
     @classmethod
     def of(cls, failure: HttpError) -> "RerankError":
-        return cls(message=failure.message, detail=failure.message, **TgiError.of(failure).model_dump())
+        return cls(message=failure.message, detail=failure.message, error=failure.message)
 
 
 class RerankBody(fields.Body):

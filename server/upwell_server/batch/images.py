@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 from upwell_engine.errors import InvalidArgument
 from upwell_engine.images import MAX_IMAGE_BYTES, Image, check_count, checked_together, read_image
@@ -31,8 +32,9 @@ def read_cell(cell: Any, name: str, folder: Path) -> list[str]:
 def _read(name: str, text: str, folder: Path) -> Image:
     if len(text) > LONGEST_PATH or _INLINE.match(text):
         return read_image(name, text)
-    # "Copy as path" on Windows adds quotes, and its tables have backslashes.
-    spellings = [text, text.strip('"').replace("\\", "/")]
+    # Windows writes backslashes, and quotes a copied path. macOS keeps an accent apart from its letter.
+    plain = text.strip('"').replace("\\", "/").replace("\xa0", " ")
+    spellings = [text, normalize("NFC", plain), normalize("NFD", plain)]
     try:
         path = next((folder / each for each in spellings if (folder / each).is_file()), None)
         if path is None:

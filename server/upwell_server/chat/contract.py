@@ -31,7 +31,8 @@ class Turn:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.session_id = _read_session_id(inputs)
-        if (messages := _spelled_messages(inputs)) is None:
+        messages: Any = _spelled_messages(inputs)
+        if messages is None:
             raise InvalidArgument("a request must have messages, or a session_action")
         given = given_params(inputs)
         options = {name: value for name in OPTIONS if (value := given.pop(name, None)) is not None}

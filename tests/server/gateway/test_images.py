@@ -69,7 +69,7 @@ def answers(server):
 
 @pytest.fixture
 def photo(tmp_path):
-    (path := tmp_path / "my photo.png").write_bytes(png(1))
+    (path := tmp_path / "my caf\u00e9.png").write_bytes(png(1))
     return path
 
 
@@ -208,7 +208,7 @@ def test_batch_rows(server, answers, photo, tmp_path, upwell_here):
     assert as_openai["response"]["body"]["choices"][0]["message"]["content"] == answers[1]
     assert "no such file" in absent["error"]["message"] and "fetches none" in remote["error"]["message"]
 
-    (table := tmp_path / "in.csv").write_text(f"prompt,image\n{ASKED},.\\{photo.name} \n")
+    (table := tmp_path / "in.csv").write_text(f"prompt,image\n{ASKED},.\\my cafe\u0301.png \n", "utf-8")
     flags = [table, "--url", server.grpc_url, "--max-tokens", TOKENS, "-o"]
     assert "add --images image" in upwell_here("batch", *flags, tmp_path / "blind.jsonl").stderr
     assert upwell_here("batch", *flags, tmp_path / "seen.jsonl", "--images", "image").returncode == 0

@@ -61,7 +61,7 @@ class History:
     def result(self, id: str, pieces: Iterable[Piece | None], opening: str = "") -> None:
         """None is a part that this server cannot read."""
         first, *rest = [*map(self._readable, pieces)] or [""]
-        shown = [opening + first] if isinstance(first, str) else [opening, first]
+        shown: list[Piece] = [opening + first] if isinstance(first, str) else [opening, first]
         self.messages.append({"role": "tool", "tool_call_id": id, "content": _content(shown + rest, "\n")})
 
     def _readable(self, piece: Piece | None) -> Piece:
