@@ -73,6 +73,7 @@ _BY_OPENING = {
     "Stub process": InternalError,
     "Failed to process the request": InternalError,
     "[request id:": InvalidArgument,
+    "unexpected inference input": InvalidArgument,
 }
 _BY_MARK = {
     " [OVERLOADED]": Overloaded,
