@@ -51,3 +51,24 @@ def solve(weight: Tensor, factor: Tensor, decide: Decide) -> Tensor:
             block[at + 1 :].addr_(local[at, at + 1 :], errors[at], alpha=-1)
         columns[end:].addmm_(factor[start:end, end:].T, errors, alpha=-1)
     return columns.T
+
+
+def refine(solved: Tensor, target: Tensor, hessian: Tensor, nearest: Callable[[int, Tensor], Tensor]) -> None:
+    """One sweep of coordinate descent over `solved`, in place, which never raises its error from `target`.
+
+    `solve` fixes a column before it knows how the later ones round. Here each takes its best value given all
+    the others. `nearest` takes a column's index and its ideal values, and gives the nearest allowed ones.
+    """
+    columns = solved.T
+    lacking = torch.sub(target.T, columns, out=torch.empty(columns.shape))
+    for start in range(0, len(columns), BLOCK):
+        end = start + BLOCK
+        # A silent input has a row of zeros, and stays as it is.
+        rows = (hessian[start:end] / hessian.diagonal()[start:end, None]).nan_to_num_(0)
+        block, local = columns[start:end], rows[:, start:end].T.contiguous()
+        ideals, moves = torch.addmm(block, rows, lacking), torch.empty_like(block)
+        for at, (column, ideal, move) in enumerate(zip(block, ideals, moves, strict=True)):
+            torch.sub(nearest(start + at, ideal), column, out=move)
+            ideals[at + 1 :].addr_(local[at, at + 1 :], move, alpha=-1)
+        block += moves
+        lacking[start:end] -= moves

@@ -41,6 +41,21 @@ def mean_product(left: Tensor, right: Tensor, shares: Tensor | None = None) -> T
     return total.div_(len(left))
 
 
+def mean_square(x: Tensor, shares: Tensor | None = None) -> Tensor:
+    """`mean_product` of x and itself. That is symmetric, so only the bands above the diagonal are summed."""
+    size = x.shape[1]
+    total, width = torch.zeros(size, size), max(128, size // 8)
+    bands = [slice(start, start + width) for start in range(0, size, width)]
+    for start in range(0, len(x), TOKENS_AT_ONCE):
+        rows = slice(start, start + TOKENS_AT_ONCE)
+        piece = x[rows] if shares is None else x[rows] * shares[rows]
+        for band in bands:
+            total[band, band.start :].add_(piece[:, band].T @ piece[:, band.start :])
+    for band in bands:
+        total[band.stop :, band] = total[band, band.stop :].T
+    return total.div_(len(x))
+
+
 @dataclass(frozen=True)
 class Stage:
     """Linear layers that read the same input: qkv, attention's output, the MLP's input or its output."""
@@ -51,7 +66,7 @@ class Stage:
 
     def hessian(self) -> Tensor:
         """The mean of x xᵀ."""
-        return mean_product(self.inputs, self.inputs)
+        return mean_square(self.inputs)
 
     def input_norms(self) -> Tensor:
         """Each input's root mean square."""

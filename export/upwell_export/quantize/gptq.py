@@ -4,16 +4,34 @@ The target is the float model's output, not the float weights' output on inputs 
 already disturbed. So each matrix also takes back what it can of the error before it.
 """
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from upwell_engine.models.architecture import Architecture
 from upwell_engine.models.linear import RowParallelLinear
-from upwell_export.compression.layers import Layer, LayeredModel
-from upwell_export.compression.solver import inverse_factor, solve
-from upwell_export.compression.walk import TOKENS_AT_ONCE, Stage, Stream, mean_product
+from upwell_export.compression.layers import Layer, LayeredModel, linear_shapes
+from upwell_export.compression.samples import LENGTH, SAMPLES
+from upwell_export.compression.solver import DAMPINGS, inverse_factor, refine, solve
+from upwell_export.compression.walk import TOKENS_AT_ONCE, Stage, Stream, mean_product, mean_square
 from upwell_export.quantize.grid import Grid, Rounded, Scheme
+
+# Much of what a few thousand tokens show is chance, and fitting it harms other text. So the correlations
+# between inputs are discounted, the more so the fewer tokens there are for each input, and only a share of
+# the earlier error is taken back.
+SHRINKAGE = 2.0
+PULL = 0.5
+SWEEPS = 2
+TOKENS_PER_INPUT = 4
+FEWEST_SAMPLES = 12
+
+
+def samples_needed(model: Architecture) -> int:
+    """The time taken grows with the text, and the text needed with the inputs of the widest matrix."""
+    tokens = TOKENS_PER_INPUT * max(inputs for _, inputs in linear_shapes(model).values())
+    return min(max(math.ceil(tokens / min(LENGTH, model.context)), FEWEST_SAMPLES), SAMPLES)
 
 
 def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[Layer, dict[str, Rounded]]]:
@@ -27,7 +45,7 @@ def gptq(model: LayeredModel, scheme: Scheme, tokens: Tensor) -> Iterator[tuple[
             hessian, pull = _toward_residual(weight, stage, ideal, stream.hidden, original.hidden)
         else:
             hessian, pull = stage.hessian(), weight @ mean_product(ideal.inputs - stage.inputs, stage.inputs)
-        grid, solved = round_with_feedback(weight, hessian, pull, scheme)
+        grid, solved = round_with_feedback(weight, hessian, pull, scheme, len(stage.inputs))
         sizes = [len(each) for each in stage.weights.values()]
         parts = zip(solved.split(sizes), grid.scales.split(sizes), grid.zeros.split(sizes), strict=True)
         return {
@@ -52,28 +70,36 @@ def _toward_residual(
     for start in range(0, len(lacking), TOKENS_AT_ONCE):
         rows = slice(start, start + TOKENS_AT_ONCE)
         lacking[rows] += (ideal.inputs[rows] - stage.inputs[rows]) @ turned
-    return mean_product(stage.inputs, stage.inputs, shares), mean_product(lacking, stage.inputs, shares)
+    return mean_square(stage.inputs, shares), mean_product(lacking, stage.inputs, shares)
 
 
-def round_with_feedback(weight: Tensor, hessian: Tensor, pull: Tensor, scheme: Scheme) -> tuple[Grid, Tensor]:
-    """A grid, and the matrix on it. `hessian` is reordered in place.
+@torch.inference_mode()  # Its many small operations then cost less.
+def round_with_feedback(
+    weight: Tensor, hessian: Tensor, pull: Tensor, scheme: Scheme, tokens: int
+) -> tuple[Grid, Tensor]:
+    """A symmetric grid, and the matrix on it. `hessian`, a mean over `tokens`, is overwritten.
 
     The busiest inputs go first, while most others can still make up for them. The grid is fixed beforehand,
     so groups stay runs of neighbouring inputs and no reader needs to know the order.
     """
+    hessian.diagonal().mul_(1 + SHRINKAGE * len(hessian) / tokens)
     order = hessian.diagonal().argsort(descending=True, stable=True)
     back = order.argsort()
-    factor = inverse_factor(hessian.copy_(hessian[order[:, None], order]))
-    target = weight[:, order] + pull[:, order] @ factor.T @ factor
+    factor = inverse_factor(torch.index_select(hessian[order], 1, order, out=hessian))
+    target = weight[:, order].addmm_(pull[:, order] @ factor.T, factor, alpha=PULL)
     harm = factor.diagonal()[back].pow(-2).view(-1, scheme.group_size)
     grid = Grid.searched(target[:, back], scheme, lambda errors: errors.square_().mul_(harm).sum(2))
 
-    scales, zeros = grid.scales[..., 0].T.contiguous(), grid.zeros[..., 0].T.contiguous()
-    ladders = list(zip(scales, scheme.lowest - zeros, scheme.highest - zeros, strict=True))
-    groups = (order // scheme.group_size).tolist()
+    by_group = grid.scales[..., 0].T.contiguous().unbind()
+    scales = [by_group[group] for group in (order // scheme.group_size).tolist()]
+    lowest, highest = scheme.lowest - scheme.middle, scheme.highest - scheme.middle
 
-    def nearest(index: int, columns: Tensor, pivots: Tensor) -> Tensor:
-        scale, lowest, highest = ladders[groups[index]]
-        return (columns[0] / scale).round_().clamp_(lowest, highest).mul_(scale)
+    def nearest(index: int, column: Tensor) -> Tensor:
+        return (column / scales[index]).round_().clamp_(lowest, highest).mul_(scales[index])
 
-    return grid, solve(target, factor, nearest)[:, back]
+    solved = solve(target, factor, lambda index, columns, _: nearest(index, columns[0]))
+    del factor
+    hessian.diagonal().add_(DAMPINGS[0] * hessian.diagonal().mean())
+    for _ in range(SWEEPS):
+        refine(solved, target, hessian, nearest)
+    return grid, solved[:, back]

@@ -29,6 +29,11 @@ class Scheme:
         return 1 if self.bits == 8 else 0
 
     @property
+    def middle(self) -> int:
+        """A symmetric grid's zero."""
+        return 2 ** (self.bits - 1)
+
+    @property
     def highest(self) -> int:
         return 2**self.bits - 1
 
@@ -74,9 +79,8 @@ class Grid:
     def _between(cls, low: Tensor, high: Tensor, scheme: Scheme) -> "Grid":
         if scheme.symmetric:
             # 4 bits have one more code below zero than above. The scale's sign gives it to the extreme.
-            middle = 2 ** (scheme.bits - 1)
-            scales = _storable(torch.where(high > -low, high, low) / (scheme.lowest - middle))
-            return cls(scheme, scales, torch.full_like(scales, middle))
+            scales = _storable(torch.where(high > -low, high, low) / (scheme.lowest - scheme.middle))
+            return cls(scheme, scales, torch.full_like(scales, scheme.middle))
         low, high = low.clamp(max=0), high.clamp(min=0)
         scales = _storable((high - low) / (scheme.highest - scheme.lowest))
         return cls(
@@ -94,7 +98,9 @@ class Grid:
 
     def _steps(self, weight: Tensor) -> Tensor:
         steps = (weight.unflatten(1, (-1, self.scheme.group_size)) / self.scales).round_()
-        return steps.clamp_(self.scheme.lowest - self.zeros, self.scheme.highest - self.zeros)
+        # Clamping between numbers is several times as fast as between tensors.
+        zeros = self.scheme.middle if self.scheme.symmetric else self.zeros
+        return steps.clamp_(self.scheme.lowest - zeros, self.scheme.highest - zeros)
 
 
 def _storable(scales: Tensor) -> Tensor:

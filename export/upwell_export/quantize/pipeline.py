@@ -13,7 +13,7 @@ from upwell_export.errors import ExportError
 from upwell_export.quantize.awq import awq
 from upwell_export.quantize.folders import FolderWriter
 from upwell_export.quantize.gguf_file import BLOCK_SIZE, GgufWriter
-from upwell_export.quantize.gptq import gptq
+from upwell_export.quantize.gptq import gptq, samples_needed
 from upwell_export.quantize.grid import Rounded, Scheme, round_to_nearest
 
 CALIBRATED = {"gptq": gptq, "awq": awq}
@@ -79,8 +79,9 @@ def quantize(
         if method == "rtn":
             layers, token_count = _rtn(model, scheme), 0
         else:
-            streams = 2 if method == "gptq" else 1  # GPTQ also follows the float model.
-            tokens = tokens_to_walk(model, method, calibration, samples or SAMPLES, streams)
+            # GPTQ also follows the float model.
+            streams, default = (2, samples_needed(model.architecture)) if method == "gptq" else (1, SAMPLES)
+            tokens = tokens_to_walk(model, method, calibration, samples or default, streams)
             layers, token_count = CALIBRATED[method](model, scheme, tokens), tokens.numel()
         stored = sum(writer.add(layer, rounded) for layer, rounded in layers)
         writer.finish()

@@ -15,7 +15,8 @@ Text = Annotated[
     Path | None, Option(help="A text or .jsonl file to score on. Default: prose from Upwell's manual.")
 ]
 Samples = Annotated[
-    int | None, Option(min=1, max=4096, help="Calibration samples of 512 tokens. Default: 64.")
+    int | None,
+    Option(min=1, max=4096, help="Calibration samples of 512 tokens. Default: 64; gptq, 12 to 64."),
 ]
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -93,3 +94,32 @@ def test_gptq_aims_at_the_float_models_residual_stream(monkeypatch):
     )
     best = torch.linalg.lstsq(inputs, ideal_hidden + ideal_inputs @ weight.T - hidden).solution.T
     assert torch.allclose(weight + pull @ hessian.inverse(), best, atol=1e-4)
+
+
+def test_gptq_on_few_tokens_does_not_fit_their_chance_correlations(monkeypatch):
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(64, 256), torch.randn(300, 256)
+
+    def error():
+        hessian, pull = walk.mean_square(inputs), torch.zeros_like(weight)
+        grid, solved = gptq.round_with_feedback(weight, hessian, pull, SCHEMES[0], len(inputs))
+        torch.testing.assert_close(grid.nearest(solved), solved)
+        return (solved - weight).square().sum()  # The error on fresh inputs, which are independent.
+
+    shrunk = error()
+    monkeypatch.setattr(gptq, "SHRINKAGE", 0)
+    assert shrunk < 0.6 * error()
+
+
+def test_gptq_leaves_the_weights_of_silent_inputs_finite():
+    weight = torch.randn(8, 32, generator=torch.Generator().manual_seed(0))
+    grid, solved = gptq.round_with_feedback(weight, torch.zeros(32, 32), 0 * weight, SCHEMES[0], 512)
+    assert torch.equal(solved, grid.nearest(weight))
+
+
+@pytest.mark.parametrize(
+    ("width", "context", "samples"), [(96, 512, 12), (4864, 4096, 38), (18944, 4096, 64), (768, 128, 24)]
+)
+def test_wider_models_get_more_text(checkpoint, width, context, samples):
+    model = replace(LayeredModel(checkpoint("llama")).architecture, mlp_size=width, context=context)
+    assert gptq.samples_needed(model) == samples

@@ -12,7 +12,7 @@ from tests.export.quantize.support import FAMILIES, tiny
 from tests.support.checkpoints import load_reference
 from upwell_export.compression import walk
 from upwell_export.compression.layers import LayeredModel
-from upwell_export.compression.solver import DAMPINGS, inverse_factor, solve
+from upwell_export.compression.solver import DAMPINGS, inverse_factor, refine, solve
 from upwell_export.errors import ExportError
 
 TOKENS = torch.randint(3, 259, (3, 40), generator=torch.Generator().manual_seed(0))
@@ -97,6 +97,23 @@ def test_the_solver_makes_the_least_squares_amends_across_blocks():
     best = torch.linalg.solve(damped[zeroed:, zeroed:], damped[zeroed:] @ weight.T).T
     assert not solved[:, :zeroed].any()
     assert torch.allclose(solved[:, zeroed:], best, atol=1e-3)
+
+
+def test_refining_moves_each_weight_to_its_best_value_across_blocks():
+    torch.manual_seed(0)
+    inputs, target = torch.randn(900, 300) + torch.randn(900, 1), 5 * torch.randn(5, 300)
+    hessian, solved = inputs.T @ inputs / len(inputs), target.round()
+    expected = solved.clone()
+    for index, row in enumerate(hessian):
+        expected[:, index] = (expected[:, index] + (target - expected) @ row / row[index]).round()
+    refine(solved, target, hessian, lambda _, ideal: ideal.round())
+    assert torch.equal(solved, expected) and not torch.equal(solved, target.round())
+
+
+def test_the_symmetric_product_equals_the_whole_one(monkeypatch):
+    monkeypatch.setattr(walk, "TOKENS_AT_ONCE", 80)
+    x, shares = torch.randn(200, 300), torch.rand(200, 1)
+    torch.testing.assert_close(walk.mean_square(x, shares), walk.mean_product(x, x, shares))
 
 
 def test_silent_inputs_are_solvable_and_infinite_ones_are_refused():
