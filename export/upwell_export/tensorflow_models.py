@@ -202,6 +202,9 @@ def _tensorflow(path: Path) -> Iterator[Any]:
         install = shlex.join([sys.executable, "-m", "pip", "install", "upwell[tensorflow]"])
         raise ExportError(f"{path} needs the [tensorflow] extra. Add it with `{install}`.")
     os.environ["KERAS_BACKEND"] = "tensorflow"
+    # A later PyTorch export would import the Triton language, which crashes once TensorFlow is loaded.
+    if "tensorflow" not in sys.modules and importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
     with _silenced():
         import tensorflow as tf
 

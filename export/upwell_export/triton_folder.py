@@ -39,7 +39,7 @@ class StoredModel:
                 source.labels = labels
             else:
                 source.notes.append(
-                    f"{output.name} loses its {len(labels)} labels, which must fit the first output's last axis."
+                    f"{output.name} loses its {len(labels)} labels: they must fit the first output."
                 )
         for tensor in (*self.config.input, *self.config.output):
             if tensor.reshape.shape:

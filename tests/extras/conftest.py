@@ -11,6 +11,8 @@ from tests.support import serving
 
 if not importlib.util.find_spec("tf2onnx"):
     collect_ignore_glob = ["test_*.py"]
+else:
+    import triton  # noqa: F401  torch.export needs it, and it crashes if TensorFlow was loaded first.
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -137,6 +138,18 @@ def test_clients_of_tritons_tensorflow_backend_stay_as_they_are(serve, repositor
     assert_allclose(scores, expected["scores"], atol=1e-5)
     labels = [each.decode().rpartition(":")[2] for each in top.as_numpy("scores").ravel()]
     assert labels == [["red", "green", "blue"][index] for index in expected["best"]]
+
+
+def test_one_process_can_export_from_tensorflow_and_then_from_pytorch(repository, tmp_path):
+    save_function(tmp_path / "saved", lambda x: x * 2, x=([None, 4], tf.float32))
+    program = f"""
+import torch, upwell_export
+options = dict(repository={str(repository)!r})
+upwell_export.export({str(tmp_path / "saved")!r}, name="first", **options)
+upwell_export.export(torch.nn.Linear(4, 2), name="second", example_inputs=torch.ones(2, 4), **options)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    assert sorted(path.name for path in repository.iterdir()) == ["first", "second"]
 
 
 def test_a_saved_model_of_tensorflow_1_is_converted(exported, tmp_path):
