@@ -52,7 +52,8 @@ def test_embeddings_in_both_encodings(server):
     ):
         answer = client.embeddings.create(input=TEXTS, **options)
         np.testing.assert_allclose([row.embedding for row in answer.data], expected, atol=1e-5)
-        assert answer.usage.prompt_tokens == len("".join(TEXTS).encode())
+        # As in sentence-transformers, the tokenizer's chat template adds its 8 tokens to each text.
+        assert answer.usage.prompt_tokens == len("".join(TEXTS).encode()) + 8 * len(TEXTS)
     for options in ({"input": "a", "dimensions": 33}, {"input": [[1, 2]]}, {"input": []}):
         with pytest.raises(openai.BadRequestError):
             client.embeddings.create(model="vectors", **options)
