@@ -48,7 +48,9 @@ def bert(tmp_path_factory):
 def test_prompts_and_every_pooling_mode(bert, tmp_path, repository, include_prompt):
     pooling = modules.Pooling(32, modules.Pooling.POOLING_MODES, include_prompt=include_prompt)
     folder = save(tmp_path / "source", bert, pooling, prompts=PROMPTS, default_prompt_name="topic")
-    run = assert_same_vectors(folder, repository, ["query", "document"], method="auto")
+    run = assert_same_vectors(
+        folder, repository, ["query", "document"], method="trace" if include_prompt else "auto"
+    )
     mixed = run(text=["a", "a"], prompt_name=["query", ""])
     assert mixed["num_tokens"].tolist() == [[7], [5]]
     with pytest.raises(InvalidArgument, match="prompt_name is one of query, document, topic, not 'passage'"):

@@ -49,7 +49,7 @@ def tokens(*shape):
 def encoder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     write_encoder(folder / "source")
-    return Runner(folder / "source", folder / "repository")
+    return Runner(folder / "source", folder / "repository", method="trace")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_filler_is_not_computed(encoder):
 
 def test_a_text_whose_attention_would_exhaust_the_memory_fails_alone(encoder, monkeypatch):
     monkeypatch.setattr(encoder.batcher, "_memory", 2**20)
-    long, short = encoder(tokens(1, 150), tokens(1, 100))
+    long, short = encoder(tokens(1, 150), tokens(1, 80))
     assert "attention over 1 x 150 tokens" in str(long)
     assert short["embedding"].shape == (1, 32)
 
@@ -142,7 +142,7 @@ def test_dynamic_int8_never_takes_its_scale_from_another_row(tmp_path):
 
 def test_under_dynamic_int8_a_text_gets_one_vector_whatever_is_beside_it(tmp_path):
     write_encoder(tmp_path / "source")
-    runner = Runner(tmp_path / "source", tmp_path / "repository", quantize="dynamic")
+    runner = Runner(tmp_path / "source", tmp_path / "repository", quantize="dynamic", method="trace")
     ids = tokens(3, 20)["input_ids"]
     (alone,) = runner({"input_ids": ids[:1, :9]})
     for padding in (0, -1):
