@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 
+from tests.support.adapters import write_adapter
 from tests.support.checkpoints import SMOLLM, write_tiny_checkpoint
 from tests.support.engines import (
     FAKE_VOCABULARY,
@@ -16,6 +17,7 @@ from tests.support.engines import (
     run_in_a_crowd,
     steady_clock,
 )
+from tests.support.hybrids import HYBRIDS, write_hybrid
 from upwell_engine.loading import load_engine
 from upwell_engine.scheduler.pages import PagePool
 from upwell_engine.settings import EngineSettings
@@ -73,6 +75,7 @@ def test_on_the_fake_model(mode):
 
 
 def check_on_real_kernels(model, vocabulary, count, seeds, **settings):
+    adapters = [None, *settings.get("lora_modules", ())]
     solo = load_engine(EngineSettings(model=model, device="cpu", speculative="none", **settings))
     assert solo.info.kernels != "reference", "the native kernels are not built"
     crowded = load_engine(
@@ -88,6 +91,8 @@ def check_on_real_kernels(model, vocabulary, count, seeds, **settings):
     for seed in seeds:
         rng = random.Random(seed)
         requests = make_requests(rng, vocabulary, count, stem_length=70)
+        for index, (_, params) in enumerate(requests):
+            params["lora_name"] = adapters[index % len(adapters)]
         for index, answer in run_in_a_crowd(crowded, requests, rng).items():
             assert answer == alone_and_cold(solo, *requests[index]), (seed, requests[index])
     assert crowded.stats().preemptions > 0
@@ -111,6 +116,30 @@ def test_on_the_native_kernels(tmp_path, request, family, dtype, quantization):
     torch.set_num_threads(2)
     model = write_tiny_checkpoint(tmp_path, family, dtype=dtype)
     check_on_real_kernels(model, 259, count=12, seeds=range(4), quantization=quantization)
+
+
+@pytest.mark.filterwarnings("ignore:.* runs through transformers")
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama", {}),
+        ("mistral", {"quantization": "int8"}),
+        ("qwen3_5_text", {"quantization": "int4"}),
+        ("qwen2", {"model_impl": "transformers"}),
+    ],
+)
+def test_with_adapters(tmp_path, request, family, settings):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    base = str(tmp_path / "base")
+    (write_hybrid if family in HYBRIDS else write_tiny_checkpoint)(base, family)
+    adapters = {
+        "all": write_adapter(base, tmp_path / "all", r=16),
+        "some": write_adapter(
+            base, tmp_path / "some", 1, r=5, target_modules=["v_proj", "up_proj", "lm_head"]
+        ),
+    }
+    check_on_real_kernels(base, 259, count=15, seeds=range(2), lora_modules=adapters, **settings)
 
 
 def test_on_real_weights():

@@ -1,6 +1,7 @@
 """Reads a PEFT adapter, and refuses whatever in it the engine would not apply."""
 
 import hashlib
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -41,6 +42,8 @@ HARMLESS = ("use_rslora", "eva_config", "megatron_config", "runtime_config", "ve
 # The other ways, such as PiSSA and LoftQ, change the base's weights too.
 PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
 
+logger = logging.getLogger(__name__)
+
 
 class AdapterWeights(NamedTuple):
     loras: dict[str, Lora]
@@ -69,6 +72,15 @@ class AdapterReader:
         if not factors:
             raise LoadError("it holds no LoRA weights")
         self._refuse_added_tokens(folder)
+        trained_on = str(config.get("base_model_name_or_path"))
+        is_own = "awq" in Path(trained_on).name.lower() or trained_on == str(self.base.checkpoint.path)
+        if "awq" in (self.base.checkpoint.quantization or "") and not is_own:
+            logger.warning(
+                "%s was trained on %s, but AWQ may have rescaled the channels that it reads and writes. "
+                "A GPTQ base, or the original with --quantization, keeps them.",
+                folder,
+                trained_on,
+            )
         loras, digest = {}, hashlib.blake2b(digest_size=16)
         for module, pair in sorted(factors.items(), key=lambda each: plain_name(each[0])):
             if lora := self._lora(module, pair, config):
@@ -129,10 +141,12 @@ class AdapterReader:
         def read(name: str) -> dict[str, Any]:
             return json_object(name, path.read_bytes()) if (path := folder / name).is_file() else {}
 
-        padding = read("tokenizer_config.json").get("pad_token")
-        added = {token["content"] for token in read("tokenizer.json").get("added_tokens") or ()}
-        added |= read("added_tokens.json").keys()
-        added -= {padding["content"] if isinstance(padding, dict) else padding}
+        def text_of(token: Any) -> str:
+            return str(token.get("content") if isinstance(token, dict) else token)
+
+        listed = read("tokenizer.json").get("added_tokens")
+        added = set(map(text_of, [*(listed if isinstance(listed, list) else ()), *read("added_tokens.json")]))
+        added.discard(text_of(read("tokenizer_config.json").get("pad_token")))
         if added and (new := sorted(added - self.base.tokenizer.vocabulary().keys())):
             raise LoadError(f"its tokenizer adds tokens that the base lacks, such as {new[0]!r}; {MERGE}")
 

@@ -58,17 +58,27 @@ class AdapterTable:
             if part is None:
                 continue
             rows, end = slice(row, row + len(part.up)), rank + len(part.down)
-            (down, down_scale), (own, up_scale) = _near_one(part.down), _near_one(part.up)
-            up[rows, rank:end], spans[rows] = own, torch.tensor([-rank, end])
-            downs.append(down.to(self.dtype))
-            scales += [part.scale * down_scale * up_scale] * len(down)
+            (down, down_scales), (own, up_scales) = self._rounded(part.down), self._rounded(part.up.T)
+            up[rows, rank:end], spans[rows] = own.T, torch.tensor([-rank, end])
+            downs.append(down)
+            scales.append(part.scale * down_scales * up_scales)
             rank = end
         before, ends = self._grouped(spans, -ranks).amax(1).T
         run = int((ends + before).max())
         firsts = (-before).clamp(max=ranks - run)
         columns = (firsts[:, None] + torch.arange(run))[:, None].expand(-1, self.group, -1)
         banded = self._grouped(up, 0).gather(2, columns).mT.contiguous()
-        return LowRank(torch.cat(downs), torch.tensor(scales), banded, firsts.int())
+        return LowRank(torch.cat(downs), torch.cat(scales), banded, firsts.int())
+
+    def _rounded(self, ranks: Tensor) -> tuple[Tensor, Tensor]:
+        """With a scale for each row. For floats it is a power of two, so float16's range suffices."""
+        ranks = ranks.float()
+        largest = ranks.abs().amax(1, keepdim=True)
+        if self.dtype == torch.int8:
+            scales = largest.where(largest > 0, 1) / 127
+            return (ranks / scales).round().to(self.dtype), scales[:, 0]
+        scales = largest.frexp().exponent.float().exp2()
+        return (ranks / scales).to(self.dtype), scales[:, 0]
 
     def _grouped(self, rows: Tensor, padding: int) -> Tensor:
         padded = F.pad(
@@ -124,9 +134,3 @@ def placed_together(packed: Sequence[LowRank], new_memory: Callable[[int], Tenso
 
 def _aligned(size: int) -> int:
     return size + -size % ALIGNMENT
-
-
-def _near_one(matrix: Tensor) -> tuple[Tensor, float]:
-    """Takes out a power of two, so that float16 keeps all of its 11 bits of however small a matrix."""
-    scale = 2.0 ** int(matrix.abs().max().float().frexp().exponent)
-    return matrix.float() / scale, scale

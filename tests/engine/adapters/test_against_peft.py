@@ -8,6 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.toys import write_toy
 from tests.engine.test_families import SCORED, assert_logprobs_match
+from tests.export.quantize.support import sentencepiece_tokenizer
 from tests.support.adapters import peft_model, write_adapter
 from tests.support.checkpoints import SHAPES, load_reference, write_tiny_checkpoint
 from tests.support.experts import write_mixture
@@ -120,6 +121,28 @@ def test_an_architecture_that_is_not_native(tmp_path, family):
 )
 def test_ranks_and_scales(tmp_path, tiny_llama, options):
     assert_matches_peft(tiny_llama, {"a": write_adapter(tiny_llama, tmp_path, **options)})
+
+
+@pytest.mark.parametrize("form", ["int8", "gptq", "model.gguf"])
+def test_over_a_quantised_base(tmp_path, upwell_here, form):
+    """A GGUF file stores the rows of Q and K in another order than the adapter has them."""
+    floats = write_tiny_checkpoint(tmp_path / "floats", tokenizer=sentencepiece_tokenizer(), vocab_size=320)
+    adapter, base = write_adapter(floats, tmp_path / "adapter"), tmp_path / form
+    if form == "int8":
+        llm = LLM(floats, quantization=form, lora_modules={"a": adapter}, device="cpu")
+    else:
+        (text := tmp_path / "text").write_text("Words to score. " * 20)
+        done = upwell_here("quantize", floats, "-o", base, "--method", "rtn", "--bits", 8, "--text", text)
+        assert done.returncode == 0, done.stderr
+        llm = LLM(base, lora_modules={"a": adapter}, device="cpu")
+    results = llm.generate([PROMPT] * 2, [replace(SCORED, lora_name="a"), SCORED], use_tqdm=False)
+    got, plain = (
+        torch.tensor([each[0].logprob for each in result.prompt_logprobs[1:]]) for result in results
+    )
+    with torch.no_grad():
+        logits = peft_model(floats, adapter)(torch.tensor([PROMPT])).logits[0, :-1]
+    expected = logits.log_softmax(1)[range(len(got)), PROMPT[1:]]
+    assert got.dist(expected) < 0.1 * plain.dist(expected)
 
 
 def test_an_adapter_of_a_multimodal_model_whose_vision_tower_was_not_trained(tmp_path):

@@ -20,7 +20,6 @@ LAYERS = [([64, 32, 32], False), ([21, 5, 9], False), ([40, 40], True), ([13, 13
 def test_each_row_gets_its_adapter_and_the_same_bits_in_any_batch(
     cpu, sizes, gated, cache, quantization, form, tolerance
 ):
-    torch.set_num_threads(2)
     kernels = cpu(cache, quantization)
     check_adapted_linear(kernels, sizes, gated, dtype=torch.float32, tolerance=tolerance, form=form)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-INTERFACE_VERSION = 9
+INTERFACE_VERSION = 10
 
 TYPES: dict[torch.dtype | str, int] = {
     torch.float32: 0,

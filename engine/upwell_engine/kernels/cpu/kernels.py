@@ -167,7 +167,8 @@ class CpuKernels:
 
     def new_adapter_table(self, sizes: list[int], inputs: int, gated: bool) -> AdapterTable:
         # Decoding with many adapters is bound by reading them.
-        dtype = torch.float32 if self.cache_dtype == torch.float32 else torch.float16
+        floats = torch.float32 if self.cache_dtype == torch.float32 else torch.float16
+        dtype = torch.int8 if self.quantization else floats
         return AdapterTable(sizes, inputs, gated, ADAPTER_GROUP, dtype, self.device)
 
     def new_adapter_memory(self, size: int) -> Tensor:
@@ -215,7 +216,7 @@ class CpuKernels:
             table, slots = adapted.table, self._mode.indices(adapted.slots)
             if (table.halves, table.width, table.inputs) != (1 + sizes.gated, sizes.outputs, sizes.inputs):
                 raise ValueError("the adapters are for a linear layer of another shape")
-            form = {"capacity": SLOTS, "type": calls.TYPES[table.dtype]}
+            form = {"capacity": SLOTS, "type": calls.TYPES["int8" if self.quantization else table.dtype]}
             call.update(adapters=calls.Adapters(table=table.entries, slots=slots, **form))
         self._mode.submit(call)
         return result

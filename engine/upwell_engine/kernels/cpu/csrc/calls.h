@@ -4,7 +4,7 @@
 #include "simd.h"
 
 // Raise this, here and in calls.py, with any change below.
-constexpr i64 kInterfaceVersion = 9;
+constexpr i64 kInterfaceVersion = 10;
 
 // kRoundingBFloat16 is for weights that may round their inputs to bfloat16 too.
 enum class Type : i64 { kFloat32, kFloat16, kBFloat16, kInt8, kInt4, kRoundingBFloat16 };

@@ -123,7 +123,7 @@ template <Codes kCodes, int kRun> struct GroupedProduct {
     for (i64 run = 0; run < panels.runs; run++) to[run * kRows] = source[run * kRows];
   }
 
-  void run(i64 chunk, const Worker& worker, const Adaptation& adaptation = {}) const {
+  void run(i64 chunk, const Worker& worker, const Adaptation* adaptation = nullptr) const {
     i64 block = chunk / count, panel = chunk % count;
     i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     Ahead ahead{panels.start(panel), divide_up(panels.bytes_each, panels.runs * (end - first)),
@@ -142,10 +142,11 @@ template <Codes kCodes, int kRun> struct GroupedProduct {
       // AMX gives the same integers, always for a full tile.
       if (rows > kGroupedVectorRows) multiply(std::integral_constant<int, kRows>());
       else with_constant<kGroupedVectorRows>(rows, multiply);
-      Floats room[2 * kRows];
-      i64 left = panels.columns.output(panel, 0), right = panels.columns.output(panel, 1);
-      if (adaptation.widen(tile * kRows, rows, left, right, worker, room))
-        for (i64 i = 0; i < 2 * rows; i++) totals[i] += room[i];
+      if (adaptation) {
+        Floats added[2 * kRows];
+        adaptation->widen(tile * kRows, rows, panels.columns.output(panel, 0), panels.columns.output(panel, 1), worker, added);
+        for (i64 i = 0; i < 2 * rows; i++) totals[i] += added[i];
+      }
       finish(totals, rows, tile, panel);
     }
   }
@@ -189,8 +190,8 @@ inline void plan(const LinearGrouped& call, Schedule& schedule) {
     schedule.reserve_shared(staged_bytes);
     schedule.reserve_own(call.weights.layer.inputs * sizeof(float));
     schedule.add_rows(call.rows->count, [product](i64 row, const Worker& worker) { product.stage(row, worker); });
-    Adaptation adaptation(call.adapters, call.weights.layer, *call.rows, call.x, staged_bytes, schedule);
-    auto run = [product, adaptation](i64 chunk, const Worker& worker) { product.run(chunk, worker, adaptation); };
+    auto adaptation = Adaptation::plan(call.adapters, call.weights.layer, *call.rows, call.x, staged_bytes, schedule);
+    auto run = [product, adaptation](i64 chunk, const Worker& worker) { product.run(chunk, worker, adaptation.get()); };
     schedule.add(product.blocks * product.count, run, {call.weights.layer.data, product.count, product.panels.bytes_each});
   });
 }

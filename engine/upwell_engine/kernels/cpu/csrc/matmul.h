@@ -40,7 +40,7 @@ template <class Format> struct Product {
   i64 blocks = count_blocks(tiles, kRows, staging.tile_bytes);
   i64 chunks = blocks * panels.count;
 
-  void run(i64 chunk, const Worker& worker, const Adaptation& adaptation = {}) const {
+  void run(i64 chunk, const Worker& worker, const Adaptation* adaptation = nullptr) const {
     i64 block = chunk / panels.count, panel = chunk % panels.count;
     i64 first = tiles * block / blocks, end = tiles * (block + 1) / blocks;
     // The next panel's reads are spread over all of this one's tiles, which keeps the memory busy throughout.
@@ -57,9 +57,9 @@ template <class Format> struct Product {
         prefetch_floats<true>(call.y + row * call.weights.outputs + panels.output(panel, 0), panels.outputs_each);
       multiply(rows, staging.inputs(tile), ahead, sums);
       ahead.address += ahead.stride * kPieceSteps * panels.pieces;
-      Floats room[2 * kRows];
-      auto* added = adaptation.widen(tile * kRows, rows, panels.output(panel, 0), panels.output(panel, 1), worker, room);
-      finish(sums, added, rows, tile, panel);
+      Floats added[2 * kRows];
+      if (adaptation) adaptation->widen(tile * kRows, rows, panels.output(panel, 0), panels.output(panel, 1), worker, added);
+      finish(sums, adaptation ? added : nullptr, rows, tile, panel);
     }
   }
 
@@ -103,9 +103,9 @@ inline void plan(const Linear& call, Schedule& schedule) {
       Staging<Format> staging{worker.shared, Panels<Format>{call.weights}.pieces};
       staging.put(row, call.x + row * call.weights.inputs, call.weights.inputs, (float*)worker.own);
     });
-    Adaptation adaptation(call.adapters, call.weights, *call.rows, call.x, staged_bytes, schedule);
+    auto adaptation = Adaptation::plan(call.adapters, call.weights, *call.rows, call.x, staged_bytes, schedule);
     auto run = [&call, adaptation](i64 chunk, const Worker& worker) {
-      Product<Format>{call, worker.shared}.run(chunk, worker, adaptation);
+      Product<Format>{call, worker.shared}.run(chunk, worker, adaptation.get());
     };
     schedule.add(product.chunks, run, {call.weights.data, product.panels.count, product.panels.bytes_each});
   });
