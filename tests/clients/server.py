@@ -9,9 +9,9 @@ from pathlib import Path
 
 import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from tests.export.sources import write_encoder
 
 from tests.clients.script import DOCUMENTS, QUERY, REPLIES
+from tests.export.sources import write_encoder
 from tests.support.reciter import write_reciter
 from tests.support.serving import serve
 from upwell_export import export

@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import transformers
-from tests.export.ensembles import write_bert, write_image_classifier
 
 from benchmarks.soak import start_server, wait_until_quiet
 from tests.export import sources
+from tests.export.ensembles import write_bert, write_image_classifier
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.redis_server import redis_server
 from upwell_client import Client, Completion
