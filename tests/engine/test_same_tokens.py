@@ -130,7 +130,8 @@ def test_on_the_native_kernels(tmp_path, request, family, dtype, quantization):
 )
 def test_with_adapters(tmp_path, request, family, settings):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(2)
+    # Through transformers every layer is a parallel region of its own, which is slow on a busy machine.
+    torch.set_num_threads(1 if "model_impl" in settings else 2)
     base = str(tmp_path / "base")
     (write_hybrid if family in HYBRIDS else write_tiny_checkpoint)(base, family)
     adapters = {
