@@ -45,7 +45,7 @@ def read_sentence_config(model: str) -> SentenceConfig:
     (first, folder), *rest = modules
     if first != "Transformer":
         raise ExportError(f"{model} starts with the module {first}, which cannot be exported.")
-    settings = next(filter(None, (read_json(model, folder, name) for name in SETTINGS_FILES)), {})
+    settings = next(filter(None, (read_json(model, folder, name) for name in SETTINGS_FILES)), None) or {}
     config = SentenceConfig(model, folder, rest, read_json(model, LIBRARY_CONFIG) or {}, settings)
     if unfollowed := _unfollowed(config):
         raise ExportError(

@@ -69,7 +69,7 @@ def named_prompts(sentence: SentenceConfig) -> dict[str, str]:
 
 def read_format(sentence: SentenceConfig, loaded: Any, inputs: list[str], include_prompt: bool) -> Format:
     texts = named_prompts(sentence)
-    default = sentence.library.get("default_prompt_name")
+    default = sentence.library.get("default_prompt_name") or ""
     if texts and default and default not in texts:
         raise ExportError(f"{sentence.model} has no prompt called {default}, which it names as its default.")
     texts[DEFAULT] = texts.get(default, "")

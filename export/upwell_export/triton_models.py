@@ -249,7 +249,7 @@ class _Ensembles:
             parameters["labels"] = self._labels
         if "prompt_name" in given:
             parameters["prompts"] = self._source.prompts
-        if tokenizer:
+        if tokenizer and tokenizer.truncation:
             parameters["max_tokens"] = tokenizer.truncation["max_length"]
         ensemble = ModelConfig(
             name=f"{self._serving.name}_{suffix}",
