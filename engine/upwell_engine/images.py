@@ -9,8 +9,8 @@ import functools
 import hashlib
 import io
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,8 @@ class Image:
     """As stored, before any EXIF orientation."""
     name: str = field(default="the image", compare=False)
     """Its place in the request, for errors."""
+    is_file: bool = True
+    """False for the bare pixels of Pillow's image, which the limits on files do not count."""
 
     @functools.cached_property
     def digest(self) -> bytes:
@@ -60,23 +62,9 @@ class Image:
     def decode(self) -> "PIL.Image.Image":
         """Upright and in RGB, on white where it is transparent. Of an animation, the first frame."""
         import PIL.Image
-        import PIL.ImageOps
 
-        try:
-            picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(self.data), formats=FORMATS)
-            picture.load()
-            # Editors leave damaged tags behind, which must not cost the pixels.
-            with suppress(Exception):
-                PIL.ImageOps.exif_transpose(picture, in_place=True)
-            if picture.mode.startswith("I;16"):  # Converting would clip it to white.
-                picture = picture.convert("I").point(lambda value: value / 257 + 0.5)
-            if not picture.has_transparency_data:
-                return picture.convert("RGB")
-            picture, white = picture.convert("RGBA"), PIL.Image.new("RGB", picture.size, "white")
-            white.paste(picture, mask=picture)
-            return white
-        except Exception:  # Pillow's decoders raise many kinds, and some quote the file.
-            raise InvalidArgument(f"{self.name} is damaged or cut short", self.name) from None
+        with _decoding(self.name):
+            return _as_shown(PIL.Image.open(io.BytesIO(self.data), formats=FORMATS))
 
 
 def read_image(name: str, given: Any) -> Image:
@@ -87,17 +75,17 @@ def read_image(name: str, given: Any) -> Image:
         return given
     if isinstance(given, PIL.Image.Image):
         _check_pixels(name, *given.size)
-        # TIFF holds any mode and the EXIF, and is quick to write. It would lose a palette's transparency.
-        picture = given.convert("RGBA") if given.has_transparency_data else given
-        picture.save(file := io.BytesIO(), "TIFF", exif=given.getexif(), compression="raw")
-        return Image(file.getvalue(), "image/tiff", *given.size, name)
+        with _decoding(name):
+            picture = _as_shown(given.copy())
+        picture.save(file := io.BytesIO(), "BMP")
+        return Image(file.getvalue(), "image/bmp", *picture.size, name, is_file=False)
     data = _file(name, given)
     try:
         with PIL.Image.open(io.BytesIO(data), formats=FORMATS) as opened:
             kind, size = opened.format, opened.size
     except (PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise InvalidArgument(f"{name} has more than the limit of {MAX_IMAGE_PIXELS} pixels", name) from None
-    except Exception:  # As in `decode`.
+    except Exception:  # As in `_decoding`.
         problem = f"is not an image in one of the formats {', '.join(FORMATS)}, or its header is damaged"
         raise InvalidArgument(f"{name} {problem}", name) from None
     _check_pixels(name, *size)
@@ -117,7 +105,7 @@ def checked_together(name: str, images: Iterable[Image]) -> list[Image]:
     for image in images:
         taken.append(image)
         check_count(name, len(taken))
-        if (size := size + len(image.data)) > MAX_TOTAL_BYTES and len(taken) > 1:
+        if (size := size + len(image.data) * image.is_file) > MAX_TOTAL_BYTES:
             raise InvalidArgument(f"the images in {name} may take {MAX_TOTAL_BYTES} bytes in all", name)
     return taken
 
@@ -125,6 +113,32 @@ def checked_together(name: str, images: Iterable[Image]) -> list[Image]:
 def check_count(name: str, count: int) -> None:
     if count > MAX_IMAGES:
         raise InvalidArgument(f"{name} may hold at most {MAX_IMAGES} images", name)
+
+
+@contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception:  # Pillow's decoders raise many kinds, and some quote the file.
+        raise InvalidArgument(f"{name} is damaged or cut short", name) from None
+
+
+def _as_shown(picture: "PIL.Image.Image") -> "PIL.Image.Image":
+    """It may change `picture`."""
+    import PIL.Image
+    import PIL.ImageOps
+
+    picture.load()
+    # Editors leave damaged tags behind, which must not cost the pixels.
+    with suppress(Exception):
+        PIL.ImageOps.exif_transpose(picture, in_place=True)
+    if picture.mode.startswith("I;16"):  # Converting would clip it to white.
+        picture = picture.convert("I").point(lambda value: value / 257 + 0.5)
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    picture, white = picture.convert("RGBA"), PIL.Image.new("RGB", picture.size, "white")
+    white.paste(picture, mask=picture)
+    return white
 
 
 def _check_pixels(name: str, width: int, height: int) -> None:

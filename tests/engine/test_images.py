@@ -4,6 +4,7 @@ import struct
 import zlib
 
 import numpy as np
+import PIL.ExifTags
 import PIL.Image
 import pytest
 
@@ -46,6 +47,18 @@ def test_an_exif_orientation_is_applied(as_given):
     lying = picture(1, 64, 32).transpose(PIL.Image.Transpose.ROTATE_90)
     upright = pixels(as_given(file_of(lying, "JPEG", exif=exif, quality=100, subsampling=0)))
     assert np.abs(upright - np.array(picture(1, 64, 32), int)).mean() < 2
+
+
+@pytest.mark.parametrize("size", [(20, 15), (30, 40), (80, 60)])
+def test_pillows_image_keeps_its_size_whatever_its_tags_say(size):
+    exif = PIL.Image.Exif()
+    exif[PIL.ExifTags.Base.ImageWidth], exif[PIL.ExifTags.Base.ImageLength] = picture().size
+    resized = PIL.Image.open(io.BytesIO(file_of(picture(), "JPEG", exif=exif))).resize(size)
+    assert np.array_equal(pixels(resized), np.array(resized))
+
+
+def test_pillows_images_do_not_count_as_files():
+    assert len(read_images("images", read_images("images", [picture(0, 4032, 3024)] * 2))) == 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -111,6 +124,8 @@ def test_a_file_that_is_cut_short_is_refused_when_it_is_decoded():
     assert "PNG" not in repr(image)
     with pytest.raises(InvalidArgument, match=r"images\[3\] is damaged"):
         image.decode()
+    with pytest.raises(InvalidArgument, match="image is damaged"):
+        read_image("image", PIL.Image.open(io.BytesIO(image.data)))
 
 
 def test_a_prompts_images_are_limited_together():
