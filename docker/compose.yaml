@@ -25,7 +25,8 @@ services:
       HF_TOKEN: ${HF_TOKEN:-}
     ports: ["${UPWELL_ADDRESS:-127.0.0.1}:9000:9000"]
     volumes: ["models:/home/upwell/.cache"]
-    shm_size: 256mb
+    # Only what is used takes memory. Each Triton model that gets images can use 90 MiB.
+    shm_size: 2gb
     # Open requests get 25 seconds, and the exit takes up to 5 more.
     stop_grace_period: 35s
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.docker.support import DOCKER, attempt, check, health_check, instructions, last, read_yaml
+from upwell_server.inline_images import MAX_SPELLED_BYTES
 
 IMAGES = ["cpu", "gpu"]
 SECRETS = {"UPWELL_API_KEY": "key", "GRAFANA_PASSWORD": "password"}
@@ -54,6 +55,12 @@ def test_compose_publishes_on_loopback_and_never_tritons_ports():
     consoles = {("127.0.0.1", 9090), ("127.0.0.1", 3000)}
     assert published(services()) == consoles | {("127.0.0.1", 9000)}
     assert published(services(UPWELL_ADDRESS="192.0.2.1")) == consoles | {("192.0.2.1", 9000)}
+
+
+def test_compose_has_shared_memory_for_images_at_their_limit():
+    # A model's pool grows by a whole message, so to nearly two. An LLM has three models that take images.
+    size = read_yaml("compose.yaml")["services"]["upwell"]["shm_size"]
+    assert int(size[:-2]) * {"mb": 2**20, "gb": 2**30}[size[-2:]] > 3 * 2 * MAX_SPELLED_BYTES
 
 
 @pytest.mark.parametrize("missing", SECRETS)
