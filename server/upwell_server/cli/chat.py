@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from upwell_client import Client, Completion, InvalidArgument, UpwellError
+from upwell_client import Client, Completion, UpwellError
 from upwell_client.images import file_bytes
 from upwell_client.protocol import DEFAULT_URL
 from upwell_server.cli.generate import (
@@ -96,7 +96,6 @@ class Terminal:
 
     def greet(self) -> None:
         info = self._client.info(timeout=CONNECT_SECONDS, **self._llm)
-        self._has_vision = "vision" in info.get("capabilities", ())
         for name, value in FALLBACK_SAMPLING.items():
             if self._sampling[name] is None and name not in info.get("sampling_defaults", {}):
                 self._sampling[name] = value
@@ -109,13 +108,14 @@ class Terminal:
             _show_messages(earlier)
 
     def attach(self, path: str) -> None:
-        if not self._has_vision:
-            raise InvalidArgument("this model reads only text")
         # A file that is dragged into a terminal comes quoted, or with its spaces escaped.
         with suppress(ValueError):
             if not os.path.exists(os.path.expanduser(path)):
                 (path,) = shlex.split(path)
-        self._images.append(file_bytes("the image", path))
+        image = file_bytes("the image", path)
+        # The server says at once, and with its reason, if it cannot read this.
+        self._client.chat("?", images=image, tokenize_only=True, **self._llm)
+        self._images.append(image)
 
     def run(self) -> None:
         while True:
@@ -167,7 +167,7 @@ class Terminal:
         messages = [] if self._system is None else [{"role": "system", "content": self._system}]
         messages.append({"role": "user", "content": text})
         chunks, began = [], time.monotonic()
-        # Even if the turn fails, or a damaged image would fail every later one.
+        # Even if the turn fails, or too many images would fail every later one.
         images, self._images = self._images, []
         stream = self._client.stream_chat(
             messages, session_id=self.session_id, images=images, **self._llm, **self._sampling
