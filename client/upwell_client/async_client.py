@@ -1,5 +1,6 @@
 """The asyncio client."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from typing import Any, Self
@@ -10,6 +11,8 @@ from upwell_client import exported, generation, plans
 from upwell_client.generation import Messages, Prompt
 from upwell_client.protocol import DEFAULT_URL, AsyncTransport, Inputs, Outputs, checked_timeout, is_grpc
 from upwell_client.results import Classification, Completion, Embeddings, Ranked
+
+LARGE_MESSAGES = 2**22
 
 
 class AsyncClient:
@@ -139,7 +142,12 @@ class AsyncClient:
         self, model: str, inputs: Inputs, sampling: dict[str, Any], timeout: float | None, stream: bool
     ) -> AsyncGenerator[Completion, None]:
         timeout = checked_timeout(timeout) or self._timeout
-        exchange = self._codec.generate(model, inputs | generation.sampling_inputs(sampling, timeout, stream))
+        inputs = inputs | generation.sampling_inputs(sampling, timeout, stream)
+        if "image" in inputs or len(str(inputs.get("messages", ""))) > LARGE_MESSAGES:
+            # Images are copied several times, and other streams get their turn in between.
+            exchange = await asyncio.to_thread(self._codec.generate, model, inputs)
+        else:
+            exchange = self._codec.generate(model, inputs)
         reader = generation.ChunkReader()
         async with aclosing(self._transport.stream(exchange, timeout)) as responses:
             async for outputs in responses:

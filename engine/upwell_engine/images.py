@@ -164,7 +164,15 @@ def _file(name: str, given: Any) -> bytes:
     return data
 
 
-def _from_text(name: str, text: bytes) -> bytes:
+def check_inline(name: str, given: str) -> None:
+    """Refuses a URL or a path. It reads only the start, so it holds up no event loop."""
+    if (start := given[:1024]) == given:
+        read_image(name, given)
+    else:
+        _base64_in(name, start.encode(errors="replace"))
+
+
+def _base64_in(name: str, text: bytes) -> bytes:
     if start := _DATA_URL.match(text):
         text = text[start.end() :]
         if text and not start[1].lower().endswith(b";base64"):
@@ -172,8 +180,12 @@ def _from_text(name: str, text: bytes) -> bytes:
     elif _OTHER_URL.match(text):
         problem = "is a URL, but the server fetches none; send the image itself, in base64 or as a data: URL"
         raise InvalidArgument(f"{name} {problem}", name)
+    return text
+
+
+def _from_text(name: str, text: bytes) -> bytes:
     # The base64 command wraps its lines, and some libraries leave out the padding.
-    text = text.translate(_FROM_URL_SAFE, b" \t\n\r").rstrip(b"=")
+    text = _base64_in(name, text).translate(_FROM_URL_SAFE, b" \t\n\r").rstrip(b"=")
     _check_bytes(name, len(text) * 3 // 4)
     try:
         return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)

@@ -310,6 +310,19 @@ def test_a_model_that_cannot_read_images_says_why_and_serves_text(
     assert ("vision" in llm._engine.info.capabilities) == ("cannot be loaded" in reason)
 
 
+def test_a_gguf_file_says_why_it_reads_no_image():
+    engine = start(Path(__file__).parent / "formats/fixtures/llama-quantize/model.gguf")
+    with pytest.raises(InvalidArgument, match="no vision tower for a GGUF file"):
+        spelled(engine, "a", [png()])
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma4", "qwen3_5"])
+def test_a_model_that_is_quantised_as_it_loads_reads_images(checkpoint, family):
+    llm = LLM(checkpoint(family), device="cpu", quantization="int8")
+    one, other = llm.generate([asking(image_part(seed)) for seed in (1, 2)], SamplingParams(**GREEDY))
+    assert one.outputs != other.outputs
+
+
 def test_text_loads_neither_the_processor_nor_the_tower(checkpoint):
     script = (
         "import sys, upwell_engine;"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from upwell_engine.errors import InvalidArgument
-from upwell_engine.images import Image, check_count, checked_together, read_image
+from upwell_engine.images import Image, check_count, check_inline, checked_together, read_image
 from upwell_engine.options import boolean, json_object, one_of, refusal, text
 
 Message = dict[str, Any]
@@ -71,7 +71,9 @@ class Chat:
         if not messages:
             raise InvalidArgument("messages must hold at least one message", "messages")
         self.messages = [_message(f"messages[{index}]", item) for index, item in enumerate(messages)]
-        self.images()
+        check_count("messages", len(urls := list(image_urls(self.messages))))
+        for name, url in urls:
+            check_inline(name, url)
         self.tools = _json_list("tools", self.tools or [])
         # Templates also take a function's schema without OpenAI's wrapper.
         functions = [_function(f"tools[{index}]", tool, bare=True) for index, tool in enumerate(self.tools)]
@@ -89,10 +91,8 @@ class Chat:
         """Those that the reply may call."""
 
     def images(self) -> list[Image]:
-        """In the order of the messages, checked against the limits."""
-        urls = list(image_urls(self.messages))
-        check_count("messages", len(urls))
-        return checked_together("messages", (read_image(name, url) for name, url in urls))
+        """In order, checked against the limits. Too slow for a thread that other requests wait for."""
+        return checked_together("messages", itertools.starmap(read_image, image_urls(self.messages)))
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in OPTIONS}
@@ -160,8 +160,7 @@ def parse_json(given: Any) -> Any:
     """Parses text. It takes only what can be written again: no NaN, lone surrogate or deep nesting."""
     try:
         parsed = json.loads(given) if isinstance(given, str) else given
-        _check_nesting(parsed, MAX_NESTING)
-        to_json(parsed).encode()
+        to_json(_abridged(parsed, MAX_NESTING)).encode()
     except RecursionError:
         raise ValueError(f"it nests more than {MAX_NESTING} deep") from None
     except UnicodeEncodeError:
@@ -169,12 +168,15 @@ def parse_json(given: Any) -> Any:
     return parsed
 
 
-def _check_nesting(value: Any, room: int) -> None:
-    if isinstance(value, dict | list):
-        if not room:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_nesting(item, room - 1)
+def _abridged(value: Any, room: int) -> Any:
+    """Without its ASCII text, which can always be written, and may be megabytes of images."""
+    if not isinstance(value, dict | list):
+        return "" if isinstance(value, str) and value.isascii() else value
+    if not room:
+        raise RecursionError
+    if isinstance(value, list):
+        return [_abridged(item, room - 1) for item in value]
+    return {key: _abridged(item, room - 1) for key, item in value.items()}
 
 
 def _json(name: str, given: Any, kind: str) -> Any:

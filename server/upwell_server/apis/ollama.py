@@ -30,6 +30,7 @@ from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
 from upwell_server.apis.common.request import ApiRequest, sampling_params
 from upwell_server.apis.common.service import DEFAULT_TAG, Catalog, Chunks, Info, Service, whole
+from upwell_server.inline_images import aside
 
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 API_VERSION = "0.14.0"
@@ -187,7 +188,7 @@ async def generate(service: Service, body: GenerateBody) -> Any:
         raise invalid("system", "cannot go with raw, which skips the chat template")
     if body.images and body.raw and not body.prompt:
         raise invalid("prompt", "is required with raw and images")
-    images = read_images("images", body.images or [])
+    images = await aside(body.images, read_images, "images", body.images or [])
     if body.raw or not (body.prompt or images):
         return await _answer(service, body, body.prompt, images)
     system = [{"role": "system", "content": body.system}] if body.system else []

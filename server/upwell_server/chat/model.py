@@ -96,6 +96,7 @@ class ChatModel(GeneratingModel):
             _check_not_cancelled(sender)
             turn.seconds_left()
 
+        turn.chat.images()  # The window would take a bad one for a turn that is too long.
         late_error = None
         with session.held(check_wanted):
             window = self._windows.fit(

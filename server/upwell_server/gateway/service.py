@@ -26,6 +26,7 @@ from upwell_server.gateway.fleet.splits import without_images
 from upwell_server.gateway.quota import Quota, max_connections
 from upwell_server.gateway.ratings import Ratings
 from upwell_server.gateway.settings import GatewaySettings
+from upwell_server.inline_images import aside
 from upwell_server.model_client import ModelClient
 
 log = logging.getLogger(__name__)
@@ -177,10 +178,12 @@ class Gateway:
             if cache:
                 if backend.llm.error or not backend.has(adapter):
                     cache = None
-                elif answer := await cache.get(key := cache_key(request, meter.variant, info)):
-                    meter.was_cached = True
-                    yield answer
-                    return
+                else:
+                    key = await aside(request.has_images, cache_key, request, meter.variant, info)
+                    if answer := await cache.get(key):
+                        meter.was_cached = True
+                        yield answer
+                        return
             kept, size = [], 0
             async with aclosing(client.send(request, request.stream, request.session_id)) as chunks:
                 async for chunk in chunks:

@@ -1,5 +1,6 @@
 """How images are read out of a body, and how much room they get. A script stands in for the model."""
 
+import asyncio
 import base64
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from tests.server.gateway.support import unread_request
 from tests.support.pictures import data_url, file_of, image_part, picture
 from tests.support.serving import wait_for
+from upwell_engine import images
 from upwell_engine.images import FORMATS
 from upwell_server.apis.common.history import UNREADABLE
 from upwell_server.gateway.http import bodies
@@ -42,6 +44,35 @@ def test_a_tools_image_is_shown_if_it_can_be_and_never_ends_the_session(url, htt
     assert content("http://127.0.0.1:9/a.png") == f"Here\n{UNREADABLE}"
 
 
+def test_no_image_is_read_on_the_loop_that_carries_others_streams(url, http, script, monkeypatch):
+    loops = []
+
+    def watch(module, name):
+        work = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *x: loops.append(asyncio._get_running_loop()) or work(*x))
+
+    watch(images, "_file")
+    watch(bodies, "parse_json")
+    script.info["capabilities"] = ["vision"]
+    block = {"type": "image", "source": {"type": "base64", "data": LARGE}}
+    for path, body in [
+        ("/v1/chat/completions", chat_with(LARGE)),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [block]}]}),
+        ("/v1/messages", tool_result("/v1/messages", LARGE)),
+        (
+            "/v1/responses",
+            {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": LARGE}]}]},
+        ),
+        ("/v1/responses", tool_result("/v1/responses", LARGE)),
+        ("/api/chat", {"model": "a", "messages": [{"role": "user", "images": [LARGE]}]}),
+        ("/api/generate", {"model": "a", "prompt": "a", "images": [LARGE]}),
+        ("/api/generate", {"model": "a", "prompt": "a", "images": [LARGE], "raw": True}),
+        ("/conversation", {"message": "a", "images": [LARGE]}),
+    ]:
+        assert http.post(url + path, json=body).status_code == 200
+        assert script.asked.pop().has_images and set(loops) == {None}, path
+
+
 def test_a_url_is_refused_by_its_place_in_the_dialects_own_body(url, http, script):
     address = "https://127.0.0.1:9/a.png"
     block = {"type": "image", "source": {"type": "url", "url": address}}
@@ -54,6 +85,7 @@ def test_a_url_is_refused_by_its_place_in_the_dialects_own_body(url, http, scrip
         ),
         ("/v1/responses", {"input": [{"role": "user", "content": [part]}]}, "input[0].content[0].image_url"),
         ("/api/generate", {"model": "a", "prompt": "a", "images": [address]}, "images[0]"),
+        ("/v1/chat/completions", chat_with(address + "a" * 2000), "messages[0].content[0].image_url"),
     ]:
         response = http.post(url + path, json=body)
         assert (

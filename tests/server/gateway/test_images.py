@@ -1,5 +1,6 @@
 """Images on every surface, with each one's own client, against one real server."""
 
+import asyncio
 import base64
 import json
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 
 from tests.model_repository import wire
 from tests.server.batch.support import openai_row, read_rows, run_job, write_rows
-from tests.server.gateway.support import openai_client
+from tests.server.gateway.support import gateway_in_process, openai_client
 from tests.support.pictures import data_url, file_of, image_part, png
 from tests.support.serving import UPWELL, serve
 from tests.support.vision import write_vision_checkpoint
@@ -180,6 +181,39 @@ def test_a_refusal_names_the_cause_and_quotes_no_image(server):
                 model=MODEL, messages=said({"type": "image_url", "image_url": {"url": url}})
             )
         assert "secret" not in raised.value.message and "iVBOR" not in raised.value.message
+
+
+def test_a_limit_is_named_with_or_without_a_conversation(client):
+    client.chat(ASKED, session_id="limits", images=png(1), max_tokens=1)
+    for images, cause in [
+        ([png(1), bytes(2000)], r"content\[1\].image_url is not an image"),
+        (png(1, 201, 1) + bytes(2000), "200 times the other"),
+        ([png(1) + bytes(MAX_TOTAL_BYTES // 2)] * 2, "bytes in all"),
+    ]:
+        for options in ({}, {"tokenize_only": True}, {"session_id": "limits"}):
+            with pytest.raises(InvalidArgument, match=cause):
+                client.chat(ASKED, images=images, **options)
+    assert len(client.read_session("limits")) == 2
+
+
+def test_the_response_cache_tells_images_apart(server, answers):
+    raw = f"<|start|>user\n<image>\n{ASKED}<|end|>\n<|start|>assistant\n"
+
+    async def ask():
+        async with gateway_in_process(server.grpc_url, cache_ttl=600) as http:
+            for seed in (1, 2, 1):
+                for prompt in ({"prompt": ASKED}, {"prompt": raw, "raw": True}):
+                    body = OLLAMA | prompt | {"images": [in_base64(seed)], "stream": False}
+                    assert (await http.post("/api/generate", json=body)).json()["response"] == answers[seed]
+
+    asyncio.run(ask())
+
+
+def test_chat_gives_the_servers_reason_as_soon_as_an_image_is_named(server, tmp_path):
+    (file := tmp_path / "a.png").write_bytes(bytes(2000))
+    command = [*UPWELL, "chat", "--image", file, "--url", server.grpc_url]
+    ended = subprocess.run(command, input="", capture_output=True, text=True)
+    assert ended.returncode == 1 and "is not an image in one of the formats" in ended.stderr
 
 
 def test_the_commands(server, answers, photo, upwell_here):

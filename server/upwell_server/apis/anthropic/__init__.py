@@ -47,7 +47,7 @@ class AnthropicError(BaseModel):
 async def create_message(service: Service, body: MessageBody) -> Any:
     info = await service.describe(body.model)
     request = ApiRequest(
-        body.chat(info),
+        await body.chat(info),
         sampling_params(body.options_given()),
         model=body.model,
         user=body.metadata.user_id if body.metadata else None,
@@ -59,7 +59,7 @@ async def create_message(service: Service, body: MessageBody) -> Any:
 
 
 async def count_tokens(service: Catalog, body: CountBody) -> JsonObject:
-    chat = body.chat(await service.describe(body.model))
+    chat = await body.chat(await service.describe(body.model))
     ids = await service.prompt_ids(ApiRequest(chat, sampling_params({}), model=body.model))
     return {"input_tokens": len(ids)}
 

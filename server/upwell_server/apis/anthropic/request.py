@@ -9,9 +9,10 @@ from upwell_engine.chat.messages import Chat
 from upwell_server.apis.common import fields
 from upwell_server.apis.common.errors import invalid
 from upwell_server.apis.common.fields import Body, JsonObject, Only
-from upwell_server.apis.common.history import History, Picture, checked, unreadable
+from upwell_server.apis.common.history import History, Picture, checked, has_pictures, unreadable
 from upwell_server.apis.common.service import Info
 from upwell_server.apis.common.unknown import log_ignored
+from upwell_server.inline_images import aside
 
 # Claude Code opens its system prompt with this line, and changes it in every request.
 _BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
@@ -91,11 +92,12 @@ class CountBody(Body):
     mcp_servers: Annotated[Any, Only([])] = None
     thread: Annotated[Any, Only()] = None
 
-    def chat(self, model: Info) -> Chat:
+    async def chat(self, model: Info) -> Chat:
         history = History(model)
         _add(history, "system", "system", self.system or "")
         for index, message in enumerate(self.messages):
-            _add(history, f"messages[{index}].content", message.role, message.content)
+            place, content = f"messages[{index}].content", message.content
+            await aside(has_pictures(content), _add, history, place, message.role, content)
         tools, choice = self._functions(), self.tool_choice or ToolChoice(type="auto")
         named = {"type": "function", "function": {"name": choice.name}}
         chosen: Any = {"any": "required", "tool": named}.get(choice.type, choice.type)

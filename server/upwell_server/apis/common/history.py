@@ -95,8 +95,20 @@ def _pieces(content: str | list[dict[str, Any]]) -> list[Piece]:
     return [part["text"] if "text" in part else Picture(part["image_url"]["url"]) for part in content]
 
 
+def has_pictures(given: Any) -> bool:
+    """Of the items or blocks in a body."""
+    match given:
+        case list():
+            return any(map(has_pictures, given))
+        case {"type": "image" | "input_image"}:
+            return True
+        case dict():
+            return has_pictures([given[key] for key in ("content", "output") if key in given])
+    return False
+
+
 def checked(place: str, picture: Picture) -> Picture:
-    """A `Chat` checks it too, but cannot name its place in the dialect's own body."""
+    """The engine checks it too, but cannot name its place in the dialect's own body."""
     read_image(place, picture.url)
     return picture
 

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from upwell_engine.chat.messages import Chat, image_urls
 from upwell_engine.request import Request, SamplingParams, new_id
 
 SCHEDULING = ("tenant", "global_priority", "timeout")
@@ -56,6 +57,10 @@ class ApiRequest(Request):
     """Set once one variant's tokenizer has been used for it. It can then go to no other."""
     engine: dict[str, Any] = field(default_factory=dict)
     """The `EngineInfo` of the server that answers it, from the first chunk on."""
+
+    @property
+    def has_images(self) -> bool:
+        return any(image_urls(self.prompt.messages) if isinstance(self.prompt, Chat) else self.images)
 
     @property
     def repeatable(self) -> bool:

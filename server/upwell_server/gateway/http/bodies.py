@@ -5,6 +5,7 @@ from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -13,7 +14,7 @@ from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import parse_json
 from upwell_server.apis.common.request import current_context
 from upwell_server.gateway.settings import GatewaySettings
-from upwell_server.inline_images import MAX_SPELLED_BYTES, size_without_images
+from upwell_server.inline_images import MAX_SPELLED_BYTES, aside, size_without_images
 
 IMAGE_ROOM_BYTES = 2**30
 """For all that open requests' bodies have beyond --max-body-mb."""
@@ -25,8 +26,10 @@ class Bodies:
         self._image_paths = image_paths
         self._held: Counter[str] = Counter()
 
-    async def read(self, path: str, receive: Receive, declared_length: int, request: ExitStack) -> bytes:
-        """A large body keeps its room until `request` ends."""
+    async def read(
+        self, path: str, receive: Receive, declared_length: int, request: ExitStack
+    ) -> tuple[bytes, Any]:
+        """As it came, and parsed. A large body keeps its room until `request` ends."""
         most = self._limit + (MAX_SPELLED_BYTES if path in self._image_paths else 0)
         if declared_length > most:
             raise self._too_large(most)
@@ -46,9 +49,10 @@ class Bodies:
                             raise HttpError(429, "the gateway holds as many images as it can; try again")
         except TimeoutError:
             raise HttpError(408, f"the body did not arrive within {self._timeout} s") from None
-        if len(body) > self._limit and size_without_images(body) > self._limit:
+        is_large = len(body) > self._limit
+        if is_large and await aside(True, size_without_images, body) > self._limit:
             raise self._too_large(most)
-        return _checked(bytes(body).removeprefix(BOM_UTF8))
+        return await aside(is_large, _parsed, body)
 
     @contextmanager
     def _hold(self, size: int) -> Iterator[bool]:
@@ -80,10 +84,9 @@ async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
     raise ClientDisconnect
 
 
-def _checked(body: bytes) -> bytes:
-    if body:
-        try:
-            parse_json(body)
-        except ValueError as error:
-            raise HttpError(400, f"the body cannot be read as JSON: {error}") from None
-    return body
+def _parsed(given: bytearray) -> tuple[bytes, Any]:
+    body = bytes(given).removeprefix(BOM_UTF8)
+    try:
+        return body, parse_json(body) if body else None
+    except ValueError as error:
+        raise HttpError(400, f"the body cannot be read as JSON: {error}") from None

@@ -27,7 +27,7 @@ from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.request import CONTEXT, RequestContext
 from upwell_server.gateway import metrics
 from upwell_server.gateway.http.bodies import Bodies, discard
-from upwell_server.gateway.http.responses import ON_FAILURE, error_response
+from upwell_server.gateway.http.responses import ON_FAILURE, PARSED_BODY, error_response
 from upwell_server.gateway.keys import Keys
 from upwell_server.gateway.quota import OutOfSockets
 from upwell_server.gateway.service import Gateway
@@ -95,7 +95,7 @@ class RequestMiddleware:
             with suppress(TimeoutError):
                 await asyncio.wait_for(discard(receive), LINGER_SECONDS)
             raise
-        body = await self._bodies.read(path, receive, length, held)
+        body, scope[PARSED_BODY] = await self._bodies.read(path, receive, length, held)
         # `curl -d` calls its JSON a form. But so could any web page, which may not send JSON here unasked.
         if b"origin" not in headers:
             scope["headers"] = list((headers | {b"content-type": b"application/json"}).items())

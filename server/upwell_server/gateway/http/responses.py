@@ -5,7 +5,8 @@ import inspect
 from contextlib import aclosing
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from fastapi.routing import APIRoute
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -14,12 +15,32 @@ from upwell_server.apis.common.errors import HttpError
 
 ON_FAILURE = "upwell.on_failure"
 """The key of `Stream.failed` in the ASGI scope, for the middleware, which catches failures."""
+PARSED_BODY = "upwell.parsed_body"
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+
+
+class _ParsedRequest(Request):
+    async def json(self) -> Any:
+        return self.scope[PARSED_BODY]
+
+
+class _ParsedRoute(APIRoute):
+    """The middleware has parsed the body. FastAPI would do so again, and on the event loop."""
+
+    def get_route_handler(self) -> Any:
+        handle = super().get_route_handler()
+
+        async def with_parsed_body(request: Request) -> Response:
+            return await handle(_ParsedRequest(request.scope, request.receive))
+
+        return with_parsed_body
 
 
 def router_for(dialect: Dialect, service: object) -> APIRouter:
     failure = {"model": dialect.error, "description": "The request was refused, or failed."}
-    router = APIRouter(tags=[dialect.name], responses={"4XX": failure, "5XX": failure})
+    router = APIRouter(
+        tags=[dialect.name], responses={"4XX": failure, "5XX": failure}, route_class=_ParsedRoute
+    )
     for route in dialect.routes:
         other_type = dialect.stream_type if route.may_stream else route.media_type
         router.add_api_route(

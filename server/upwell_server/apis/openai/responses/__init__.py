@@ -7,12 +7,13 @@ from upwell_engine.chat.messages import Chat, Message
 from upwell_server.apis.common.dialect import Events, Stream
 from upwell_server.apis.common.errors import HttpError, invalid
 from upwell_server.apis.common.fields import JsonObject
-from upwell_server.apis.common.history import History
+from upwell_server.apis.common.history import History, has_pictures
 from upwell_server.apis.common.request import ApiRequest, sampling_params
 from upwell_server.apis.common.service import Catalog, Chunks, Info, whole, with_pauses
 from upwell_server.apis.openai.responses.items import add_item
 from upwell_server.apis.openai.responses.request import ResponseBody
 from upwell_server.apis.openai.responses.writer import ResponseWriter, response_of
+from upwell_server.inline_images import aside
 
 OUTPUT = "output"
 """The key under which a stored response's last message holds its output items, for references to them."""
@@ -88,7 +89,7 @@ async def _history(service: Catalog, info: Info, body: ResponseBody) -> History:
             if (owner := response_of(id)) not in outputs:
                 outputs[owner] = (await stored(owner, f"input[{index}].id"))[-1].get(OUTPUT, [])
             item = next((each for each in outputs[owner] if each["id"] == id), item)
-        add_item(history, f"input[{index}]", item)
+        await aside(has_pictures(item), add_item, history, f"input[{index}]", item)
     if not (history.messages or body.instructions):
         raise HttpError(400, "input is required", "input")
     return history

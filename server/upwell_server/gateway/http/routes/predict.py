@@ -12,6 +12,7 @@ from upwell_server.apis.common.dialect import Route, encode_each
 from upwell_server.apis.common.errors import HttpError
 from upwell_server.apis.common.fields import TokenIds
 from upwell_server.gateway.service import Gateway
+from upwell_server.inline_images import aside
 from upwell_server.model_client import Task
 
 _DATA_URL = re.compile(r"data:[\w/.+*=;-]{0,200};base64,", re.IGNORECASE)
@@ -52,11 +53,11 @@ async def _classify(
     gateway: Gateway, model: str | None, task: Task, inputs: list[Any]
 ) -> list[Classification]:
     async def ask(client: AsyncClient, name: str) -> list[Classification]:
+        if task != "classify_image":
+            return await client.classify(name, inputs)
         # Never a string, which the client would take for a path.
-        given = (
-            [image.data for image in read_images("inputs", inputs)] if task == "classify_image" else inputs
-        )
-        return await client.classify(name, given)
+        images = await aside(True, read_images, "inputs", inputs)
+        return await client.classify(name, [image.data for image in images])
 
     return (await gateway.fleet.ask_exported(model, task, ask))[0]
 

@@ -23,6 +23,7 @@ from upwell_server.apis.common.request import ApiRequest, current_context, sampl
 from upwell_server.apis.openai.completions import DEFAULT_MAX_TOKENS
 from upwell_server.apis.openai.shared import Sampling, TextOnly
 from upwell_server.gateway.service import Gateway
+from upwell_server.inline_images import aside
 from upwell_server.model_client import spelled
 
 MAX_TTL = 7 * DEFAULT_TTL
@@ -57,6 +58,8 @@ async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
     prompt = body.prompt or Chat(fields.as_dicts(body.messages))
     limit = body.limit_given().get("max_tokens") or (DEFAULT_MAX_TOKENS if body.prompt else None)
     asked = ApiRequest(prompt, sampling_params(body.options_given(), limit), model=body.model)
+    if isinstance(prompt, Chat):
+        await aside(asked.has_images, prompt.images)  # A worker would find a bad one only later.
     request: JsonObject = {"messages": prompt.messages} if isinstance(prompt, Chat) else {"prompt": prompt}
     task_id = secrets.token_hex(16)
     with _reaching(gateway.settings.redis) as store:
@@ -66,7 +69,8 @@ async def submit_task(gateway: Gateway, body: TaskBody) -> JsonObject:
     if name not in staffed:
         log.warning("A task waits, as no worker has the model %s.", name)
     request["sampling"] = spelled(asked.params) | ({"lora_name": adapter} if adapter else {})
-    stream, requests = task_stream(name), {_stored_id(task_id): json.dumps(request)}
+    stream = task_stream(name)
+    requests = {_stored_id(task_id): await aside(asked.has_images, json.dumps, request)}
     with _reaching(gateway.settings.redis) as store:
         await asyncio.to_thread(store.submit, stream, requests, body.ttl or DEFAULT_TTL, asked.context.caller)
     return {"id": task_id, "status": "queued", "result": None, "error": None}
