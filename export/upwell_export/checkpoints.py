@@ -85,8 +85,7 @@ class _Decoder(torch.nn.Module):
 
 
 def load_checkpoint(model: str, task: Any, max_length: int | None) -> Source:
-    if model.lower().endswith(".gguf") or "quantization_config" in (read_json(model, "config.json") or {}):
-        raise ExportError(f"{model} is quantised. Export its float original, or use `upwell serve {model}`.")
+    _require_loadable(model)
     is_asked, task = bool(task), task or detect_task(model) or _task_of_unnamed(model)
     if task == "classify-image":
         return _load_image_classifier(model)
@@ -152,6 +151,22 @@ def load_checkpoint(model: str, task: Any, max_length: int | None) -> Source:
     return source
 
 
+def _require_loadable(model: str) -> None:
+    is_gguf = model.lower().endswith(".gguf")
+    config = {} if is_gguf else read_json(model, "config.json") or {}
+    if is_gguf or "quantization_config" in config:
+        raise ExportError(f"{model} is quantised. Export its float original, or use `upwell serve {model}`.")
+    if "auto_map" in config and config.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise ExportError(
+            f"{model} needs Python code of its own (trust_remote_code), which is never run. "
+            "If you trust it, wrap it in a module and export file.py:factory."
+        )
+
+
+def _read_config(model: str, folder: str = "") -> Any:
+    return transformers.AutoConfig.from_pretrained(model, subfolder=folder, trust_remote_code=False)
+
+
 def _task_of_unnamed(model: str) -> str:
     config = read_json(model, "config.json")
     if not config.get("architectures") and "vocab_size" in config:
@@ -170,9 +185,7 @@ def _is_causal(config: Any) -> bool:
 
 def _reranker_head(sentence: SentenceConfig) -> str:
     if sentence.library.get("model_type") != "CrossEncoder":
-        return (
-            "generate" if _is_causal(transformers.AutoConfig.from_pretrained(sentence.model)) else "classify"
-        )
+        return "generate" if _is_causal(_read_config(sentence.model)) else "classify"
     task = sentence.settings.get("transformer_task", "feature-extraction")
     if task not in HEADS or (HEADS[task] == "classify" and sentence.modules):
         raise ExportError(f"{sentence.model} is a {task} model with modules that cannot be exported.")
@@ -218,7 +231,7 @@ def _load_image_classifier(model: str) -> Source:
     network = _load_network(model, "classify-image")
     # With torchvision installed, the default would resize by other arithmetic than the server's.
     processor = transformers.AutoImageProcessor.from_pretrained(
-        model, **{} if is_timm else {"backend": "pil"}
+        model, trust_remote_code=False, **{} if is_timm else {"backend": "pil"}
     )
     plan = read_preprocessing(model, processor)
     pixels = np.stack([plan.apply(sample_picture(seed)) for seed in range(6)])
@@ -232,12 +245,17 @@ def _load_image_classifier(model: str) -> Source:
 
 
 def _load_network(model: str, task: str, folder: str = "") -> Any:
-    config = transformers.AutoConfig.from_pretrained(model, subfolder=folder)
+    config = _read_config(model, folder)
     is_t5 = task == "embed" and config.model_type.endswith("t5")  # Only its encoder embeds.
     loader = transformers.AutoModelForTextEncoding if is_t5 else getattr(transformers, AUTO_CLASSES[task])
     # Eager attention is the form that ONNX Runtime's fusions recognise.
     network, loading = loader.from_pretrained(
-        model, subfolder=folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        model,
+        subfolder=folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        trust_remote_code=False,
+        output_loading_info=True,
     )
     missing = sorted(key for key in loading["missing_keys"] if task != "embed" or "pooler" not in key)
     if missing:

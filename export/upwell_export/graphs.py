@@ -30,6 +30,8 @@ def load_onnx(path: Path, example: Arrays | None, max_length: int | None) -> Gra
     with explained(f"Cannot load {path}."):
         graph = onnx.load(path, format="protobuf")
         run = onnx_graph.open_session(path)
+    for index, node in enumerate(graph.graph.node):
+        node.name = node.name or f"unnamed_{index}"  # int8 chooses layers by name.
     # Older files list their weights as inputs too.
     weights = {tensor.name for tensor in graph.graph.initializer}
     inputs = declare([_read(each) for each in graph.graph.input if each.name not in weights], example)

@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.utils
 import numpy as np
 import torch
 
@@ -84,8 +85,14 @@ def _kind_of(model: Any) -> str:
         return SAVED_MODEL
     if path.is_dir() and suffix == ".savedmodel":
         raise ExportError(f"{model} holds no saved_model.pb.")
-    if not path.exists() and suffix in (*KIND_OF_SUFFIX, ".savedmodel"):
+    is_local = suffix in (*KIND_OF_SUFFIX, ".savedmodel") or not (suffix == ".gguf" or _is_hub_name(model))
+    if is_local and not path.exists():
         raise ExportError(f"{model} does not exist.")
+    if path.is_dir() and not any((path / name).is_file() for name in ("config.json", "modules.json")):
+        raise ExportError(
+            f"Cannot load {model}: it holds no config.json or saved_model.pb. "
+            "For a model in one file, name that file."
+        )
     if not path.is_file() or suffix == ".gguf":
         return CHECKPOINT
     if suffix not in KIND_OF_SUFFIX:
@@ -94,6 +101,14 @@ def _kind_of(model: Any) -> str:
             "TorchScript's .pt. For a checkpoint or a SavedModel, name its folder."
         )
     return KIND_OF_SUFFIX[suffix]
+
+
+def _is_hub_name(model: str) -> bool:
+    try:
+        huggingface_hub.utils.validate_repo_id(model)
+    except ValueError:
+        return False
+    return True
 
 
 def _read_example(path: Path) -> Arrays | tuple[np.ndarray, ...]:

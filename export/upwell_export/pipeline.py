@@ -15,6 +15,7 @@ from typing import Any, Literal, get_args
 
 import onnx
 import torch
+import transformers
 
 from upwell_export import check, fusion, int8, loading, onnx_graph, torch_onnx
 from upwell_export.calibration import read_calibration
@@ -74,7 +75,11 @@ def export(
     _validate(locals())
     folder = Path(repository).expanduser()
     is_archive, format = format == "torchserve", "torchscript" if format == "torchscript" else "onnx"
-    with _quiet(), tempfile.TemporaryDirectory(prefix="upwell-export-") as scratch:
+    with (
+        _quiet(),
+        explained("The export fails.", keep_ours=True),
+        tempfile.TemporaryDirectory(prefix="upwell-export-") as scratch,
+    ):
         source = loading.load(
             model,
             max_length,
@@ -233,10 +238,15 @@ def _quiet() -> Iterator[None]:
     """What the libraries warn of is either found by `capture` or tested by the checks."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    # `disable_progress_bar` would also hide a download's.
+    hook = transformers.logging.set_tqdm_hook(
+        lambda bar, args, named: bar(*args, **named | {"disable": True})
+    )
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
+        transformers.logging.set_tqdm_hook(hook)
         logging.disable(before)
 
 

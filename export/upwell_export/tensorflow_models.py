@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from upwell_export import graphs, onnx_graph
-from upwell_export.errors import ExportError, explained
+from upwell_export.errors import ExportError, explained, silenced
 from upwell_export.source import Arrays, Source, Tensor
 
 DEFAULT_SIGNATURE = "serving_default"
@@ -176,7 +176,7 @@ def _name_outputs(function: Any, inputs: list[Tensor]) -> list[str]:
 
 
 def _run(tf: Any, call: Call, arrays: Arrays) -> Arrays:
-    with _silenced(), tf.device("/cpu:0"):
+    with silenced(2), tf.device("/cpu:0"):
         results = call({name: tf.constant(array) for name, array in arrays.items()})
     return {name: np.asarray(result) for name, result in results.items()}
 
@@ -205,24 +205,9 @@ def _tensorflow(path: Path) -> Iterator[Any]:
     # A later PyTorch export would import the Triton language, which crashes once TensorFlow is loaded.
     if "tensorflow" not in sys.modules and importlib.util.find_spec("triton"):
         importlib.import_module("triton")
-    with _silenced():
+    with silenced(2):  # It logs before it reads its own log level.
         import tensorflow as tf
 
         # On a GPU, Keras picks fused kernels that have no ONNX form, and products lose precision.
         with tf.device("/cpu:0"):
             yield tf
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """TensorFlow's C++ logs straight to the descriptor, and partly before it reads its own log level."""
-    sys.stderr.flush()
-    kept = os.dup(2)
-    try:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-        yield
-    finally:
-        sys.stderr.flush()
-        os.dup2(kept, 2)
-        os.close(kept)

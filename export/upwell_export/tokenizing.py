@@ -42,7 +42,9 @@ def load_tokenizer(sentence: SentenceConfig, limit: int | None) -> Any:
     # Without any of these, transformers makes up a tokenizer that knows no words.
     if not any(find_file(sentence.model, sentence.folder, name) for name in TOKENIZER_FILES):
         return None
-    loaded = transformers.AutoTokenizer.from_pretrained(sentence.model, subfolder=sentence.folder)
+    loaded = transformers.AutoTokenizer.from_pretrained(
+        sentence.model, subfolder=sentence.folder, trust_remote_code=False
+    )
     if not hasattr(loaded, "backend_tokenizer"):
         return None
     # A tokenizer with no limit reports an enormous one.

@@ -17,6 +17,8 @@ from torch.nn.utils import rnn
 
 from upwell_export import onnx_graph
 from upwell_export.capture import export_program
+from upwell_export.errors import silenced
+from upwell_export.modules import parameter_names
 from upwell_export.source import Source, Tensor
 
 # The shape inference behind ONNX Runtime's fusions misreads later reductions, and these graphs need it.
@@ -82,11 +84,31 @@ class _KeepPackedOutputs(torch.nn.Module):
             return (*self.module(*inputs), *extras)
 
 
+def _with_tensors_alone(source: Source, module: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """The exporter fills in no argument's default, and cannot return a dict."""
+    result = module(*source.arguments(source.example))
+    is_dict = isinstance(result, dict)
+    if not is_dict and len(parameter_names(module)) == len(source.inputs):
+        return module
+    arguments = ", ".join(f"input_{index}" for index in range(len(source.inputs)))
+    returned = "".join(f"result[{key!r}], " for key in result) if is_dict else "result"
+    holder = torch.nn.Module()
+    holder.inner = module
+    outer = torch.jit.script(holder)
+    outer.define(
+        f"def forward(self, {arguments}):\n  result = self.inner({arguments})\n  return ({returned})\n"
+    )
+    return outer.eval()
+
+
 def write_torchscript(source: Source, module: torch.nn.Module, outputs: list[Tensor], path: Path) -> None:
     """Keeps a scripted module's branches, and traces any other."""
-    if not isinstance(module, torch.jit.ScriptModule):
+    if isinstance(module, torch.jit.ScriptModule):
+        module = _with_tensors_alone(source, module)
+    else:
         module = _KeepPackedOutputs(module).eval()
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, torch.no_grad():
+    # The exporter prints the graph when it fails.
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch, torch.no_grad(), silenced(1):
         raw = Path(scratch, path.name)
         torch.onnx.export(
             module,

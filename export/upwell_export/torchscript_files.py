@@ -11,7 +11,7 @@ from tritonclient.grpc.model_config_pb2 import DataType
 from upwell_export import graphs, probes
 from upwell_export.errors import ExportError, explained
 from upwell_export.modules import load_module, parameter_names
-from upwell_export.source import TRITON_TYPES, Arrays, Source
+from upwell_export.source import TRITON_TYPES, Arrays, Source, flatten
 
 DTYPE_OF = {f"TYPE_{kind}": dtype for dtype, kind in TRITON_TYPES.items()}
 
@@ -39,7 +39,8 @@ def load(path: Path, config: Any, max_length: int | None, **described: Any) -> S
         inputs = graphs.declare(_configured_inputs(config, parameters), example)
         inputs, example = probes.find_example(inputs, run, example, tables)
         described.setdefault("dynamic_axes", {tensor.name: tensor.dynamic_axes for tensor in inputs})
-        described.setdefault("output_names", [each.name for each in _in_order(config.output, [])])
+        result = module(*map(torch.tensor, example.values()))
+        described.setdefault("output_names", _configured_outputs(config, result))
     elif example is None:
         if "traced_inputs.pkl" not in members:
             names = ", ".join(parameters)
@@ -76,6 +77,21 @@ def _configured_inputs(config: Any, parameters: list[str]) -> list[graphs.Declar
         dtype = DataType.Name(each.data_type)
         declared.append((each.name, DTYPE_OF.get(dtype, dtype), [None if dim < 0 else dim for dim in dims]))
     return declared
+
+
+def _configured_outputs(config: Any, result: Any) -> list[str]:
+    """A config may list the outputs in any order, and leave some out."""
+    listed = [each.name for each in config.output]
+    if isinstance(result, dict) and set(listed) <= result.keys():
+        return list(result)
+    names = [f"OUTPUT__{index}" for index in range(len(flatten(result)))]
+    is_numbered = all(re.search(r"__\d+$", name) for name in listed)
+    for place, name in enumerate(listed):
+        index = int(name.rpartition("__")[2]) if is_numbered else place
+        if index >= len(names):
+            raise ExportError(f"config.pbtxt names the output {name}, and the model gives only {len(names)}.")
+        names[index] = name
+    return names
 
 
 def _in_order(tensors: Any, parameters: list[str]) -> list[Any]:

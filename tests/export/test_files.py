@@ -3,18 +3,22 @@
 import json
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 from tests.export import sources
+from tests.export.ensembles import edit_json
 from tests.export.sources import PACKED_EXAMPLE, seeded, snapshot, write_encoder
 from upwell_export import ExportError
+from upwell_server.artifacts.steps import load_step
 
 ROWS = torch.linspace(-1, 1, 8).view(2, 4)
 
@@ -45,6 +49,12 @@ def test_an_onnx_file_takes_its_external_data_along(exported, tmp_path, options)
     ids = torch.randint(50, (5, 9))
     assert_close(run(ids=ids)[0], table[ids] @ head, atol=1.5 if options else 1e-4, rtol=0)
     assert ("1 of 1 layers are int8." in report.notes) == bool(options)
+
+
+def test_layers_without_names_are_quantised_one_by_one(exported, tmp_path):
+    text = "(float[N, 64] x) => (float[N, 64] y) { h = MatMul(x, a) y = MatMul(h, b) }"
+    path = write_onnx(tmp_path / "net.onnx", text, a=torch.randn(64, 64), b=torch.randn(64, 64))
+    assert "2 of 2 layers are int8." in exported(path, quantize="dynamic")[0].notes
 
 
 def test_an_onnx_encoder_is_still_padded_into_batches(exported, tmp_path):
@@ -87,6 +97,8 @@ def test_example_inputs_serve_where_made_up_ones_fail(exported, tmp_path):
         np.savez(tmp_path / "wrong.npz", **arrays)
         with pytest.raises(ExportError, match=message):
             exported(path, example_inputs=tmp_path / "wrong.npz")
+    with pytest.raises(ExportError):
+        exported(path, example_inputs={"x": ROWS[:0]})
     np.savez(tmp_path / "example.npz", x=ROWS.double() + 5)
     _, run = exported(path, example_inputs=tmp_path / "example.npz")
     assert_close(run(x=ROWS + 9)[0], torch.acosh(ROWS + 9))
@@ -139,6 +151,63 @@ def test_a_model_of_tritons_pytorch_backend_keeps_its_names_and_labels(exported,
     assert "OUTPUT__0 loses its 2 labels" in str(exported(folder, name="other")[0])
 
 
+class Keyed(nn.Module):
+    def forward(self, x, gain: float = 2.0, mask: torch.Tensor | None = None):
+        return {"scaled": x * gain if mask is None else mask, "shifted": x + 1}
+
+
+class Defaulted(nn.Module):
+    def forward(self, x, gain: float = 2.0):
+        return x * gain, x + 1
+
+
+@pytest.mark.parametrize("format", ["onnx", "torchscript"])
+@pytest.mark.parametrize(
+    ("model", "listed", "names"),
+    [
+        (Keyed, ["shifted", "scaled"], ["scaled", "shifted"]),
+        (Defaulted, ["next__1"], ["OUTPUT__0", "next__1"]),
+        (Defaulted, ["twice"], ["twice", "OUTPUT__1"]),
+    ],
+)
+def test_a_config_may_leave_out_arguments_and_outputs(exported, tmp_path, format, model, listed, names):
+    (tmp_path / "old/1").mkdir(parents=True)
+    torch.jit.script(model()).save(tmp_path / "old/1/model.pt")
+    tensors = [("input", "x"), *(("output", name) for name in listed)]
+    (tmp_path / "old/config.pbtxt").write_text(
+        "".join(f'{side} {{name: "{name}" data_type: TYPE_FP32 dims: [-1, 4]}}\n' for side, name in tensors)
+    )
+    report, _ = exported(tmp_path / "old", format=format)
+    (answer,) = load_step(report.artifact.parent, None).answer([{"x": ROWS.numpy()}], set(names))
+    assert_close([answer[name] for name in names], [ROWS.numpy() * 2, ROWS.numpy() + 1])
+
+
+def test_torchscripts_error_gives_its_cause_and_not_its_source(exported, tmp_path):
+    torch.jit.script(nn.Sequential(nn.Sequential(nn.Linear(4, 2)))).save(tmp_path / "net.pt")
+    with pytest.raises(
+        ExportError, match=r"example inputs\. RuntimeError: mat1 and mat2 .*Double and Float$"
+    ):
+        exported(tmp_path / "net.pt", example_inputs=ROWS.double())
+
+
+class Unconvertible(nn.Module):
+    def forward(self, x):
+        return torch.special.zeta(x + 3, 2)
+
+
+def lose_a_weight(folder):
+    write_encoder(folder)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    del weights["embeddings.word_embeddings.weight"]
+    safetensors.torch.save_file(weights, folder / "model.safetensors")
+
+
+def need_own_code(folder):
+    write_encoder(folder)
+    code = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    edit_json(folder / "config.json", model_type="own", auto_map=code)
+
+
 def lose_weights(path):
     write_onnx(path, "(float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=torch.ones(64, 64))
     path.with_name("weights.bin").unlink()
@@ -153,6 +222,11 @@ def write_plan(folder):
     ("name", "write", "message"),
     [
         ("absent.onnx", lambda path: None, "absent.onnx does not exist"),
+        ("absent", lambda path: None, "absent does not exist"),
+        ("folder", Path.mkdir, "holds no config.json"),
+        ("cut", lose_a_weight, "lacks weights"),
+        ("remote", need_own_code, "needs Python code of its own"),
+        ("zeta.pt", lambda path: torch.jit.trace(Unconvertible(), ROWS).save(path), "special_zeta"),
         ("empty.onnx", lambda path: path.write_bytes(b""), "Cannot load"),
         ("page.onnx", lambda path: path.write_text("<html>\n</html>"), "Cannot load"),
         ("net.onnx", lose_weights, "weights.bin"),
@@ -181,6 +255,6 @@ def test_a_bad_source_gets_one_line_and_changes_nothing(
     write(tmp_path / name)
     before = snapshot(tmp_path)
     result = upwell_here("export", tmp_path / name, "--name=net", "--repository", tmp_path / "models")
-    assert result.returncode == 1
+    assert (result.returncode, result.stdout) == (1, "")
     assert re.fullmatch(f"upwell export: .*{message}.* The repository is unchanged.\n", result.stderr)
     assert snapshot(tmp_path) == before

@@ -35,12 +35,14 @@ class _Classifier:
             raise ExportError(f"{name} has no tokenizer.")
         with explained(f"Cannot load {name} as a classifier.", keep_ours=True):
             # By name, since the engine does not download an encoder's vocab.txt.
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(os.path.expanduser(name))
-            config = transformers.AutoConfig.from_pretrained(folder)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                os.path.expanduser(name), trust_remote_code=False
+            )
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if classes:
                 _adopt(config, name, classes)
             self.network, loading = transformers.AutoModelForSequenceClassification.from_pretrained(
-                folder, config=config, dtype=torch.float32, output_loading_info=True
+                folder, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
             )
         body = f"{self.network.base_model_prefix}."
         for key in sorted(loading["missing_keys"]):
