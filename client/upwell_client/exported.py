@@ -153,7 +153,9 @@ def _prompt(model: str, config: ModelConfig, name: str | None, rows: int) -> Arr
 
 def _check_whole(model: str, config: ModelConfig, noun: str, counts: np.ndarray) -> None:
     if not (limit := config.parameters.get("max_tokens")):
-        raise InvalidArgument(f"truncate cannot be false, as {model} states no limit; export it again")
+        raise InvalidArgument(
+            f"truncate cannot be false, as {model} states no limit; export it under a new name"
+        )
     if counts.max() >= int(limit):
         raise InvalidArgument(
             f"{noun} {counts.argmax()} reaches the model's limit of {limit} tokens, and truncate is false"

@@ -41,6 +41,11 @@ def require_compatible(repository: Path, models: list[TritonModel]) -> list[str]
                     f"{folder} cannot take this export as a new version, because of a change in {part}: "
                     f"{before[part]} would become {after}. Use another --name."
                 )
+        if model.needs_one_row and old.max_batch_size > 1:
+            raise ExportError(
+                f"{folder / 'config.pbtxt'} runs rows together, and under --quantize dynamic they would "
+                "change each other's answers. Use another --name."
+            )
         for sample in old.model_warmup:
             for (name, index), limit in model.max_dims.items():
                 if name in sample.inputs and (size := sample.inputs[name].dims[index]) > limit:
@@ -60,13 +65,16 @@ def require_compatible(repository: Path, models: list[TritonModel]) -> list[str]
 
 
 def _contract(config: Any, labels: bytes | None) -> dict[str, Any]:
+    parameters = {name: value.string_value for name, value in config.parameters.items()}
+    takes_pairs = any(each.name == "query" for each in config.input)
     return {
         "backend": config.backend or config.platform,
         "inputs": [(each.name, each.data_type, list(each.dims), each.optional) for each in config.input],
         "outputs": [(each.name, each.data_type, list(each.dims)) for each in config.output],
         "batching": config.max_batch_size > 0,
-        # Clients read these from the config.
-        "prompts": "prompts" in config.parameters and config.parameters["prompts"].string_value,
+        # Clients read these from the config. An embedder's length is compared with its vectors.
+        "prompts": parameters.get("prompts"),
+        "maximum length": parameters.get("max_tokens") if takes_pairs else None,
         "labels": labels and labels.decode(errors="replace").splitlines(),
     }
 

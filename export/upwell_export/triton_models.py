@@ -37,6 +37,7 @@ class TritonModel:
     version_files: dict[str, bytes]
     shared_files: dict[str, bytes] = field(default_factory=dict)  # Beside the config, for all versions.
     max_dims: dict[tuple[str, int], int] = field(default_factory=dict)  # By input, and index in its dims.
+    needs_one_row: bool = False  # Only its config keeps rows from changing each other's answers.
     embedder: Checkpoint | None = None  # Its vectors must be those of the versions before.
 
 
@@ -99,7 +100,7 @@ def _network(source: Source, layout: Layout, serving: Serving) -> TritonModel:
             config.instance_group.add(kind="KIND_GPU")
         if serving.provider == "tensorrt":
             config.optimization.execution_accelerators.gpu_execution_accelerator.add(name="tensorrt")
-        return TritonModel(config, {}, shared)
+        return TritonModel(config, {}, shared, needs_one_row=not serving.shares_runs)
     files = _python_files(
         role="network",
         format=serving.format,
@@ -249,7 +250,7 @@ class _Ensembles:
             parameters["labels"] = self._labels
         if "prompt_name" in given:
             parameters["prompts"] = self._source.prompts
-        if tokenizer and tokenizer.truncation:
+        if tokenizer and tokenizer.truncation and "label" not in last_outputs:
             parameters["max_tokens"] = tokenizer.truncation["max_length"]
         ensemble = ModelConfig(
             name=f"{self._serving.name}_{suffix}",

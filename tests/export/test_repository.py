@@ -55,6 +55,10 @@ def test_a_native_backend_never_joins_rows_for_dynamic_int8(exported, repository
     exported(sources.seeded(lambda: nn.Linear(4, 2)), example_inputs=ROWS, quantize="dynamic", native=True)
     assert not config_of(repository).HasField("dynamic_batching")
     assert config_of(repository).max_batch_size == 1
+    options = {"name": "float", "example_inputs": ROWS, "native": True, "method": "trace"}
+    exported(nn.Linear(4, 2), **options)
+    with pytest.raises(ExportError, match="runs rows together"):
+        exported(nn.Linear(4, 2), quantize="dynamic", **options)
 
 
 def test_a_write_that_fails_midway_is_undone(exported, repository, tmp_path, monkeypatch):

@@ -96,5 +96,8 @@ def test_a_later_version_cannot_strand_the_pair_ensemble(tmp_path, repository):
     options = {"name": "model", "repository": repository, "format": "torchscript"}
     export(folder, task="classify", **options)
     assert export(folder, **options).version == 2
+    # Clients would still read the old limit, and miss a truncation.
+    with pytest.raises(ExportError, match="maximum length: 160 would become 100"):
+        export(folder, max_length=100, **options)
     with pytest.raises(ExportError, match="has the ensemble model_pair, and this export has none"):
         export(folder, task="classify", **options)
