@@ -69,9 +69,19 @@ def _peek(model: str, name: str) -> Any:
 def find_file(model: str, *path: str) -> str | None:
     if os.path.isdir(model):
         return str(file) if (file := Path(model, *path)).is_file() else None
-    from transformers.utils import cached_file  # It takes a second to import.
-
-    return cached_file(model, str(Path(*path)), _raise_exceptions_for_missing_entries=False)
+    name = str(Path(*path))
+    try:
+        return huggingface_hub.hf_hub_download(model, name)
+    except (huggingface_hub.errors.EntryNotFoundError, huggingface_hub.errors.HfHubHTTPError) as error:
+        if huggingface_hub.try_to_load_from_cache(model, name):  # It is known not to exist.
+            return None
+        if not isinstance(error, huggingface_hub.errors.EntryNotFoundError):
+            raise
+        # A busy hub has not said that there is no such file, and without one the vectors may differ.
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", 404)
+        if status == 429 or status >= 500:
+            raise ExportError(f"The hub answered {status} for {name} of {model}. Try again later.") from error
+        return None
 
 
 def read_json(model: str, *path: str) -> Any:

@@ -1,6 +1,9 @@
+import http.server
 import json
 import subprocess
 import sys
+import threading
+from functools import partial
 
 import huggingface_hub
 import pytest
@@ -10,6 +13,7 @@ from tests.export.sources import SST2
 from tests.support.checkpoints import DISTILGPT2
 from upwell_export import ExportError, export
 from upwell_export.kinds import detect_task
+from upwell_export.sentence_config import read_sentence_config
 
 PUBLISHED = {
     MINILM: "embed",
@@ -30,8 +34,30 @@ def test_published_models_are_told_apart_and_then_known_without_the_hub(monkeypa
         raise ConnectionError
 
     monkeypatch.setattr(huggingface_hub, "get_hf_file_metadata", unreachable)
-    monkeypatch.setattr("transformers.utils.cached_file", lambda *_, **__: pytest.fail("This would retry."))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("This would retry."))
     assert {model: detect_task(model) for model in PUBLISHED} == PUBLISHED
+
+
+@pytest.mark.parametrize("status", [404, 429, 503])
+def test_a_busy_hub_is_not_taken_for_a_checkpoint_without_modules(monkeypatch, tmp_path, status):
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_error(status)
+
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        download = partial(huggingface_hub.hf_hub_download, endpoint=f"http://127.0.0.1:{hub.server_port}")
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+        try:
+            if status == 404:
+                assert read_sentence_config("org/model").modules is None
+            else:
+                with pytest.raises(ExportError, match=f"answered {status} for modules.json"):
+                    read_sentence_config("org/model")
+        finally:
+            hub.shutdown()
 
 
 @pytest.mark.parametrize(
