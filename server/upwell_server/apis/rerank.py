@@ -26,9 +26,13 @@ class RerankError(BaseModel):
         return cls(message=failure.message, detail=failure.message, error=failure.message)
 
 
+class TextObject(fields.Body):
+    text: fields.Text
+
+
 class RerankBody(fields.Body):
     model: fields.Name | None = None
-    query: fields.Text
+    query: fields.Text | TextObject
     documents: Annotated[list[str | JsonObject], fields.ManyTexts] | None = None
     top_n: fields.PositiveCount | None = None
     return_documents: bool | None = Field(None, description="True by default, except on /v2/rerank.")
@@ -77,7 +81,8 @@ class RerankBody(fields.Body):
 async def rerank(service: Catalog, body: RerankBody) -> Any:
     passages = body.passages()
     options = body.given("prompt_name", "truncate")
-    ranked, model = await service.rerank(body.model, body.query, passages, **options)
+    query = body.query if isinstance(body.query, str) else body.query.text
+    ranked, model = await service.rerank(body.model, query, passages, **options)
     counts = [each.num_input_tokens for each in ranked]
     if body.max_tokens_per_doc and max(counts) > body.max_tokens_per_doc:
         problem = f"cannot cut a pair of {max(counts)} tokens; only the model's own limit does"

@@ -111,7 +111,9 @@ def test_cohere_and_jina(post, ranking, path):
     assert [(each["index"], each["relevance_score"]) for each in results] == ranking
     assert ("document" in results[0]) == (path != "/v2/rerank")
     objects = [{"text": text, "id": 7} for text in DOCUMENTS]
-    (best,) = post(path, query=QUERY, documents=objects, top_n=1, return_documents=True).json()["results"]
+    (best,) = post(path, query={"text": QUERY}, documents=objects, top_n=1, return_documents=True).json()[
+        "results"
+    ]
     assert best["document"] == objects[ranking[0][0]]
 
 
@@ -126,6 +128,7 @@ def test_tei(post, ranking):
     ("body", "cause"),
     [
         ({}, "exactly one of documents and texts"),
+        ({"query": {"image": "a.png"}, "documents": ["a"]}, "query"),
         ({"documents": [{"title": "a"}]}, "documents[0] needs text in text"),
         ({"texts": ["a", LONG], "truncate": False}, "document 1 reaches the model's limit of 160 tokens"),
         ({"documents": [LONG], "max_tokens_per_doc": 50}, "max_tokens_per_doc cannot cut"),
@@ -134,7 +137,7 @@ def test_tei(post, ranking):
     ],
 )
 def test_a_ranking_that_cannot_be_given_as_asked_is_refused(post, body, cause):
-    response = post("/rerank", query=QUERY, **body)
+    response = post("/rerank", **{"query": QUERY} | body)
     assert response.status_code == 400 and all(cause in response.json()[key] for key in ("message", "detail"))
 
 
