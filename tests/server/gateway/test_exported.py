@@ -35,8 +35,8 @@ def classifier(tmp_path_factory):
 def server(tmp_path_factory, classifier):
     embedder, repository = tmp_path_factory.mktemp("embedder"), tmp_path_factory.mktemp("repository")
     write_encoder(embedder)
-    export(embedder, name="vectors", repository=repository, task="embed", max_batch_size=2)
-    export(classifier[0], name="mood", repository=repository)
+    export(embedder, name="vectors", repository=repository, task="embed", max_batch_size=2, method="trace")
+    export(classifier[0], name="mood", repository=repository, method="trace")
     with serve("--no-llm", "--model-repository", repository, gateway=True) as server:
         yield server
 
