@@ -73,6 +73,11 @@ def test_no_image_is_read_on_the_loop_that_carries_others_streams(url, http, scr
         assert script.asked.pop().has_images and set(loops) == {None}, path
 
 
+def test_a_task_with_a_bad_image_is_refused_before_it_is_queued(url, http):
+    response = http.post(f"{url}/tasks", json=chat_with("AAAA" * 1000))
+    assert response.status_code == 400 and "is not an image" in response.text
+
+
 def test_a_url_is_refused_by_its_place_in_the_dialects_own_body(url, http, script):
     address = "https://127.0.0.1:9/a.png"
     block = {"type": "image", "source": {"type": "url", "url": address}}
