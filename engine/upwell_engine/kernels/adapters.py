@@ -14,6 +14,8 @@ from torch import Tensor
 
 SLOTS = 256
 ALIGNMENT = 64
+MOST_INT8_ERROR = 0.03
+"""As a share of what an adapter adds to a projection. Factors without outliers lose about 0.01."""
 
 
 class Lora(NamedTuple):
@@ -50,6 +52,8 @@ class AdapterTable:
 
     def pack(self, parts: Sequence[Lora | None]) -> LowRank:
         """On the host. `parts` go with the first of `sizes`."""
+        if self.dtype == torch.int8:
+            parts = [part and self._refined(part) for part in parts]
         ranks = sum(len(part.down) for part in parts if part)
         up = torch.zeros(self.halves * self.width, ranks, dtype=self.dtype)
         spans = torch.tensor([-ranks, 0]).repeat(len(up), 1)
@@ -69,6 +73,21 @@ class AdapterTable:
         columns = (firsts[:, None] + torch.arange(run))[:, None].expand(-1, self.group, -1)
         banded = self._grouped(up, 0).gather(2, columns).mT.contiguous()
         return LowRank(torch.cat(downs), torch.cat(scales), banded, firsts.int())
+
+    def _refined(self, part: Lora) -> Lora:
+        """Outliers, or ranks that nearly cancel as PiSSA's do, get more ranks for what rounding loses."""
+
+        def lost(ranks: Tensor) -> Tensor:
+            codes, scales = self._rounded(ranks)
+            return ranks - codes * scales[:, None]
+
+        down, up = part.down.float(), part.up.float()
+        lost_down, lost_up = lost(down), lost(up.T).T
+        probes = torch.randn(self.inputs, 32, generator=torch.Generator().manual_seed(0))
+        error = up @ (lost_down @ probes) + lost_up @ (down @ probes)
+        if error.norm() <= MOST_INT8_ERROR * (up @ (down @ probes)).norm():
+            return part
+        return Lora(torch.cat([down, lost_down, down]), torch.cat([up, up, lost_up], 1), part.scale)
 
     def _rounded(self, ranks: Tensor) -> tuple[Tensor, Tensor]:
         """With a scale for each row. For floats it is a power of two, so float16's range suffices."""
