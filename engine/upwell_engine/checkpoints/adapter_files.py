@@ -1,5 +1,7 @@
 """Finds a LoRA adapter's folder and its base, downloading them if need be. Does not import torch."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,15 @@ from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.options import json_object
 
 
+def local_folder(path: str) -> Path:
+    local = Path(os.path.expanduser(path))
+    return local.parent if local.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) else local
+
+
 def fetch_adapter(path: str) -> Path:
     """`path` is a folder, one of its files, or a name on the hub, which may end in `@REVISION`."""
-    if (local := Path(path).expanduser()).exists():
-        folder = local.parent if local.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) else local
+    if os.path.exists(os.path.expanduser(path)):
+        folder = local_folder(path)
     elif path.startswith((".", "/", "~")) or hub_name(path).count("/") > 1:
         raise LoadError(f"there is no folder {path}")
     else:
@@ -41,6 +48,12 @@ def fetch_model(model: str, revision: str | None = None) -> tuple[Path, Path | N
         return fetch_checkpoint(base, base_revision if is_pinned else None), folder
     except LoadError as error:
         raise LoadError(f"{model} is an adapter of {base}, but {error}. {remedy}") from None
+
+
+def short_name(model: str) -> str:
+    """The part of a model's name that is the same under any owner, in a folder and in the hub's cache."""
+    cached = re.search(r"models--[^/]+?--([^/]+)/snapshots/[^/]+/?$", model)
+    return (cached[1] if cached else Path(model).name).lower()
 
 
 def read_config(folder: Path) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """Reads a PEFT adapter, and refuses whatever in it the engine would not apply."""
 
 import hashlib
-import logging
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,9 +14,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from upwell_engine.chat.template import ChatTokenizer
-from upwell_engine.checkpoints.adapter_files import read_config, weights_file
+from upwell_engine.checkpoints.adapter_files import read_config, short_name, weights_file
 from upwell_engine.checkpoints.hub import VOCABULARIES
-from upwell_engine.checkpoints.source import Source
+from upwell_engine.checkpoints.source import Source, quantization_settings
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.kernels.adapters import Lora
 from upwell_engine.models.adapters import plain_name
@@ -41,8 +41,6 @@ VARIANT = re.compile(r"use_.*|.*_config")
 HARMLESS = ("use_rslora", "eva_config", "megatron_config", "runtime_config", "velora_config")
 # The other ways, such as PiSSA and LoftQ, change the base's weights too.
 PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
-
-logger = logging.getLogger(__name__)
 
 
 class AdapterWeights(NamedTuple):
@@ -72,15 +70,7 @@ class AdapterReader:
         if not factors:
             raise LoadError("it holds no LoRA weights")
         self._refuse_added_tokens(folder)
-        trained_on = str(config.get("base_model_name_or_path"))
-        is_own = "awq" in Path(trained_on).name.lower() or trained_on == str(self.base.checkpoint.path)
-        if "awq" in (self.base.checkpoint.quantization or "") and not is_own:
-            logger.warning(
-                "%s was trained on %s, but AWQ may have rescaled the channels that it reads and writes. "
-                "A GPTQ base, or the original with --quantization, keeps them.",
-                folder,
-                trained_on,
-            )
+        self._refuse_rescaled_base(str(config.get("base_model_name_or_path")))
         loras, digest = {}, hashlib.blake2b(digest_size=16)
         for module, pair in sorted(factors.items(), key=lambda each: plain_name(each[0])):
             if lora := self._lora(module, pair, config):
@@ -134,6 +124,21 @@ class AdapterReader:
             if torch.equal(own.to(narrower), tensor.to(narrower)):
                 return True
         return False
+
+    def _refuse_rescaled_base(self, trained_on: str) -> None:
+        """AWQ scales each channel up in one layer and down in the one before, and stores no such scale."""
+        path = self.base.checkpoint.path
+        if not self.base.checkpoint.quantization or os.path.realpath(trained_on) == os.path.realpath(path):
+            return
+        settings = quantization_settings(path) if path.is_dir() else {}
+        # Other formats hold AWQ's results too, and AutoRound borrows the format without the method.
+        signs = f"{settings.get('quant_method')} {settings.get('method')} {short_name(str(path))}".lower()
+        if "awq" in signs and "autoround_version" not in settings and "awq" not in short_name(trained_on):
+            raise LoadError(
+                f"it was trained on {trained_on}, but AWQ has rescaled the channels of this base, so its "
+                "answers would change. Serve a GPTQ base, or the original with --quantization. "
+                "If it was trained on this very base, name that in its base_model_name_or_path"
+            )
 
     def _refuse_added_tokens(self, folder: Path) -> None:
         """Its prompts would be tokenised otherwise than in training. A new padding token is never in one."""

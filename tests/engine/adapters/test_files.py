@@ -1,7 +1,6 @@
 """An adapter's files as trainers write them: each is applied, or refused by name."""
 
 import json
-import logging
 import shutil
 from pathlib import Path
 
@@ -225,14 +224,29 @@ def test_an_adapter_on_the_hub_is_fetched_once(hub, original, tiny_llama, has_co
         fetch_adapter("acme/other")
 
 
-def test_awq_may_have_rescaled_what_an_adapter_of_the_original_reads(tmp_path, caplog):
-    base = copy_fixture("auto-round-awq", tmp_path)
-    engine = load_engine(EngineSettings(model=str(base), device="cpu"))
+@pytest.mark.parametrize(
+    ("fixture", "name", "dropped", "is_rescaled"),
+    [
+        ("auto-round-awq", "tiny", "autoround_version", True),
+        ("auto-round-awq", "tiny-AWQ", None, False),
+        ("llm-compressor-packed", "models--org--tiny-AWQ-4bit/snapshots/abc", None, True),
+        ("llm-compressor-packed", "awq-and-others/tiny", None, False),
+    ],
+)
+def test_an_adapter_of_the_original_is_refused_where_awq_has_rescaled_the_base(
+    tmp_path, fixture, name, dropped, is_rescaled
+):
+    base = shutil.copytree(copy_fixture(fixture, tmp_path), tmp_path / name)
     config = json.loads((base / "config.json").read_text())
+    config["quantization_config"].pop(dropped, None)
+    (base / "config.json").write_text(json.dumps(config))
+    engine = load_engine(EngineSettings(model=str(base), device="cpu"))
     sizes = {
         key: each for key, each in config.items() if key.startswith(("num_", "hidden_s", "interm", "head_"))
     }
-    adapter = write_adapter(write_tiny_checkpoint(tmp_path / "floats", **sizes), tmp_path / "adapter")
-    with caplog.at_level(logging.WARNING):
-        engine.load_adapter("a", adapter)
-    assert "AWQ" in caplog.text
+    adapter = Path(write_adapter(write_tiny_checkpoint(tmp_path / "floats", **sizes), tmp_path / "adapter"))
+    if is_rescaled:
+        assert_refused(engine, adapter, "trained on .*floats, but AWQ has rescaled")
+    for trained_on in [str(base), "org/tiny-AWQ"] if is_rescaled else ["org/tiny"]:
+        reconfigure(adapter, base_model_name_or_path=trained_on)
+        engine.load_adapter("a", str(adapter))
