@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from upwell_engine.checkpoints.adapter_files import local_folder
 from upwell_engine.errors import LoadError, as_engine_error
 from upwell_engine.options import json_object
 from upwell_engine.settings import EngineSettings, adapter_name, adapter_path
@@ -130,7 +131,7 @@ class AdapterFile:
 def _stamp(source: str) -> tuple[Any, ...]:
     """Changes when a folder's adapter files do. A hub name stands for itself."""
     with suppress(OSError, ValueError):
-        with os.scandir(os.path.expanduser(source)) as entries:
+        with os.scandir(local_folder(source)) as entries:
             files = {each.name: each.stat() for each in entries if each.name.startswith("adapter_")}
         return source, {name: (it.st_ino, it.st_size, it.st_ctime_ns) for name, it in files.items()}
     return (source,)

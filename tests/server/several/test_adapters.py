@@ -9,7 +9,17 @@ import pytest
 
 from tests.model_repository.wire import HTTP
 from tests.server.gateway.support import bearer, gateway, gateway_metric
-from tests.server.several.support import answer, ask, continuation, expected, heard, listed, on_triton, say
+from tests.server.several.support import (
+    PROMPT,
+    answer,
+    ask,
+    continuation,
+    expected,
+    heard,
+    listed,
+    on_triton,
+    say,
+)
 from tests.support.adapters import peft_model, write_adapter
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.serving import serve, wait_for
@@ -50,6 +60,26 @@ def test_an_adapter_is_a_models_name_on_the_gateway_and_a_lora_name_on_triton(tu
     assert ask(tuned.url, "a").json()["model"] == "a"
 
 
+def test_every_dialect_reaches_it(tuned):
+    def post(path, **body):
+        return HTTP.post(f"{tuned.url}{path}", json=body).raise_for_status().json()
+
+    def replies(name):
+        chat = {"model": name, "messages": [{"role": "user", "content": PROMPT}]}
+        greedy = {"max_tokens": 12, "temperature": 0}
+        options = {"num_predict": 12, "temperature": 0}
+        return [
+            post("/v1/chat/completions", **chat, **greedy)["choices"][0]["message"]["content"],
+            post("/v1/messages", **chat, **greedy)["content"][0]["text"],
+            post("/api/chat", **chat, stream=False, options=options)["message"]["content"],
+        ]
+
+    plain, adapted = replies("base"), replies("team/b")
+    assert len({*plain}) == len({*adapted}) == 1 and plain != adapted
+    tgi = post("/generate", inputs=PROMPT, parameters={"adapter_id": "team/b", "max_new_tokens": 12})
+    assert tgi["generated_text"] == tuned.answers[1]
+
+
 def test_a_caller_cannot_name_a_path(tuned):
     assert ask(tuned.url, tuned.paths[2]).status_code == 404
     assert "no adapter named" in on_triton(tuned.server, "llm", lora_name=tuned.paths[2])["error"]
@@ -64,6 +94,13 @@ def test_each_has_conversations_of_its_own(tuned):
         ["to a"],
         ["to team/b"],
     ]
+
+
+def test_overwriting_an_adapter_that_is_named_by_its_file_replaces_it(tuned, change, tmp_path):
+    live = shutil.copytree(tuned.paths[2], tmp_path / "live")
+    change("loaded the adapter new", new=live / "adapter_model.safetensors")
+    shutil.copytree(tuned.paths[0], live, dirs_exist_ok=True)
+    wait_for(lambda: on_triton(tuned.server, "llm", lora_name="new") == tuned.answers[0])
 
 
 def test_new_weights_under_an_old_name_get_no_cached_answer(tuned, change, tmp_path):
