@@ -23,14 +23,14 @@ def _size(checkpoint: Path) -> int:
 
 
 if __name__ == "__main__":
-    sizes, bases = [], {}
+    sizes, bases = [], dict[str, str]()
     try:
         for settings in map(EngineSettings.from_dict, json.loads(sys.argv[1])):
             sizes.append(_size(fetch_model(settings.model, settings.revision)[0]))
             if settings.draft_model:
                 fetch_checkpoint(settings.draft_model)
             for name, path in (settings.lora_modules or {}).items():
-                bases[name] = str(read_config(fetch_adapter(path)).get("base_model_name_or_path"))
+                bases.setdefault(name, str(read_config(fetch_adapter(path)).get("base_model_name_or_path")))
     except EngineError as error:
         print(*str(error).splitlines())
         sys.exit(1)

@@ -22,7 +22,7 @@ from upwell_server.launcher.services import FAILING_SECONDS, Gateway, Service, T
 from upwell_server.launcher.supervisor import GRACE_SECONDS, Supervisor
 from upwell_server.launcher.triton_log import LOG_ENVIRONMENT, show
 from upwell_server.triton.packaged import packaged_repository
-from upwell_server.triton.settings_file import ADAPTERS_NAME
+from upwell_server.triton.settings_file import ADAPTERS_NAME, SHARES_VARIABLE, llms_without_share
 
 OWN_REPOSITORY = "model_repository"
 EXAMPLE_REQUEST = {
@@ -85,13 +85,15 @@ class Launch:
 
     def _start_triton(self, supervisor: Supervisor, controller: Controller) -> Triton:
         installation = find_installation(self.tritonserver, supervisor.directory)
+        repositories, shares = self._prepare_repositories(supervisor)
         command = [
             *installation.command,
-            *(f"--model-repository={path}" for path in self._prepare_repositories(supervisor)),
+            *(f"--model-repository={path}" for path in repositories),
             *self._triton_flags(supervisor.shared_memory_prefix),
             *self.triton_arguments,
         ]
         environment = {**installation.environment, **LOG_ENVIRONMENT, "UPWELL_PYTHON": sys.executable}
+        environment[SHARES_VARIABLE] = json.dumps(shares)
         probes = {str(self.listeners.http): "/v2/health/ready"}
         # Triton opens its listeners one by one, the metrics last, unless a flag moves or removes them.
         if not any("metrics" in argument for argument in self.triton_arguments):
@@ -101,23 +103,25 @@ class Launch:
             triton.timeout = self.llms[0].engine.watchdog_timeout
         return triton
 
-    def _prepare_repositories(self, supervisor: Supervisor) -> list[Path]:
+    def _prepare_repositories(self, supervisor: Supervisor) -> tuple[list[Path], dict[str, float]]:
+        """With the share of memory of each LLM in the user's own."""
         packaged = [packaged_repository()] if self.llms else []
         # Also asked before the downloads, so that a mistake does not wait for them.
         repository.require_distinct_models([*packaged, *self.repositories])
         ours = supervisor.directory / OWN_REPOSITORY
-        if self.llms:
-            repository.write_repository(ours, *llms.prepare(supervisor, self.llms))
+        links = repository.link_repositories(supervisor.directory, self.repositories)
+        # In the other modes, only the operator knows which will be loaded together.
+        loads_all = not {"explicit", "poll"} & {each.split("=")[-1].lower() for each in self.triton_arguments}
+        own, shares = llms.prepare(supervisor, self.llms, llms_without_share(links) if loads_all else {})
+        if own:
+            repository.write_repository(ours, *own)
         ours.mkdir(exist_ok=True)
         for export in self.exports:
             export.install(supervisor, ours)
         repository.require_distinct_models([ours, *self.repositories])
         if names := [*(llm.engine.model for llm in self.llms), *(each.source for each in self.exports)]:
             show(f"upwell: loading {', '.join(names)}")
-        return [
-            *([ours] if names else []),
-            *repository.link_repositories(supervisor.directory, self.repositories),
-        ]
+        return [*([ours] if names else []), *links], shares
 
     def _triton_flags(self, shared_memory_prefix: str) -> list[str]:
         return [

@@ -1,7 +1,10 @@
 """Finds a Triton model's LLM: that of its own model.json, or else that of the `llm` model."""
 
 import dataclasses
+import json
+import os
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +19,8 @@ SETTINGS_NAME, ADAPTERS_NAME = "model.json", "multi_lora.json"
 FIRST_LLM = "llm/1"
 GUEST_KEY = "engine_of"
 """The only key of a model.json whose model uses another folder's engine, and lets it be unloaded."""
+SHARES_VARIABLE = "UPWELL_MEMORY_SHARES"
+"""From `upwell serve`, which sees every repository: each `memory_share`, by the real path of its folder."""
 
 
 class Llm(NamedTuple):
@@ -36,9 +41,27 @@ def find_llm(version_folder: Path) -> Llm:
             raise LoadError(f"{home / SETTINGS_NAME}: {GUEST_KEY} must be a model's name, and the only key")
         home = first.parents[1] / host / "1"
     settings = _settings_in(home)
-    if home != first and not settings.served_model_name and not _is_copy_of(first, settings):
+    if _is_copy_of(first, settings):
+        home = first
+    elif home != first and not settings.served_model_name:
         settings = dataclasses.replace(settings, served_model_name=home.parent.name)
+    if share := json.loads(os.environ.get(SHARES_VARIABLE, "{}")).get(os.path.realpath(home)):
+        settings = dataclasses.replace(settings, memory_share=share)
     return Llm(settings, home / ADAPTERS_NAME if settings.enable_lora else None, host is not None)
+
+
+def llms_without_share(repositories: Iterable[Path]) -> dict[str, EngineSettings]:
+    """By their keys in `SHARES_VARIABLE`. What cannot be read is left for Triton to load, or to refuse."""
+    found = {}
+    for file in sorted(file for each in repositories for file in each.glob(f"[!.]*/1/{SETTINGS_NAME}")):
+        folder, first = file.parent, file.parents[2] / FIRST_LLM
+        with suppress(LoadError, OSError):
+            is_ours = b"upwell_server" in (folder / "model.py").read_bytes()
+            if is_ours and _read(folder).keys().isdisjoint(("memory_share", "gpu_memory_utilization")):
+                settings = _settings_in(folder)
+                if folder == first or (_has_own_llm(folder) and not _is_copy_of(first, settings)):
+                    found[os.path.realpath(folder)] = settings
+    return found
 
 
 def read_settings(repository: Path) -> EngineSettings:

@@ -11,11 +11,12 @@ from upwell_engine.settings import EngineSettings
 from upwell_server.chat.settings import ChatSettings
 from upwell_server.engine_process import cores
 from upwell_server.engine_process.adapters import read_adapters
-from upwell_server.launcher.llms import share_out
+from upwell_server.launcher.errors import LaunchError
+from upwell_server.launcher.llms import adapters_of, memory_shares
 from upwell_server.launcher.names import Given, triton_names
 from upwell_server.launcher.repository import LlmSettings, write_repository
 from upwell_server.triton.packaged import packaged_repository
-from upwell_server.triton.settings_file import find_llm
+from upwell_server.triton.settings_file import SHARES_VARIABLE, find_llm, llms_without_share
 
 
 def llm(model, **more):
@@ -63,11 +64,57 @@ def test_bad_arguments_get_one_line(upwell_here, tmp_path, monkeypatch, argument
     assert done.returncode and cause in done.stderr and done.stderr.count("\n") == 1
 
 
-def test_memory_follows_the_weights_and_an_adapter_its_base():
-    llms = [llm("org/a", lora_modules={"x": "1", "y": "2"}), llm("org/b")]
-    shared = share_out(llms, [16 * 2**30, 0], {"x": "org/b", "y": "/where/it/was/trained"})
-    assert [each.engine.memory_share for each in shared] == [0.9, 0.1]
-    assert [each.engine.lora_modules for each in shared] == [{"y": "2"}, {"x": "1"}]
+def test_memory_follows_the_weights_on_each_device():
+    engines = [EngineSettings(), EngineSettings(device="cuda:0"), EngineSettings(device="cuda:1")]
+    assert memory_shares(engines, [16 * 2**30, 0, 0]) == [0.9, 0.1, 1]
+
+
+@pytest.mark.parametrize(
+    ("base", "owner"),
+    [
+        ("org/b", 1),
+        ("other/a", 2),
+        ("mirror/B", 1),
+        ("/where/it/was/trained/b/", 1),
+        ("/cache/models--org--b/snapshots/abc", 1),
+        ("renamed", 2),
+        ("mirror/a", "2"),
+        ("/where/it/was/trained", "none"),
+    ],
+)
+def test_an_adapter_goes_to_its_base_which_is_never_guessed(base, owner):
+    first = llm("org/a", lora_modules={"x": "1"})
+    assert adapters_of([first], {"x": base}) == [{"x": "1"}]
+    llms = [first, llm("org/b"), llm("other/a", served_model_name="renamed")]
+    if isinstance(owner, str):
+        with pytest.raises(
+            LaunchError, match=f"the adapter x names {base} as its base, which fits {owner} of"
+        ):
+            adapters_of(llms, {"x": base})
+    else:
+        assert adapters_of(llms, {"x": base}) == [{"x": "1"} if index == owner else {} for index in range(3)]
+
+
+def test_each_llm_of_a_repository_gets_a_share_unless_it_sets_its_own(tmp_path, monkeypatch):
+    repository = write_repository(tmp_path / "run", llm("org/a"))
+    copies = {
+        "alias": {"model": "org/a"},
+        "other": {"model": "org/b"},
+        "guest": {"engine_of": "other"},
+        "whole": {"model": "org/b", "memory_share": 1},
+        "nvidias": {"model": "org/b", "gpu_memory_utilization": 0.9},
+        "foreign": {"model": "org/b"},
+    }
+    for name, values in copies.items():
+        (shutil.copytree(repository / "llm", repository / name) / "1/model.json").write_text(
+            json.dumps(values)
+        )
+    (repository / "foreign/1/model.py").write_text("import vllm")
+    (link := tmp_path / "link").symlink_to(repository)
+    shares = dict(zip(llms_without_share([link]), [0.75, 0.25], strict=True))
+    monkeypatch.setenv(SHARES_VARIABLE, json.dumps(shares))
+    found = [find_llm(link / name / "1").settings.memory_share for name in ("llm", "chat", *copies)]
+    assert found == [0.75, 0.75, 0.75, 0.25, 0.25, 1, 1, 1]
 
 
 def test_one_llm_gets_the_packaged_models_and_no_other(tmp_path):
