@@ -21,13 +21,13 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fuzz")
     repository = folder / "repository"
     sources.write_encoder(folder / "embedder", num_hidden_layers=1)
-    export(folder / "embedder", name="vectors", repository=repository, task="embed")
+    export(folder / "embedder", name="vectors", repository=repository, task="embed", method="trace")
     ranker = write_bert(folder / "ranker", transformers.AutoModelForSequenceClassification, num_labels=1)
     export(ranker, name="ranker", repository=repository, method="trace")
     animals = write_image_classifier(folder / "animals", transformers.ViTImageProcessorPil(size=16))
     export(animals, name="animals", repository=repository, method="trace")
     causal = write_tiny_checkpoint(folder / "causal", num_hidden_layers=1, max_position_embeddings=64)
-    export(causal, name="causal", repository=repository)
+    export(causal, name="causal", repository=repository, method="trace")
     vision = sources.seeded(sources.Vision)
     export(vision, name="vision", repository=repository, format="torchscript", **sources.VISION_OPTIONS)
     with redis_server() as redis, start_server(folder, "--redis", redis.url) as running:

@@ -16,7 +16,7 @@ from torch import Tensor
 from upwell_engine.chat.template import ChatTokenizer
 from upwell_engine.checkpoints.adapter_files import read_config, short_name, weights_file
 from upwell_engine.checkpoints.hub import VOCABULARIES
-from upwell_engine.checkpoints.source import Source, quantization_settings
+from upwell_engine.checkpoints.source import Source
 from upwell_engine.errors import InvalidArgument, LoadError
 from upwell_engine.kernels.adapters import Lora
 from upwell_engine.models.adapters import plain_name
@@ -127,13 +127,12 @@ class AdapterReader:
 
     def _refuse_rescaled_base(self, trained_on: str) -> None:
         """AWQ scales each channel up in one layer and down in the one before, and stores no such scale."""
-        path = self.base.checkpoint.path
-        if not self.base.checkpoint.quantization or os.path.realpath(trained_on) == os.path.realpath(path):
+        base = self.base.checkpoint
+        if not base.quantization or os.path.realpath(trained_on) == os.path.realpath(base.path):
             return
-        settings = quantization_settings(path) if path.is_dir() else {}
-        # Other formats hold AWQ's results too, and AutoRound borrows the format without the method.
-        signs = f"{settings.get('quant_method')} {settings.get('method')} {short_name(str(path))}".lower()
-        if "awq" in signs and "autoround_version" not in settings and "awq" not in short_name(trained_on):
+        # Some tools record the algorithm only in the name.
+        is_awq = "awq" in f"{base.algorithm} {short_name(str(base.path))}".lower()
+        if is_awq and base.algorithm != "autoround" and "awq" not in short_name(trained_on):
             raise LoadError(
                 f"it was trained on {trained_on}, but AWQ has rescaled the channels of this base, so its "
                 "answers would change. Serve a GPTQ base, or the original with --quantization. "

@@ -34,8 +34,9 @@ class FolderWriter:
         self._writer.add(packed | vectors)
         return sum(tensor.nbytes for tensor in packed.values())
 
-    def finish(self) -> None:
+    def finish(self, algorithm: str) -> None:
         settings: dict[str, Any] = {"bits": self._scheme.bits, "group_size": self._scheme.group_size}
+        settings["algorithm"] = algorithm
         if self._scheme.symmetric:
             settings |= {"quant_method": "gptq", "checkpoint_format": "gptq", "sym": True, "desc_act": False}
             write_json(self._writer.folder / "quantize_config.json", settings)

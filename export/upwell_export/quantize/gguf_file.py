@@ -69,7 +69,8 @@ class GgufWriter:
             self._add_tensor(layer.prefix + name, tensor, self._bits)
         return stored
 
-    def finish(self) -> None:
+    def finish(self, algorithm: str) -> None:
+        self._file.add_string("upwell.algorithm", algorithm)
         family, eight_bits = self._model.architecture.family, Scheme(8, BLOCK_SIZE, symmetric=True)
         for name, tensor in self._model.outside_layers().items():
             if tensor.dim() == 1 or name == f"{family.root}{family.positions}.weight":

@@ -84,7 +84,7 @@ def quantize(
             tokens = tokens_to_walk(model, method, calibration, samples or default, streams)
             layers, token_count = CALIBRATED[method](model, scheme, tokens), tokens.numel()
         stored = sum(writer.add(layer, rounded) for layer, rounded in layers)
-        writer.finish()
+        writer.finish(method)
     weights = model.architecture.layers * sum(map(math.prod, linear_shapes(model.architecture).values()))
     return Summary(output, method, writer.format, scheme, 8 * stored / weights, token_count, writer.notes)
 

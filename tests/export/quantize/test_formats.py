@@ -47,6 +47,8 @@ def test_every_family_at_8_bits_is_the_same_model(checkpoint, family, texts, tmp
     ]
     assert [result.format for result in results] == ["GPTQ format", "GPTQ format", "GGUF Q8_0"]
     assert max(divergences(checkpoint(family), [each.output for each in results], texts[1])) < SAME_MODEL_KL
+    # An adapter of the original fits all but AWQ's results, whatever their format.
+    assert [Source.open(str(each.output)).checkpoint.algorithm for each in results] == [*methods.values()]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_words_are_packed_as_the_formats_say(checkpoint, tmp_path, symmetric, ex
     matrix = Rounded(codes, torch.ones(64, 3).half(), codes[:, :3] % 8 + 1)
     writer = FolderWriter(tmp_path, model, Scheme(4, 32, symmetric))
     writer.add(model.layer(0), {"mlp.down_proj": matrix})
-    writer.finish()
+    writer.finish("rtn")
     stored = load_file(tmp_path / "model.safetensors")
     for kind, (place, word) in expected.items():
         assert stored[f"model.layers.0.mlp.down_proj.{kind}"][place].item() % 2**32 == word

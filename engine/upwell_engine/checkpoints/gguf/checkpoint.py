@@ -64,6 +64,7 @@ class GgufCheckpoint(Checkpoint):
         self._dtype_name = next((FLOAT_TYPES[kind] for kind in commonest if kind in FLOAT_TYPES), "bfloat16")
         if quantized := [kind for kind in commonest if kind in BLOCK_TYPES]:
             self.quantization = FILE_TYPES.get(header.get("general.file_type", int, -1), quantized[0])
+            self.algorithm = header.get("upwell.algorithm", str, "")
         if ROPE_DIVISORS in self._entries:
             self._divide_frequencies()
 

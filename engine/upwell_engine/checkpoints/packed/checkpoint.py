@@ -21,6 +21,9 @@ class PackedCheckpoint(Checkpoint, ABC):
         super().__init__(folder, model.family.root)
         self._family = model.family
         self._configure(settings)
+        self.algorithm = str(settings.get("algorithm") or settings.get("method") or settings["quant_method"])
+        if "autoround_version" in settings:  # It borrows AWQ's format and GPTQ's.
+            self.algorithm = "autoround"
 
     @abstractmethod
     def _configure(self, settings: dict[str, Any]) -> None:
