@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from upwell_engine.chat.template import ChatTokenizer
@@ -198,8 +198,8 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
             return {
                 str(key): each.detach() for key, each in torch.load(path, "cpu", weights_only=True).items()
             }
-        with safe_open(path, "pt") as file:
-            return {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (not iterable)
+        # `safe_open` would leak a little for each tensor, at every reload.
+        return dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
     except Exception as error:  # Unpickling raises many kinds.
         reason = next(iter(str(error).splitlines()), type(error).__name__)
         raise LoadError(f"{path} is cut short or damaged: {reason}") from None

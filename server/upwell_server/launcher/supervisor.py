@@ -16,6 +16,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Self
 
+from upwell_engine.runtime.host import cpu_quota
 from upwell_server.launcher import janitor
 from upwell_server.launcher.errors import LaunchError
 
@@ -129,11 +130,13 @@ class Supervisor:
             janitor.CHILD_VARIABLE: name,
             "TMPDIR": str(self.directory),
         }
+        # glibc would make eight heaps for each core, and each creeps up to a peak of its own for days.
+        allocator = {"MALLOC_ARENA_MAX": str(cpu_quota())}
         try:
             # In a session of its own, a child does not hear Ctrl-C, so it stops in the order we choose.
             process = subprocess.Popen(
                 command,
-                env={**os.environ, **environment, **private},
+                env={**allocator, **os.environ, **environment, **private},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

@@ -1,5 +1,7 @@
 """Adapters come, change and go while requests run."""
 
+import gc
+import sys
 import threading
 from dataclasses import replace
 
@@ -140,6 +142,20 @@ def test_memory_and_slots_are_bounded_and_a_failed_load_changes_nothing(
     for folder in folders * 3:
         engine.load_adapter("a", folder)
     assert len(held(engine)) == 1
+
+
+def test_replacing_an_adapter_leaves_nothing_behind(settings, folders):
+    engine = load_engine(settings)
+
+    def objects_after(rounds):
+        for folder in folders * rounds:
+            engine.load_adapter("a", folder)
+        sys._clear_type_cache()  # It holds on to a few thousand attribute names.
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = objects_after(5)
+    assert objects_after(20) - before < 20 * len(folders)
 
 
 def test_the_offline_api(tiny_llama, folders, expected):
