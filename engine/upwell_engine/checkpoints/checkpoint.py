@@ -44,7 +44,7 @@ class Checkpoint:
     quantization: str | None = None
     """The format's name, if the weights come quantised."""
     algorithm = ""
-    """What chose the quantised weights, if the files say. A format does not: GPTQ's can hold AWQ's results."""
+    """What chose the quantised weights, if the files say. The GPTQ format can hold AWQ's results."""
     keeps_fp8 = False
     """Set it for kernels that read fp8 weights. Others get them in floats."""
 

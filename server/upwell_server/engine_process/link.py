@@ -51,6 +51,7 @@ class EngineLink:
         self._changed = threading.Condition()
         self._backlog: list[protocol.Message] = []
         self._questions: dict[str, Future[Any]] = {}
+        self._askers: list[threading.Event] = []
         self._closed = False
         self._restart_failure: str | None = None
         self._restart_limit: float | None = None
@@ -69,6 +70,12 @@ class EngineLink:
         return self._is_dismissed or (self.connected and not self._watchdog.is_half_way())
 
     def refuse_if_unloaded(self) -> None:
+        if self._is_dismissed and not self.connected:
+            # It may have been loaded again since the last look.
+            with self._changed:
+                self._askers.append(looked := threading.Event())
+                self._changed.notify()
+            looked.wait(LOOK_SECONDS)
         if self._is_dismissed:
             raise Unloaded(f"{self.info.model} has been unloaded")
 
@@ -168,12 +175,22 @@ class EngineLink:
             self._on_events([Unavailable(reason)])
         self._on_report(None)
 
+    def _look(self) -> Channel:
+        with self._changed:
+            askers, self._askers = self._askers, []
+        try:
+            return self._attach()
+        finally:
+            # Those who came during a look that succeeded need no other.
+            for looked in askers if self._is_dismissed else askers + self._askers:
+                looked.set()
+
     def _reconnect(self) -> None:
         """Tries until it succeeds. `attach` spaces the attempts of all the models out."""
         lost = time.monotonic()
         while not self._closed:
             try:
-                channel = self._attach()
+                channel = self._look()
             except LoadError as error:
                 if not self._is_dismissed:
                     self._restart_failure = f"the engine stopped, and could not restart: {error}"
@@ -181,7 +198,9 @@ class EngineLink:
                 if 0 < self._settings.watchdog_timeout < time.monotonic() - lost:
                     self.lasting_failure = self._restart_failure
                 with self._changed:
-                    self._changed.wait_for(lambda: self._backlog or self._closed, LOOK_SECONDS)
+                    self._changed.wait_for(
+                        lambda: self._backlog or self._askers or self._closed, LOOK_SECONDS
+                    )
                 continue
             with self._changed:
                 for message in self._backlog:

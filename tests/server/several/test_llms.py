@@ -187,6 +187,7 @@ def test_unloading_the_first_lets_its_streams_end_and_frees_its_engine(three):
     assert answer(three.url, "org/second") == expected(three.second)
     assert len(server.engines()) == 1
     server.load("first")
+    assert on_triton(server, "llm") == expected(three.first)
     assert answer(three.url, three.first) == expected(three.first)
     wait_for(lambda: on_triton(server, "llm") == expected(three.first))
 
