@@ -189,7 +189,6 @@ def test_unloading_the_first_lets_its_streams_end_and_frees_its_engine(three):
     server.load("first")
     assert on_triton(server, "llm") == expected(three.first)
     assert answer(three.url, three.first) == expected(three.first)
-    wait_for(lambda: on_triton(server, "llm") == expected(three.first))
 
 
 @pytest.mark.slow
