@@ -130,8 +130,9 @@ class Supervisor:
             janitor.CHILD_VARIABLE: name,
             "TMPDIR": str(self.directory),
         }
-        # glibc would make eight heaps for each core, and each creeps up to a peak of its own for days.
-        allocator = {"MALLOC_ARENA_MAX": str(cpu_quota())}
+        # glibc keeps eight heaps for each core, and a cache of freed blocks for each of Triton's hundreds of
+        # threads. Each creeps up to a peak of its own, which looks like a leak for days.
+        allocator = {"GLIBC_TUNABLES": f"glibc.malloc.arena_max={cpu_quota()}:glibc.malloc.tcache_max=128"}
         try:
             # In a session of its own, a child does not hear Ctrl-C, so it stops in the order we choose.
             process = subprocess.Popen(
