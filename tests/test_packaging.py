@@ -133,7 +133,9 @@ def test_a_bare_install_names_the_extra_that_a_command_needs(bare_upwell, comman
 
 def test_the_constraints_pin_every_dependency(dist):
     (upwell,) = importlib.metadata.distributions(path=[str(next(dist.glob("*.whl")))])
-    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    # Two extras are tested in an environment of their own, with TensorFlow's smaller build.
+    files = [ROOT / "constraints.txt", ROOT / "tests/extras/requirements.txt"]
+    lines = "".join(file.read_text() for file in files).replace("tensorflow-cpu", "tensorflow").splitlines()
     pins = {canonicalize_name(name): version for name, _, version in (line.partition("==") for line in lines)}
     for requirement in map(Requirement, upwell.requires):
         if requirement.name not in ("upwell", "setuptools"):

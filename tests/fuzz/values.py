@@ -203,7 +203,8 @@ _BY_NAME = {
 
 def usual(name, datatype):
     """One element that the input might well take."""
-    if name in _BY_NAME:
+    # An exported module's `image` holds pixels, not a file.
+    if name in _BY_NAME and (name != "image" or datatype == "BYTES"):
         return _BY_NAME[name]
     if datatype in ("BYTES", "BOOL"):
         return words.map(str.encode) if datatype == "BYTES" else st.booleans()

@@ -1,5 +1,6 @@
 """`upwell serve`."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -92,6 +93,9 @@ def command(
     from upwell_server.cli.served_models import choose_models
     from upwell_server.launcher.launch import Launch
 
+    # Choosing the models asks the hub, before the launcher has taken these over.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: sys.exit())
     try:
         has_key = bool(Keys(gateway.get("api_key_file")))
         ports = [http_port, grpc_port, metrics_port, gateway_port]

@@ -102,7 +102,8 @@ def test_a_signal_while_a_model_loads_leaves_nothing(write_model, number):
         assert server.log == "upwell: stuck\n"
 
 
-def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_stopping_does_not_wait_for_a_download(tmp_path, stop):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         silent_hub.settimeout(60)
         hub = {
@@ -114,7 +115,7 @@ def test_ctrl_c_does_not_wait_for_a_download(tmp_path):
         }
         with serve("some/model", env=hub, wait=False) as server, silent_hub.accept()[0]:
             processes = server.processes()
-            os.killpg(server.pid, signal.SIGINT)
+            os.killpg(server.pid, stop)
             assert server.process.wait(60) == 0
             assert not any(map(is_alive, processes))
             assert READY_LINE not in server.log and "Traceback" not in server.log
