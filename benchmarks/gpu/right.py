@@ -32,7 +32,8 @@ class WatchedGraphs(GraphedForward):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.eager, WatchedGraphs.latest = self._forward, weakref.ref(self)
-        self.graphs = self._replays = [mock.Mock(side_effect=replay) for replay in self._replays]
+        self.graphs = [mock.Mock(side_effect=self._replays[size, False]) for size in self.sizes]
+        self._replays |= {(size, False): each for size, each in zip(self.sizes, self.graphs, strict=True)}
 
 
 def check(card: Card, results: Results) -> None:
