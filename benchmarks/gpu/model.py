@@ -91,7 +91,9 @@ def open_source(card: Card) -> Source:
 
 
 def start_engine(card: Card, source: Source, quantization: str | None = None) -> Engine:
-    settings = EngineSettings(model="random", device="cuda", quantization=quantization, **card.sizes.settings)
+    # There are no files in which to look for a vision tower.
+    options = card.sizes.settings | {"quantization": quantization, "language_model_only": True}
+    settings = EngineSettings(model="random", device="cuda", **options)
     engine = load_engine(settings, source)
     if engine.info.fallbacks or engine.info.warnings:
         raise RuntimeError(f"the engine did not start cleanly: {'; '.join(engine.info.warnings)}")
