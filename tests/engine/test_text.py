@@ -3,6 +3,8 @@
 import io
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 import transformers
@@ -209,3 +211,18 @@ def test_a_model_without_a_template_names_the_remedy(gpt2_tokenizer, tmp_path):
     (tmp_path / "template").write_text("Q: {{ messages[0].content }} A:", encoding="utf-8-sig")
     given = ChatTokenizer(fetch_checkpoint(DISTILGPT2), str(tmp_path / "template"))
     assert given.encode_chat(messages) == given.encode("Q: Hi A:")
+
+
+def test_a_tokenizer_keeps_none_of_the_words_that_it_has_seen():
+    """In a new process, where no freed memory can hide the growth."""
+    program = """if True:
+        import psutil, tokenizers
+        from upwell_engine.text.tokenizer import Tokenizer
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate("a0123456789")}, []))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        tokenizer, before = Tokenizer(backend), psutil.Process().memory_info().rss
+        for number in range(10_000):
+            tokenizer.encode(f"{number:0100}")
+        print(psutil.Process().memory_info().rss - before)
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 5 * 2**20

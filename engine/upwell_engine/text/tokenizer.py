@@ -25,6 +25,9 @@ class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         backend.no_padding()
         backend.no_truncation()
+        # BPE and Unigram would remember 10,000 words on each thread, about 10 MB, to gain 20% in speed.
+        if resize_cache := getattr(backend.model, "_resize_cache", None):
+            resize_cache(0)
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         self.special_tokens: dict[int, str] = {
