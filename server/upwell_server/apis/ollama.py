@@ -4,10 +4,10 @@ import datetime
 import hashlib
 import json
 import secrets
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from time import perf_counter_ns, time
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -126,21 +126,25 @@ class EmbeddingsBody(EmbedderBody):
 class ReplyWriter:
     def __init__(self, body: ModelBody) -> None:
         self._body = body
-        self._began = time.perf_counter_ns()
-        self._first_token: int | None = None
+        self._began = perf_counter_ns()
+        self._prompt_duration: int | None = None
         self._prompt_tokens = self._new_tokens = 0
         self._finish_reason: str | None = "load"
         self._calls: list[ToolCall] = []
 
     async def watch(self, chunks: Chunks) -> Chunks:
         async for chunk in chunks:
-            self._first_token = self._first_token or time.perf_counter_ns()
+            if self._prompt_duration is None:
+                # The first chunk may hold the whole answer, so its tokens share the wait with the prompt's.
+                read = chunk.num_input_tokens - chunk.num_cached_tokens
+                waited = perf_counter_ns() - self._began
+                self._prompt_duration = waited * read // max(1, read + len(chunk.token_ids))
             self._prompt_tokens, self._finish_reason = chunk.num_input_tokens, chunk.finish_reason
             self._new_tokens += len(chunk.token_ids)
             yield chunk
 
     async def part(self, chunk: Completion | None) -> JsonObject:
-        part: JsonObject = {"model": self._body.model, "created_at": _date(time.time()), "done": False}
+        part: JsonObject = {"model": self._body.model, "created_at": _date(time()), "done": False}
         text, thinking = (chunk.text, chunk.reasoning) if chunk else ("", "")
         thought = {"thinking": thinking} if thinking else {}
         if isinstance(self._body, GenerateBody):
@@ -169,17 +173,17 @@ class ReplyWriter:
         return calls
 
     async def last(self, chunk: Completion | None = None) -> JsonObject:
-        now = time.perf_counter_ns()
-        first_token = self._first_token or now
+        total = perf_counter_ns() - self._began
+        reading = total if self._prompt_duration is None else self._prompt_duration
         return await self.part(chunk) | {
             "done": True,
             "done_reason": "stop" if self._finish_reason == "tool_calls" else self._finish_reason,
-            "total_duration": now - self._began,
+            "total_duration": total,
             "load_duration": 0,
             "prompt_eval_count": self._prompt_tokens,
-            "prompt_eval_duration": first_token - self._began,
+            "prompt_eval_duration": reading,
             "eval_count": self._new_tokens,
-            "eval_duration": now - first_token,
+            "eval_duration": total - reading,
         }
 
 
@@ -205,13 +209,13 @@ async def chat(service: Service, body: ChatBody) -> Any:
 
 
 async def embed(service: Service, body: EmbedBody) -> JsonObject:
-    began = time.perf_counter_ns()
+    began = perf_counter_ns()
     # With no input, Ollama loads the model. An unknown name must still fail.
     vectors, tokens, model = await body.embed(service, body.input or "a", truncate=body.truncate is not False)
     return {
         "model": body.model or model,
         "embeddings": await encode_each(row.tolist() for row in vectors) if body.input else [],
-        "total_duration": time.perf_counter_ns() - began,
+        "total_duration": perf_counter_ns() - began,
         "load_duration": 0,
         "prompt_eval_count": tokens if body.input else 0,
     }
