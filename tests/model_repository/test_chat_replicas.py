@@ -106,6 +106,7 @@ def test_a_dead_replicas_claim_is_waited_out(cluster, session_id):
 
 
 def test_a_turn_that_cannot_be_stored_fails(cluster, session_id):
+    cluster.b.settle()
     redis, failures = cluster.redis.client, cluster.b.metric("llm_requests_total", outcome="unavailable")
     redis.execute_command("ACL", "SETUSER", "default", "-eval")
     try:

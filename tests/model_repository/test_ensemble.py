@@ -151,6 +151,7 @@ def test_beams_arrive_together_best_first(tiny_server, reference, stream):
 
 def test_a_batch_that_fills_every_slot_gives_one_up_to_another_caller(tiny_server):
     wait_until_idle(tiny_server)
+    tiny_server.settle()
     before = tiny_server.metric("llm_preemptions_total")
     row = {"input_ids": [5], "max_tokens": [2000], "end_id": [-1], "stream": [True]}
     batch = start(tiny_server, "generation", **{name: [value] * 64 for name, value in row.items()})

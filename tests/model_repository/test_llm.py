@@ -289,7 +289,8 @@ def test_metrics_count_every_model(own_server):
     def read():
         return {key: own_server.metric(key[0], **({"outcome": key[1]} if key[1] else {})) for key in gains}
 
-    before = wait_for(lambda: (first := read()) == read() and first)
+    own_server.settle()
+    before = read()
     generate(own_server, "llm", text_input="metrics " * 5, max_tokens=5, ignore_eos=True)
     generate(own_server, "ensemble_unary", text_input="metrics " * 5, max_tokens=7, end_id=-1)
     post(own_server, "llm", text_input="")

@@ -16,6 +16,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from upwell_server.engine_process.server import REPORT_SECONDS
+
 UPWELL = (sys.executable, "-m", "upwell_server")
 READY_LINE = "Upwell is ready"
 START_SECONDS = 240
@@ -97,6 +99,19 @@ class Server:
 
     def metric(self, name, **labels):
         return read_metric(self._http.get(self.metrics_url).text, name, **labels)
+
+    def settle(self):
+        """Waits for the engine's periodic reports to catch up, so that a baseline holds all earlier work."""
+
+        def read():
+            return [line for line in self._http.get(self.metrics_url).iter_lines() if line.startswith("llm_")]
+
+        def is_steady():
+            earlier = read()
+            time.sleep(3 * REPORT_SECONDS)
+            return read() == earlier
+
+        wait_for(is_steady)
 
     def is_ready(self, model):
         return self._http.get(f"{self.http_url}/v2/models/{model}/ready").status_code == 200

@@ -32,6 +32,7 @@ NO_NAMESPACE = "this user may not make a mount namespace with unshare"
 @pytest.mark.slow
 def test_ten_times_the_capacity_is_refused_while_the_admitted_go_on(server):
     expected = answer(server)
+    server.settle()
     refused = server.metric("llm_requests_total", outcome="unavailable")
     with ThreadPoolExecutor(84) as pool, contextlib.ExitStack() as leaving:
         # Triton's ports are one tenant and the gateway another, and each has its share.
@@ -100,12 +101,10 @@ def test_costly_schemas_do_not_hold_up_a_cheap_one(server):
         params = {"structured_outputs": {"json": schema}, "max_tokens": 1}
         return start(server, "llm", text_input="a", sampling_parameters=params)
 
-    before = server.metric("llm_prompt_tokens_total")
     costly = [ask(3, name) for name in "abcdefgh"]
     assert ask(0, "cheap").rest()
     # First come, first served on four threads, five of them would have gone before it.
-    wait_for(lambda: server.metric("llm_prompt_tokens_total") > before)
-    assert server.metric("llm_prompt_tokens_total") - before <= 3
+    assert sum(not each.arrivals.empty() for each in costly) <= 2
     for each in costly[1:]:
         each.cancel()
     assert costly[0].rest()

@@ -135,11 +135,8 @@ def test_metrics_tell_them_apart(three):
         names = (three.first, "org/second")
         return [three.server.metric("llm_prompt_tokens_total", model_name=name) for name in names]
 
-    def settled():
-        on_triton(three.server, "second", max_tokens=200)
-        return counts()
-
-    first, second = settled()
+    three.server.settle()
+    first, second = counts()
     answer(three.url, three.first, prompt=[5] * 700)
     answer(three.url, "org/second", prompt=[5] * 1500)
     wait_for(lambda: counts()[0] >= first + 700 and counts()[1] >= second + 1500)
