@@ -80,11 +80,6 @@ def gateway_metric(http, url, name, **labels):
     return read_metric(http.get(f"{url}/metrics").text, name, **labels)
 
 
-def wait_until_idle(server):
-    gauges = ("llm_active_requests", "llm_waiting_requests", "llm_kv_blocks_used")
-    wait_for(lambda: not any(map(server.metric, gauges)))
-
-
 @contextlib.contextmanager
 def unread_request(url, path, body, *, length=None):
     """Sends a request on a socket with a small buffer, and leaves when the block ends."""

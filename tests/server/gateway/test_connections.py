@@ -11,6 +11,7 @@ from http.client import HTTPResponse
 import aiohttp
 import pytest
 
+from tests.model_repository.wire import wait_until_idle
 from tests.server.gateway.support import (
     ALICE,
     BOB,
@@ -20,7 +21,6 @@ from tests.server.gateway.support import (
     gateway,
     gateway_metric,
     unread_request,
-    wait_until_idle,
 )
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.serving import UPWELL, serve, wait_for

@@ -1,6 +1,7 @@
 import pytest
 
-from tests.server.gateway.support import ENDLESS, SMALL, events, wait_until_idle
+from tests.model_repository.wire import wait_until_idle
+from tests.server.gateway.support import ENDLESS, SMALL, events
 from tests.support.serving import wait_for
 
 

@@ -7,6 +7,7 @@ from http.client import HTTPResponse
 import openai
 import pytest
 
+from tests.model_repository.wire import wait_until_idle
 from tests.server.gateway.support import (
     ENDLESS,
     SMALL,
@@ -15,7 +16,6 @@ from tests.server.gateway.support import (
     gateway_metric,
     openai_client,
     unread_request,
-    wait_until_idle,
 )
 from tests.support.serving import wait_for
 

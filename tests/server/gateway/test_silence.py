@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from tests.client.cable import cable_to
-from tests.server.gateway.support import ENDLESS, ENDLESS_CONTEXT, events, wait_until_idle
+from tests.model_repository.wire import wait_until_idle
+from tests.server.gateway.support import ENDLESS, ENDLESS_CONTEXT, events
 from tests.support.serving import serve, wait_for
 from upwell_client import Client, Unreachable
 from upwell_client.watched import SILENCE_SECONDS, WatchedClient, WatchedTransport
